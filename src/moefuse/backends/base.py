@@ -1,0 +1,52 @@
+"""What a backend offers."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from ..problem import Problem, Routed
+from ..routing import Routing
+
+SCRATCH_BYTES = 3 * 2**29  # of one `forward`; leaves room under 2 GiB for tables and copies of strided inputs
+
+
+class Backend(ABC):
+    """Computes checked problems of at least one token, outside autograd, on the current device and stream."""
+
+    @abstractmethod
+    def unavailable(self, device: torch.device) -> str | None:
+        """Why nothing can run on this device, or None."""
+
+    def declines(self, problem: Problem) -> str | None:
+        """Why this problem cannot run on a device that is available, or None."""
+        if problem.options.precision not in ("auto", "a16"):
+            return f"precision={problem.options.precision!r} needs quantised weights"
+        return "it does not run in partitions" if problem.options.partitions != 1 else None
+
+    def tokens_per_call(self, problem: Problem) -> int:
+        """The most tokens that `forward` is given at once."""
+        p = problem
+        rows = (p.top_k + 1) * p.x.shape[1] + p.top_k * p.width + p.shared_width
+        return max(1, SCRATCH_BYTES // (rows * p.x.itemsize + 4 * p.experts + 32 * p.top_k))
+
+    @abstractmethod
+    def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
+        """Fill `out`, and `routed` if it is given. Both are contiguous and share no memory with an input."""
+
+    @abstractmethod
+    def route(
+        self, logits: Tensor, routing: Routing, selection_bias: Tensor | None, batch_invariant: bool
+    ) -> tuple[Tensor, Tensor]:
+        """As `routing.choose`."""
+
+    # The two products that gradients are made of. `ids` is [T, k] and local, with -1 for a slot that has no expert.
+    # An operand is [T, k, width], or [T, 1, width] if a token's slots share it.
+
+    @abstractmethod
+    def grouped_matmul(self, rows: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
+        """`[T, k, N]`: each slot's row times its expert's `weight[e].T`; zeros where it has none."""
+
+    @abstractmethod
+    def grouped_outer(self, left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:
+        """`[E, N, K]`: for each expert, the sum over its slots of `outer(left, right)`, in a fixed order."""

@@ -1,0 +1,100 @@
+"""Refuse what cannot be computed, before any kernel runs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .problem import Problem
+from .routing import MAX_EXPERTS, MAX_TOP_K, Routing
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INTEGERS = (torch.int32, torch.int64)
+
+
+def check_tensor(
+    name: str, tensor: Any, shape: tuple[int | str, ...], dtypes: tuple[torch.dtype, ...], device: torch.device | None
+) -> None:
+    """A string in `shape` names a size that is free."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected {' or '.join(str(dtype) for dtype in dtypes)}")
+    actual = tensor.shape
+    if actual != shape and not _fits(actual, shape):
+        raise ValueError(f"{name} has shape {list(actual)}; expected [{', '.join(str(size) for size in shape)}]")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}; expected {device}, like the other tensors")
+
+
+def _fits(actual: tuple[int, ...], shape: tuple[int | str, ...]) -> bool:
+    if len(actual) != len(shape):
+        return False
+    for size, wanted in zip(actual, shape):  # noqa: B905, SIM110 (on every call's path: all() is twice as slow)
+        if not isinstance(wanted, str) and size != wanted:
+            return False
+    return True
+
+
+def check_routing(routing: Routing, experts: int, selection_bias: Tensor | None, device: torch.device) -> None:
+    if not isinstance(routing, Routing):
+        raise TypeError(f"routing is a {type(routing).__name__}; expected a Routing")
+    routing.check_experts(experts)
+    if selection_bias is not None:
+        check_tensor("selection_bias", selection_bias, (experts,), FLOATS, device)
+
+
+def check_problem(problem: Problem) -> None:
+    p = problem
+    check_tensor("down", p.down, ("E", "H", "I"), FLOATS, None)
+    (experts, hidden, width), device, like_down = p.down.shape, p.down.device, (p.down.dtype,)
+    if not 1 <= experts <= MAX_EXPERTS or hidden == 0 or width == 0:
+        raise ValueError(f"down has shape {list(p.down.shape)}; expected 1 to {MAX_EXPERTS} experts, none empty")
+    projected = 2 * width if p.activation.gated else width
+    check_tensor("gate_up", p.gate_up, (experts, projected, hidden), like_down, device)
+    check_tensor("x", p.x, ("T", hidden), like_down, device)
+    if p.gate_up_bias is not None:
+        check_tensor("gate_up_bias", p.gate_up_bias, (experts, projected), FLOATS, device)
+    if p.down_bias is not None:
+        check_tensor("down_bias", p.down_bias, (experts, hidden), FLOATS, device)
+    if p.routing is None:
+        _check_choice(p, device)
+    else:
+        check_tensor("router", p.router, (experts, hidden), FLOATS, device)
+        check_routing(p.routing, experts, p.selection_bias, device)
+        if p.router_bias is not None:
+            check_tensor("router_bias", p.router_bias, (experts,), FLOATS, device)
+    _check_shared(p, hidden, like_down, device)
+    if not torch.compiler.is_compiling() and p.x.shape[0] * p.top_k >= 2**31:
+        raise ValueError(f"x has {p.x.shape[0]} tokens with {p.top_k} experts each; expected fewer than 2^31 pairs")
+
+
+def _check_choice(p: Problem, device: torch.device) -> None:
+    check_tensor("ids", p.ids, (p.x.shape[0], "k"), INTEGERS, device)
+    if not 1 <= p.top_k <= MAX_TOP_K:
+        raise ValueError(f"ids has {p.top_k} columns; expected 1 to {MAX_TOP_K}")
+    check_tensor("weights", p.weights, (p.x.shape[0], p.top_k), FLOATS, device)
+    if p.expert_map is not None:
+        check_tensor("expert_map", p.expert_map, ("global experts",), INTEGERS, device)
+        if p.expert_map.shape[0] == 0:
+            raise ValueError("expert_map is empty; expected an entry for each global expert")
+
+
+def _check_shared(p: Problem, hidden: int, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+    if p.shared_activated is None and p.shared_down is None:
+        if p.shared_gate is not None:
+            raise ValueError("shared_gate came without a shared expert; expected shared_gate_up and shared_down too")
+        return
+    check_tensor("shared_down", p.shared_down, (hidden, "Is"), dtypes, device)
+    shape = (p.shared_width, hidden)
+    if shape[0] == 0:
+        raise ValueError("shared_down has no columns; expected None where there is no shared expert")
+    if p.activation.gated:
+        check_tensor("shared_gate_up's gate half", p.shared_activated, shape, dtypes, device)
+        check_tensor("shared_gate_up's up half", p.shared_linear, shape, dtypes, device)
+    elif p.shared_linear is not None:
+        raise ValueError(f"shared_gate_up is a pair; expected one tensor, since {p.activation.name} is ungated")
+    else:
+        check_tensor("shared_gate_up", p.shared_activated, shape, dtypes, device)
+    if p.shared_gate is not None:
+        check_tensor("shared_gate", p.shared_gate, (hidden,), FLOATS, device)

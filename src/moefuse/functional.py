@@ -1,0 +1,147 @@
+"""The layer and its two halves as functions of tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .activations import Activation, as_activation
+from .checks import FLOATS, check_problem, check_routing, check_tensor
+from .ops import run_layer, run_route
+from .problem import Problem
+from .routing import Routing, count_tokens
+from .settings import current_options
+
+_GEMM_OPERANDS = ("x", "gate_up", "down", "shared_activated", "shared_linear", "shared_down")
+
+
+def route(logits: Tensor, routing: Routing, *, selection_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Each token's float32 weights and int32 ids, `[T, k]` and best first, from logits `[T, E]`.
+
+    `selection_bias` `[E]` changes which experts are chosen, never their weights.
+    """
+    check_tensor("logits", logits, ("T", "E"), FLOATS, None)
+    check_routing(routing, logits.shape[1], selection_bias, logits.device)
+    weights, ids = run_route(logits, selection_bias, routing, current_options())
+    return weights, ids
+
+
+def fused_experts(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    activation: str | Activation = "swiglu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    weight_on_input: bool = False,
+    expert_map: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`y[t] = Σ_j weights[t, j] · expert(ids[t, j])(x[t])`, for x `[T, H]`.
+
+    An id that is out of range, before or after `expert_map`, contributes nothing. `out` may be x itself.
+    """
+    problem = _prepared(
+        Problem(
+            x,
+            gate_up,
+            down,
+            gate_up_bias,
+            down_bias,
+            weights,
+            ids,
+            expert_map,
+            interleaved=interleaved,
+            weight_on_input=weight_on_input,
+            activation=as_activation(activation),
+            options=current_options(),
+        )
+    )
+    if out is not None:
+        check_tensor("out", out, tuple(x.shape), (problem.x.dtype,), x.device)
+    return run_layer(problem, False, out)[0]
+
+
+def fused_moe(
+    x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor, *, return_routing: bool = False, **layer: Any
+) -> Any:
+    """The whole layer on x `[..., H]`, from weights that the caller owns.
+
+    `layer` takes the keywords of `MoE.from_weights`; `shared_gate_up` may also be a pair `(gate, up)`.
+    With `return_routing`, gives `y, (logits, weights, ids, counts)` over the flattened tokens.
+    """
+    problem = layer_problem(x, router, gate_up, down, **layer)
+    y, routed = run_layer(problem, return_routing)
+    y = y if x.dim() == 2 else y.view(x.shape)
+    return y if routed is None else (y, (*routed, count_tokens(routed.ids, problem.experts)))
+
+
+def layer_problem(
+    x: Tensor,
+    router: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    routing: Routing,
+    router_bias: Tensor | None = None,
+    selection_bias: Tensor | None = None,
+    shared_gate_up: Tensor | tuple[Tensor, Tensor] | None = None,
+    shared_down: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+    activation: str | Activation = "swiglu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    weight_on_input: bool = False,
+) -> Problem:
+    """The checked record of one call of the whole layer."""
+    if routing is None:
+        raise TypeError("routing is None; expected a Routing")
+    if isinstance(x, Tensor) and x.dim() not in (0, 2):
+        x = x.flatten(0, -2) if x.dim() > 2 else x[None]
+    activation = as_activation(activation)
+    halves: tuple[Any, ...] = shared_gate_up if isinstance(shared_gate_up, tuple) else (shared_gate_up, None)
+    if activation.gated and isinstance(shared_gate_up, Tensor):
+        if shared_gate_up.dim() != 2 or shared_gate_up.shape[0] % 2:
+            raise ValueError(f"shared_gate_up has shape {list(shared_gate_up.shape)}; expected [2·Is, H]")
+        halves = shared_gate_up.chunk(2)
+    return _prepared(
+        Problem(
+            x,
+            gate_up,
+            down,
+            gate_up_bias,
+            down_bias,
+            router=router,
+            router_bias=router_bias,
+            selection_bias=selection_bias,
+            shared_activated=halves[0],
+            shared_linear=halves[1],
+            shared_down=shared_down,
+            shared_gate=shared_gate,
+            interleaved=interleaved,
+            weight_on_input=weight_on_input,
+            activation=activation,
+            routing=routing,
+            options=current_options(),
+        )
+    )
+
+
+def _prepared(problem: Problem) -> Problem:
+    """Checked, with the expert GEMMs' operands in autocast's dtype if that is on."""
+    x = problem.x
+    if isinstance(x, Tensor) and not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
+        dtype = torch.get_autocast_dtype(device)
+        fields = zip(Problem._fields, problem, strict=True)
+        problem = Problem(*[_cast(value, dtype) if name in _GEMM_OPERANDS else value for name, value in fields])
+    check_problem(problem)
+    return problem
+
+
+def _cast(operand: Any, dtype: torch.dtype) -> Any:
+    return operand.to(dtype) if isinstance(operand, Tensor) and operand.dtype in FLOATS else operand

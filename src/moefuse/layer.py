@@ -1,0 +1,162 @@
+"""The layer as a module that owns its weights."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .activations import Activation, as_activation
+from .backends import Dispatch, dispatch
+from .checks import FLOATS, check_tensor
+from .functional import fused_moe, layer_problem
+from .problem import Problem
+from .routing import Routing
+
+_PARAMETERS = (
+    *("router", "gate_up", "down", "router_bias", "gate_up_bias", "down_bias"),
+    *("shared_gate_up", "shared_down", "shared_gate"),
+)
+
+
+class MoE(nn.Module):
+    """Router, top-k, routed experts, shared expert and weighted sum.
+
+    The constructor draws random weights. Its flags add the optional tensors of `from_weights`:
+    `bias` both expert biases, and the others the tensor of their name.
+    """
+
+    router: nn.Parameter
+    gate_up: nn.Parameter
+    down: nn.Parameter
+    router_bias: nn.Parameter | None
+    gate_up_bias: nn.Parameter | None
+    down_bias: nn.Parameter | None
+    shared_gate_up: nn.Parameter | None
+    shared_down: nn.Parameter | None
+    shared_gate: nn.Parameter | None
+    selection_bias: Tensor | None  # a buffer: load balancing sets it, not a gradient
+
+    def __init__(
+        self,
+        hidden: int,
+        width: int,
+        experts: int,
+        *,
+        routing: Routing,
+        shared_width: int = 0,
+        activation: str | Activation = "swiglu",
+        interleaved: bool = False,
+        weight_on_input: bool = False,
+        bias: bool = False,
+        router_bias: bool = False,
+        selection_bias: bool = False,
+        shared_gate: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        sizes = {"hidden": (hidden, 1), "width": (width, 1), "experts": (experts, 1), "shared_width": (shared_width, 0)}
+        for name, (size, least) in sizes.items():
+            if not isinstance(size, int) or size < least:
+                raise ValueError(f"{name} is {size!r}; expected an int of at least {least}")
+        halves = 2 if as_activation(activation).gated else 1
+        shapes = {
+            "router": (experts, hidden),
+            "gate_up": (experts, halves * width, hidden),
+            "down": (experts, hidden, width),
+            "router_bias": router_bias and (experts,),
+            "gate_up_bias": bias and (experts, halves * width),
+            "down_bias": bias and (experts, hidden),
+            "shared_gate_up": shared_width > 0 and (halves * shared_width, hidden),
+            "shared_down": shared_width > 0 and (hidden, shared_width),
+            "shared_gate": shared_gate and (hidden,),
+        }
+        tensors = {name: torch.empty(shape, device=device, dtype=dtype) for name, shape in shapes.items() if shape}
+        if selection_bias:
+            tensors["selection_bias"] = torch.empty(experts, device=device, dtype=torch.float32)
+        self._adopt(tensors, routing, activation, interleaved, weight_on_input)
+        self.reset_parameters()
+
+    @classmethod
+    def from_weights(
+        cls,
+        router: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        *,
+        routing: Routing,
+        router_bias: Tensor | None = None,
+        selection_bias: Tensor | None = None,
+        shared_gate_up: Tensor | None = None,
+        shared_down: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+        activation: str | Activation = "swiglu",
+        interleaved: bool = False,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        weight_on_input: bool = False,
+    ) -> Self:
+        """A layer that shares these tensors' storage. Matrices are `[out, in]`; pass others as `.mT` views."""
+        given = (router, gate_up, down, router_bias, gate_up_bias, down_bias, shared_gate_up, shared_down, shared_gate)
+        tensors = dict(zip(_PARAMETERS, given, strict=True), selection_bias=selection_bias)
+        layer = cls.__new__(cls)
+        layer._adopt(tensors, routing, activation, interleaved, weight_on_input)
+        return layer
+
+    def _adopt(
+        self,
+        tensors: dict[str, Any],
+        routing: Routing,
+        activation: str | Activation,
+        interleaved: bool,
+        weight_on_input: bool,
+    ) -> None:
+        super().__init__()
+        self.routing, self.activation = routing, as_activation(activation)
+        self.interleaved, self.weight_on_input = interleaved, weight_on_input
+        for name, tensor in tensors.items():
+            if tensor is not None:
+                check_tensor(name, tensor, getattr(tensor, "shape", ()), FLOATS, None)
+        for name in _PARAMETERS:
+            tensor = tensors.get(name)
+            wrapped = tensor is None or isinstance(tensor, nn.Parameter)
+            self.register_parameter(name, tensor if wrapped else nn.Parameter(tensor))
+        self.register_buffer("selection_bias", tensors.get("selection_bias"))
+        self._problem(tokens=0)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Weights of unit gain, and zero biases."""
+        for name, tensor in (*self.named_parameters(), *self.named_buffers()):
+            if name.endswith("bias"):
+                tensor.zero_()
+            else:
+                tensor.normal_(std=tensor.shape[-1] ** -0.5)
+
+    def forward(self, x: Tensor, *, return_routing: bool = False) -> Any:
+        """y `[..., H]`; with `return_routing`, `y, (logits, weights, ids, counts)` over the flattened tokens."""
+        return fused_moe(x, return_routing=return_routing, **self._arguments())
+
+    def explain(self, tokens: int = 1) -> Dispatch:
+        """Which backend takes a call of that many tokens under the current options, and why no earlier one does."""
+        problem = self._problem(tokens)
+        return dispatch(problem.options.backend, problem.x.device, problem)
+
+    def extra_repr(self) -> str:
+        experts, hidden, width = self.down.shape
+        shared = "" if self.shared_down is None else f", shared_width={self.shared_down.shape[1]}"
+        return f"{hidden=}, {width=}, {experts=}, top_k={self.routing.top_k}{shared}, {self.activation.name}"
+
+    def _arguments(self) -> dict[str, Any]:
+        held = self._parameters  # a parametrisation or a wrapper may have moved a name out of here
+        return {
+            **{name: held[name] if name in held else getattr(self, name) for name in _PARAMETERS},
+            "selection_bias": self.selection_bias,
+            "routing": self.routing,
+            "activation": self.activation,
+            "interleaved": self.interleaved,
+            "weight_on_input": self.weight_on_input,
+        }
+
+    def _problem(self, tokens: int) -> Problem:
+        check_tensor("down", self.down, ("E", "H", "I"), FLOATS, None)
+        return layer_problem(self.down.new_empty(self.down.shape[1]).expand(tokens, -1), **self._arguments())

@@ -1,0 +1,209 @@
+"""Run a problem: straight on its backend where nothing watches, else through `torch.library` operators."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from . import backends
+from .activations import Activation
+from .backends.base import Backend
+from .gradients import Products, layer_gradients
+from .problem import TENSOR_FIELDS, Problem, Routed
+from .routing import Routing, choose_backward
+from .settings import Options
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_ALREADY_CURRENT = nullcontext()
+
+
+def run_layer(problem: Problem, keep_routing: bool, out: Tensor | None = None) -> tuple[Tensor, Routed | None]:
+    """The output (`out` if given) and, if asked, the router's decisions."""
+    if _is_watched(problem.tensors):
+        y, *decided = _layer_op(*_flatten(problem))
+        routed = Routed(*decided) if keep_routing else None
+    elif out is not None and out.is_contiguous() and not _overlaps(out, problem.tensors):
+        _forward(problem, out, None)
+        torch.autograd.graph.increment_version(out)
+        return out, None
+    else:
+        y, routed = problem.x.new_empty(problem.x.shape), _empty_routed(problem) if keep_routing else None
+        _forward(problem, y, routed)
+    return y if out is None else out.copy_(y), routed
+
+
+def run_route(logits: Tensor, selection_bias: Tensor | None, routing: Routing, options: Options) -> tuple[Tensor, ...]:
+    call = _route_op if _is_watched((logits, selection_bias)) else _route
+    return call(logits, selection_bias, *_routing_fields(routing), options.backend, options.batch_invariant)
+
+
+def _is_watched(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether autograd, a compiler or a tensor subclass must see this call. An operator costs 14 µs or more."""
+    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+        return True
+    grad = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or (grad and tensor.requires_grad)):
+            return True
+    return tensors[0] is not None and tensors[0].is_meta
+
+
+def _overlaps(out: Tensor, tensors: Sequence[Tensor | None]) -> bool:
+    storage = out.untyped_storage().data_ptr()
+    return any(tensor is not None and tensor.untyped_storage().data_ptr() == storage for tensor in tensors)
+
+
+def _current(device: torch.device) -> AbstractContextManager:
+    if device.type != "cuda" or device.index == torch.cuda.current_device():
+        return _ALREADY_CURRENT
+    return torch.cuda.device(device)
+
+
+def _backend(forced: str, device: torch.device, problem: Problem | None = None) -> Backend:
+    return backends.load(backends.dispatch(forced, device, problem).backend)
+
+
+def _forward(problem: Problem, out: Tensor, routed: Routed | None) -> None:
+    tokens, device = out.shape[0], out.device
+    backend = _backend(problem.options.backend, device, problem)
+    step = backend.tokens_per_call(problem)
+    with _current(device):
+        if 0 < tokens <= step:
+            return backend.forward(problem, out, routed)
+        for start in range(0, tokens, step):
+            rows = slice(start, start + step)
+            backend.forward(problem.for_tokens(rows), out[rows], routed and Routed(*(part[rows] for part in routed)))
+
+
+def _empty_routed(p: Problem) -> Routed:
+    """Without a router the three have no columns."""
+    tokens, (experts, top_k) = p.x.shape[0], (0, 0) if p.routing is None else (p.experts, p.top_k)
+    logits, weights = (p.x.new_empty(tokens, columns, dtype=torch.float32) for columns in (experts, top_k))
+    return Routed(logits, weights, torch.empty_like(weights, dtype=torch.int32))
+
+
+# An operator takes only tensors and scalars, so a problem crosses it field by field.
+
+_ROUTING_SCHEMA = "int top_k, str scoring, bool renormalize, int groups, int top_groups, float scale, str group_score"
+_LAYER_SCHEMA = (
+    f"({', '.join(f'Tensor? {name}' for name in Problem._fields[:TENSOR_FIELDS])}, "
+    "bool interleaved, bool weight_on_input, str activation, float? limit, float alpha, float up_offset, "
+    f"str backend, str precision, bool batch_invariant, int partitions, {_ROUTING_SCHEMA}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)"
+)
+_UNUSED_ROUTING = Routing(1)
+
+
+def _routing_fields(r: Routing) -> tuple[Any, ...]:
+    return r.top_k, r.scoring, r.renormalize, r.groups, r.top_groups, r.scale, r.group_score
+
+
+def _routing_from(fields: Sequence[Any]) -> Routing:
+    return Routing(**dict(zip(Routing.__dataclass_fields__, fields, strict=True)))
+
+
+def _flatten(p: Problem) -> tuple[Any, ...]:
+    a, routing = p.activation, _routing_fields(_UNUSED_ROUTING if p.routing is None else p.routing)
+    return (*p.tensors, p.interleaved, p.weight_on_input, a.name, a.limit, a.alpha, a.up_offset, *p.options, *routing)
+
+
+def _unflatten(arguments: Sequence[Any]) -> Problem:
+    name, limit, alpha, up_offset, *rest = arguments[TENSOR_FIELDS + 2 :]
+    problem, split = Problem(*arguments[: TENSOR_FIELDS + 2]), len(Options._fields)
+    return problem._replace(
+        activation=Activation(name, limit=limit, alpha=alpha, up_offset=up_offset),
+        options=Options(*rest[:split]),
+        routing=None if problem.router is None else _routing_from(rest[split:]),
+    )
+
+
+def _empty_outputs(*arguments: Any) -> tuple[Tensor, ...]:
+    problem = _unflatten(arguments)
+    return problem.x.new_empty(problem.x.shape), *_empty_routed(problem)
+
+
+def _layer(*arguments: Any) -> tuple[Tensor, ...]:
+    problem, (y, *routed) = _unflatten(arguments), _empty_outputs(*arguments)
+    _forward(problem, y, None if problem.routing is None else Routed(*routed))
+    return y, *routed
+
+
+def _save_layer(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.scalars = inputs[TENSOR_FIELDS:]
+    ctx.save_for_backward(*inputs[:TENSOR_FIELDS], *output[1:])
+
+
+def _layer_backward(ctx: Any, grad_y: Tensor, *grad_routed: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    problem, routed = _unflatten((*saved[:TENSOR_FIELDS], *ctx.scalars)), Routed(*saved[TENSOR_FIELDS:])
+    needed = zip(Problem._fields, problem.tensors, ctx.needs_input_grad, strict=False)
+    wanted = {name: tensor.dtype for name, tensor, needs in needed if needs and tensor is not None}
+    forced = problem.options.backend
+    products = Products(partial(_grouped_matmul, backend=forced), partial(_grouped_outer, backend=forced))
+    with torch.autocast(grad_y.device.type, enabled=False):
+        grads = layer_gradients(problem, routed, grad_y, Routed(*grad_routed), wanted, products)
+    names = Problem._fields[:TENSOR_FIELDS]
+    of_tensors = (grads[name].to(wanted[name]) if name in wanted and name in grads else None for name in names)
+    return *of_tensors, *(None for _ in ctx.scalars)
+
+
+_layer_op = torch.library.custom_op("moefuse::layer", _layer, mutates_args=(), schema=_LAYER_SCHEMA)
+_layer_op.register_fake(_empty_outputs)
+_layer_op.register_autograd(_layer_backward, setup_context=_save_layer)
+
+
+def _empty_choice(logits: Tensor, selection_bias: Tensor | None, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
+    weights = logits.new_empty(logits.shape[0], top_k, dtype=torch.float32)
+    return weights, torch.empty_like(weights, dtype=torch.int32)
+
+
+def _route(logits: Tensor, selection_bias: Tensor | None, *scalars: Any) -> tuple[Tensor, Tensor]:
+    *fields, forced, batch_invariant = scalars
+    backend, routing = _backend(forced, logits.device), _routing_from(fields)
+    if logits.shape[0] == 0:
+        return _empty_choice(logits, selection_bias, routing.top_k)
+    with _current(logits.device):
+        return backend.route(logits, routing, selection_bias, batch_invariant)
+
+
+def _save_route(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.routing, ctx.arguments = _routing_from(inputs[2:-2]), len(inputs)
+    ctx.save_for_backward(inputs[0], output[1])
+
+
+def _route_backward(ctx: Any, grad_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    logits, ids = ctx.saved_tensors
+    return choose_backward(grad_weights, logits, ids, ctx.routing).to(logits.dtype), *[None] * (ctx.arguments - 1)
+
+
+_route_op = torch.library.custom_op(
+    "moefuse::route",
+    _route,
+    mutates_args=(),
+    schema=f"(Tensor logits, Tensor? selection_bias, {_ROUTING_SCHEMA}, str backend, bool batch_invariant) "
+    "-> (Tensor, Tensor)",
+)
+_route_op.register_fake(_empty_choice)
+_route_op.register_autograd(_route_backward, setup_context=_save_route)
+
+
+@torch.library.custom_op("moefuse::grouped_matmul", mutates_args=())
+def _grouped_matmul(rows: Tensor, weight: Tensor, ids: Tensor, backend: str) -> Tensor:
+    with _current(rows.device):
+        return _backend(backend, rows.device).grouped_matmul(rows, weight, ids)
+
+
+@torch.library.custom_op("moefuse::grouped_outer", mutates_args=())
+def _grouped_outer(left: Tensor, right: Tensor, ids: Tensor, experts: int, backend: str) -> Tensor:
+    with _current(left.device):
+        return _backend(backend, left.device).grouped_outer(left, right, ids, experts)
+
+
+_grouped_matmul.register_fake(lambda rows, weight, ids, backend: rows.new_empty(*ids.shape, weight.shape[1]))
+_grouped_outer.register_fake(
+    lambda left, right, ids, experts, backend: left.new_empty(experts, left.shape[2], right.shape[2])
+)

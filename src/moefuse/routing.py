@@ -1,0 +1,128 @@
+"""How router logits become each token's experts and weights, in plain torch."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MAX_EXPERTS = 8192
+MAX_TOP_K = 64
+SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
+GROUP_SCORES = ("auto", "max", "top2")
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Choose `top_k` experts by `scoring`, from the best `top_groups` of `groups`; `renormalize`, then `scale`.
+
+    A group's score is its best expert's (`group_score="max"`) or the sum of its best two (`"top2"`).
+    `"auto"` takes the sum where there is a selection bias.
+    """
+
+    top_k: int
+    _: KW_ONLY
+    scoring: str = "softmax"
+    renormalize: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+    group_score: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name, count in (("top_k", self.top_k), ("groups", self.groups), ("top_groups", self.top_groups)):
+            if not isinstance(count, int) or isinstance(count, bool):
+                raise TypeError(f"{name} is {count!r}; expected an int")
+        if not 1 <= self.top_k <= MAX_TOP_K:
+            raise ValueError(f"top_k is {self.top_k}; expected 1 to {MAX_TOP_K}")
+        if self.scoring not in SCORINGS:
+            raise ValueError(f"scoring is {self.scoring!r}; expected one of {', '.join(SCORINGS)}")
+        if not 1 <= self.top_groups <= self.groups:
+            raise ValueError(f"top_groups is {self.top_groups}; expected 1 to groups, which is {self.groups}")
+        if not abs(self.scale) < math.inf:
+            raise ValueError(f"scale is {self.scale}; expected a finite number")
+        if self.group_score not in GROUP_SCORES:
+            raise ValueError(f"group_score is {self.group_score!r}; expected one of {', '.join(GROUP_SCORES)}")
+
+    def check_experts(self, experts: int) -> None:
+        """Raise unless this routing can choose among that many experts."""
+        if not 1 <= experts <= MAX_EXPERTS:
+            raise ValueError(f"there are {experts} experts; expected 1 to {MAX_EXPERTS}")
+        if experts % self.groups:
+            raise ValueError(f"groups is {self.groups}; expected a divisor of the {experts} experts")
+        if self.top_k > (eligible := experts // self.groups * self.top_groups):
+            raise ValueError(f"top_k is {self.top_k}; expected at most the {eligible} experts that can win")
+
+    def sums_best_two(self, experts: int, biased: bool) -> bool:
+        """Whether groups are ranked by the sum of their best two experts."""
+        wanted = self.group_score == "top2" or (self.group_score == "auto" and biased)
+        return wanted and self.top_groups < self.groups < experts
+
+
+def scores_of(logits: Tensor, scoring: str) -> Tensor:
+    if scoring == "softmax":
+        return logits.softmax(-1)
+    return logits.sigmoid() if scoring == "sigmoid" else F.softplus(logits).sqrt()
+
+
+def choose(logits: Tensor, routing: Routing, selection_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Weights `[T, k]` and int32 ids `[T, k]`, best first, with ties going to the lower id."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
+    scores = scores_of(logits, routing.scoring)
+    # Logits rank as their scores do, and stay apart where float32 scores saturate.
+    ranks = _comparable(logits if selection_bias is None else scores + selection_bias)
+    if routing.top_groups < routing.groups:
+        grouped = ranks.unflatten(-1, (routing.groups, -1))
+        if routing.sums_best_two(logits.shape[-1], selection_bias is not None):
+            members = _comparable(scores).view_as(grouped) if selection_bias is None else grouped
+            merit = _comparable(members.topk(2).values.sum(-1))
+        else:
+            merit = grouped.amax(-1)
+        rejected = torch.ones_like(merit, dtype=torch.bool).scatter(-1, _best(merit, routing.top_groups), False)
+        ranks = grouped.masked_fill(rejected[..., None], -math.inf).flatten(-2)
+    ids = _best(ranks, routing.top_k)
+    weights = scores.gather(-1, ids)
+    if routing.renormalize:
+        weights = weights / _nonzero(weights.sum(-1, keepdim=True))
+    return weights * routing.scale, ids.int()
+
+
+def choose_backward(grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
+    """The float32 gradient of the logits, given that of the weights."""
+    logits, ids = logits.float(), ids.long()
+    scores = scores_of(logits, routing.scoring)
+    chosen, grad = scores.gather(-1, ids), grad_weights * routing.scale
+    if routing.renormalize:
+        total = _nonzero(chosen.sum(-1, keepdim=True))
+        grad = (grad - (grad * chosen / total).sum(-1, keepdim=True)) / total
+    if routing.scoring == "softmax":
+        grad = grad * chosen
+    elif routing.scoring == "sigmoid":
+        grad = grad * chosen * (1 - chosen)
+    else:
+        grad = grad * logits.gather(-1, ids).sigmoid() / (2 * _nonzero(chosen))
+    spread = torch.zeros_like(scores).scatter(-1, ids, grad)
+    if routing.scoring == "softmax" and not routing.renormalize:
+        return spread - scores * grad.sum(-1, keepdim=True)
+    return spread
+
+
+def count_tokens(ids: Tensor, experts: int) -> Tensor:
+    """How many tokens chose each expert: int32 `[E]`. Unlike `bincount`, this does not wait for the device."""
+    flat = ids.flatten()
+    return flat.new_zeros(experts).scatter_add(0, flat.long(), torch.ones_like(flat))
+
+
+def _comparable(values: Tensor) -> Tensor:
+    """NaN ranks last, yet above -inf, which marks an expert that cannot win."""
+    lowest = torch.finfo(values.dtype).min
+    return values.detach().nan_to_num(nan=lowest, neginf=lowest, posinf=math.inf)
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    return values.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+
+
+def _nonzero(divisor: Tensor) -> Tensor:
+    return divisor.masked_fill(divisor == 0, 1)
