@@ -117,9 +117,9 @@ class MoE(nn.Module):
             if tensor is not None:
                 check_tensor(name, tensor, getattr(tensor, "shape", ()), FLOATS, None)
         for name in _PARAMETERS:
-            tensor = tensors.get(name)
-            wrapped = tensor is None or isinstance(tensor, nn.Parameter)
-            self.register_parameter(name, tensor if wrapped else nn.Parameter(tensor))
+            tensor: Any = tensors.get(name)
+            bare = tensor is not None and not isinstance(tensor, nn.Parameter)
+            self.register_parameter(name, nn.Parameter(tensor) if bare else tensor)
         self.register_buffer("selection_bias", tensors.get("selection_bias"))
         self._problem(tokens=0)
 

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.moefuse-ready
+
+# `===` passes over a "+cpu" build, which pip would otherwise prefer wherever it can see one.
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+TORCH ?= $(if $(HAS_GPU),torch===2.13.0,torch==2.13.0)
+
+PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+
+.PHONY: run test test-all lint
+
+run: $(READY)
+	$(BIN)/moefuse bench $(ARGS)
+
+test: $(READY)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(READY)
+	$(PYTEST) $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=src $(BIN)/lint-imports
+
+# A GPU build of torch pins its own kernel compilers, so ours are added only beside a CPU build.
+$(READY): pyproject.toml requirements/dev.txt requirements/cpu-torch.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install "$(TORCH)" -r requirements/dev.txt -e .
+	$(BIN)/python -c "import sys, torch; sys.exit(not (torch.version.cuda or torch.version.hip))" \
+		|| $(BIN)/python -m pip install -r requirements/cpu-torch.txt
+	touch $@
