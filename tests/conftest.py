@@ -1,0 +1,59 @@
+"""Runs a test that takes `target` on every backend, and one that takes `gpu_target` on those for a GPU."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+pytest.register_assert_rewrite("support")
+
+from support import Target  # noqa: E402
+
+import moefuse  # noqa: E402
+from moefuse import backends  # noqa: E402
+
+ON_CPU = [pytest.param(Target(name, "cpu"), id=name) for name in ("reference", "cpu")]
+INTERPRETED = [] if torch.cuda.is_available() else [pytest.param(Target("triton", "cpu"), id="interpreted")]
+ON_GPU = [pytest.param(Target(name, "cuda"), id=name, marks=pytest.mark.gpu) for name in ("triton", "hopper")]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "xdist_group(name): one worker runs the group, under `--dist loadgroup`")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Hopper alone may decline a problem: the other backends take every one."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if str(error).startswith("backend='hopper' cannot run"):
+            pytest.skip(str(error))
+        raise
+
+
+def _forced(target):
+    if reason := backends.load(target.backend).unavailable(torch.empty(0, device=target.device).device):
+        pytest.skip(f"{target.backend}: {reason}")
+    with moefuse.options(backend=target.backend):
+        yield target
+
+
+@pytest.fixture(params=ON_CPU + INTERPRETED + ON_GPU)
+def target(request):
+    yield from _forced(request.param)
+
+
+@pytest.fixture(params=ON_GPU)
+def gpu_target(request):
+    yield from _forced(request.param)
