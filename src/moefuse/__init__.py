@@ -1,9 +1,29 @@
 """The Mixture-of-Experts layer of language models, fused."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .activations import Activation
 from .functional import fused_experts, fused_moe, route
 from .layer import MoE
 from .routing import Routing
 from .settings import options, set_options
 
+if TYPE_CHECKING:
+    from .integrations.transformers import disable as disable
+    from .integrations.transformers import enable as enable
+
+# Without `enable` and `disable`: `import *` must work where Transformers is not installed.
 __all__ = ["Activation", "MoE", "Routing", "fused_experts", "fused_moe", "options", "route", "set_options"]
+
+
+def __getattr__(name: str) -> Any:
+    """Transformers is optional and takes seconds to import, so it waits for the first use."""
+    if name not in ("enable", "disable"):
+        raise AttributeError(f"module 'moefuse' has no attribute {name!r}")
+    try:
+        return getattr(import_module(".integrations.transformers", __name__), name)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "transformers":
+            raise
+        raise ImportError(f"moefuse.{name} needs Transformers 5.17 or later: install moefuse[transformers]") from error

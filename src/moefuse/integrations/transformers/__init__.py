@@ -1,0 +1,10 @@
+"""Transformers models. Importing this registers `experts_implementation="moefuse"`."""
+
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from .experts import NAME, experts_forward
+from .switch import disable, enable
+
+ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+
+__all__ = ["disable", "enable"]

@@ -1,0 +1,86 @@
+"""Whether a module's weights may be used without calling it. Each check gives the reason why not, or None.
+
+These run on every call, since hooks, adapters and offloading come and go, and `torch.compile` traces them.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.nn.modules import module as torch_modules
+
+Forwards = dict[type, Callable[..., Any]]  # the classes whose maths is known, each with the forward that was matched
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_DENSE = (nn.Parameter, Tensor, FakeTensor)
+
+
+def own_forwards(classes: Iterable[type[nn.Module]]) -> Forwards:
+    """Those of the classes whose forward no other library has patched."""
+    return {cls: cls.forward for cls in classes if _home(cls.forward) == cls.__module__}
+
+
+def _home(forward: Any) -> str | None:
+    """The module that defines a function. `functools.wraps` forges `__module__`, but not the globals."""
+    home = getattr(forward, "__globals__", {}).get("__name__")
+    return _home(inspect.unwrap(forward)) if home == "transformers.integrations.moe" else home
+
+
+def module_obstacle(module: nn.Module, known: Forwards, replayed_hooks: int = 0) -> str | None:
+    """Covers the submodules too. The caller itself runs `replayed_hooks` of this module's forward hooks."""
+    cls = type(module)
+    if known.get(cls) is not cls.forward:
+        return f"{cls.__name__} from {cls.__module__} is an adapter, a subclass or patched"
+    hooked = module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    if hooked or len(module._forward_hooks) > replayed_hooks:
+        return f"{cls.__name__} has a hook"
+    if "forward" in module.__dict__ and not runs_class_forward(module):
+        offloaded = getattr(getattr(module, "_hf_hook", None), "offload", False)
+        return f"{cls.__name__} is {'offloaded' if offloaded else 'sharded, or its forward is replaced'}"
+    for child in module._modules.values():
+        if child is not None and (reason := module_obstacle(child, known)):
+            return reason
+    return None
+
+
+def runs_class_forward(module: nn.Module) -> bool:
+    """Whether a call reaches the class's forward, with at most a `device_map` hook that moves its inputs."""
+    forward: Any = module.forward
+    if getattr(getattr(forward, "func", None), "__module__", None) == "accelerate.hooks":
+        hook: Any = module._hf_hook
+        if type(hook).__name__ != "AlignDevicesHook" or hook.offload:
+            return False
+        forward = module._old_forward
+    return getattr(forward, "__func__", None) is type(module).forward
+
+
+def global_obstacle() -> str | None:
+    m = torch_modules
+    hooked = m._global_forward_hooks or m._global_forward_pre_hooks
+    return "every module has a hook" if hooked or m._global_backward_hooks or m._global_backward_pre_hooks else None
+
+
+def weight_obstacle(weight: Tensor, device: torch.device | None = None) -> str | None:
+    if type(weight) not in _DENSE:
+        return f"a weight is a {type(weight).__name__}, not a dense tensor"
+    if weight.dtype not in FLOATS:
+        return f"a weight has dtype {weight.dtype}, not bfloat16, float16 or float32"
+    if device is not None and weight.device != device:
+        return f"a weight is on {weight.device} and the experts are on {device}"
+    return None
+
+
+def logit_recorders(router: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks behind `output_router_logits`. Transformers installs them for good when any output is first asked."""
+    return [hook for hook in router._forward_hooks.values() if _records_logits(hook)]
+
+
+@torch.compiler.assume_constant_result
+def _records_logits(hook: Any) -> bool:
+    if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+        return False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    return "key" in cells and cells["key"].cell_contents == "router_logits"

@@ -1,0 +1,115 @@
+"""The routed experts alone: the function behind `experts_implementation="moefuse"`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import activations
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from ... import Activation, fused_experts
+from .bypass import module_obstacle, own_forwards, weight_obstacle
+
+NAME = "moefuse"
+PREVIOUS = "_moefuse_previous"  # on experts that `enable` switched: the implementation that they had
+
+Arguments = dict[str, Any]  # keywords of `fused_experts` or `fused_moe`
+
+_CURVES: dict[Any, tuple[str | None, str | None]] = {  # its name when gated, and when not
+    activations.SiLUActivation: ("swiglu", "silu"),
+    nn.SiLU: ("swiglu", "silu"),
+    activations.GELUActivation: ("geglu", "gelu"),
+    activations.GELUTanh: ("geglu_tanh", None),
+    activations.NewGELUActivation: ("geglu_tanh", None),
+    nn.ReLU: ("reglu", "relu"),
+    activations.ReLUSquaredActivation: (None, "relu2"),
+}
+CURVE_FORWARDS = own_forwards(_CURVES)
+_PLAIN = {name: Activation(name) for names in _CURVES.values() for name in names if name}
+
+
+def activation_of(act_fn: Any, *, gated: bool = True, limit: float | None = None) -> Activation | str:
+    """What `act_fn(gate) * up` computes, or `act_fn(up)` if ungated; else why moefuse cannot."""
+    names = _CURVES.get(nn.SiLU if act_fn is F.silu else type(act_fn), (None, None))
+    name = names[0 if gated else 1]
+    if name is None:
+        return f"moefuse has no {'gated' if gated else 'ungated'} {type(act_fn).__name__}"
+    if act_fn is not F.silu and (reason := module_obstacle(act_fn, CURVE_FORWARDS)):
+        return reason
+    return _PLAIN[name] if limit is None else Activation(name, limit=limit)
+
+
+def offset_swiglu(limit: float, alpha: float) -> Activation:
+    return Activation("swiglu", limit=limit, alpha=alpha, up_offset=1.0)
+
+
+# Each `_apply_gate` that Transformers defines. A config's `hidden_act` is no guide: gpt-oss says "silu".
+_GATES: dict[str, Callable[[Any], Activation | str]] = {
+    "_default_apply_gate": lambda m: activation_of(m.act_fn),
+    "DeepseekV4Experts._apply_gate": lambda m: activation_of(m.act_fn, limit=m.limit),
+    "Glm5NextTextExperts._apply_gate": lambda m: Activation("swiglu", limit=m.swiglu_limit),
+    "HYV4Experts._apply_gate": lambda m: Activation("swiglu", limit=m.swiglu_limit),
+    "MiniMaxM3VLExperts._apply_gate": lambda m: offset_swiglu(m.swiglu_limit, m.swiglu_alpha),
+    "GptOssExperts._apply_gate": lambda m: offset_swiglu(m.limit, m.alpha),
+    "OpenAIPrivacyFilterExperts._apply_gate": lambda m: offset_swiglu(m.limit, m.alpha),
+}
+
+
+def takes_implementation(module: nn.Module) -> bool:
+    """Whether `use_experts_implementation` decorates this module's class."""
+    return "is_concatenated" in vars(module) and "has_gate" in vars(module)
+
+
+def experts_arguments(experts: Any) -> Arguments | str:
+    """The module's live weights and activation, or why moefuse does not match its maths."""
+    gate = type(experts)._apply_gate
+    if not experts.has_gate:
+        activation = activation_of(experts.act_fn, gated=False)
+    elif "_apply_gate" in experts.__dict__ or not gate.__module__.startswith("transformers."):
+        return f"{type(experts).__name__} has its own _apply_gate"
+    elif gate.__qualname__ in _GATES:
+        activation = _GATES[gate.__qualname__](experts)
+    else:
+        return f"moefuse does not know {gate.__qualname__}"
+    if isinstance(activation, str):
+        return activation
+    gate_up, down = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
+    if experts.is_transposed:
+        gate_up, down = gate_up.mT, down.mT
+    interleaved = gate.__qualname__ == "GptOssExperts._apply_gate"
+    arguments = {"gate_up": gate_up, "down": down, "activation": activation, "interleaved": interleaved}
+    if experts.has_bias:
+        arguments["gate_up_bias"] = experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias
+        arguments["down_bias"] = experts.down_proj_bias
+    return arguments
+
+
+def dense(arguments: Arguments | str) -> Arguments | str:
+    """The arguments, or why their expert weights cannot be used as they are."""
+    if isinstance(arguments, str):
+        return arguments
+    return weight_obstacle(arguments["gate_up"]) or weight_obstacle(arguments["down"]) or arguments
+
+
+def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Under expert parallelism a remote slot's id is the local count of experts, which `fused_experts` skips."""
+    arguments = dense(experts_arguments(experts))
+    if isinstance(arguments, str):
+        return _previous_forward(experts, arguments)(experts, hidden_states, top_k_index, top_k_weights)
+    x = as_dtype_of(hidden_states, arguments["down"])
+    return as_dtype_of(fused_experts(x, weights=top_k_weights, ids=top_k_index, **arguments), hidden_states)
+
+
+def as_dtype_of(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor if tensor.dtype == like.dtype else tensor.to(like.dtype)  # an idle `to` costs over a microsecond
+
+
+def _previous_forward(experts: Any, reason: str) -> Callable[..., Tensor]:
+    """`enable` leaves to Transformers what it cannot run. Asked for by name, moefuse runs or raises."""
+    previous = getattr(experts, PREVIOUS, NAME)
+    if previous == NAME:
+        raise ValueError(f"experts_implementation={NAME!r} cannot run {type(experts).__name__}: {reason}")
+    forwards = [vars(cls)["forward"] for cls in type(experts).__mro__ if "forward" in vars(cls)]
+    eager = next(forward.__wrapped__ for forward in forwards if hasattr(forward, "__wrapped__"))
+    return ALL_EXPERTS_FUNCTIONS.get_interface(previous, eager)
