@@ -1,11 +1,55 @@
+"""The Triton backend: every GPU, and CPU tensors under Triton's interpreter. Triton is imported on first use."""
+
+import os
+from functools import cache
+from importlib.util import find_spec
+
 import torch
+from torch import Tensor
 
-from ..reference import ReferenceBackend
+from ...problem import Problem, Routed
+from ...routing import Routing
+from ..base import Backend
 
 
-class _Absent(ReferenceBackend):
+class TritonBackend(Backend):
     def unavailable(self, device: torch.device) -> str | None:
-        return "it is not part of this build"
+        return _unavailable(device)
+
+    def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
+        from .layer import forward
+
+        forward(problem, out, routed)
+
+    def route(
+        self, logits: Tensor, routing: Routing, selection_bias: Tensor | None, batch_invariant: bool
+    ) -> tuple[Tensor, Tensor]:
+        from .router import route
+
+        return route(logits, routing, selection_bias)
+
+    def grouped_matmul(self, rows: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
+        from .products import grouped_matmul
+
+        return grouped_matmul(rows, weight, ids)
+
+    def grouped_outer(self, left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:
+        from .products import grouped_outer
+
+        return grouped_outer(left, right, ids, experts)
 
 
-backend = _Absent()
+@cache
+def _unavailable(device: torch.device) -> str | None:
+    if find_spec("triton") is None:
+        return "the triton package is not installed"
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
+        return None
+    if device.type != "cuda":
+        return f"the tensors are on {device.type}, not on a GPU"
+    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
+        return "the GPU is older than compute capability 8.0"
+    return None
+
+
+backend = TritonBackend()

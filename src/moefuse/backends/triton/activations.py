@@ -1,0 +1,41 @@
+"""`Activation` on a float32 accumulator. Comparisons are written so that a NaN passes through."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def activate(projected, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """`[rows, columns]` to `[rows, columns / 2]` if gated, with gate and up alternating or in two halves."""
+    rows: tl.constexpr = projected.shape[0]
+    half: tl.constexpr = projected.shape[1] // 2
+    if not ACTIVATION.gated:
+        return _curve(projected, ACTIVATION)
+    else:
+        if INTERLEAVED:
+            gate, up = projected.reshape(rows, half, 2).split()
+        else:
+            gate, up = projected.reshape(rows, 2, half).permute(0, 2, 1).split()
+        if ACTIVATION.limit is not None:
+            up = tl.where(up > ACTIVATION.limit, ACTIVATION.limit, up)
+            up = tl.where(up < -ACTIVATION.limit, -ACTIVATION.limit, up)
+        if ACTIVATION.up_offset != 0:
+            up += ACTIVATION.up_offset
+        return _curve(gate, ACTIVATION) * up
+
+
+@triton.jit
+def _curve(g, ACTIVATION: tl.constexpr):
+    if ACTIVATION.limit is not None:
+        g = tl.where(g > ACTIVATION.limit, ACTIVATION.limit, g)
+    if ACTIVATION.curve == "silu":
+        g *= tl.sigmoid(ACTIVATION.alpha * g)
+    elif ACTIVATION.curve == "gelu":
+        g *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * g)
+    elif ACTIVATION.curve == "gelu_tanh":  # (1 + tanh z) / 2 is sigmoid(2z)
+        g *= tl.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
+    else:
+        g = tl.where(g < 0, 0.0, g)
+        if ACTIVATION.curve == "relu2":
+            g *= g
+    return g

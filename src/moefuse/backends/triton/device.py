@@ -1,0 +1,66 @@
+"""What differs between targets, and the device functions that hide it."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Target(NamedTuple):
+    shared_memory: int  # bytes for one program
+    chained: bool  # programmatic dependent launch: a kernel is set up while the one before it runs
+    nvidia: bool
+
+    def launch(self, warps: int, stages: int = 1) -> dict[str, Any]:
+        """Keywords for a launch. Every kernel takes `CHAINED` and calls `await_inputs`."""
+        chaining = {"launch_pdl": True} if self.chained else {}
+        return {"CHAINED": self.chained, "num_warps": warps, "num_stages": stages, **chaining}
+
+
+@cache
+def target_of(device: torch.device) -> Target:
+    if INTERPRETED:
+        return Target(2**18, chained=False, nvidia=False)
+    driver = triton.runtime.driver.active
+    target = driver.get_current_target()
+    nvidia = target.backend == "cuda"
+    shared_memory = driver.utils.get_device_properties(device.index)["max_shared_mem"]
+    return Target(shared_memory, nvidia and target.arch >= 90, nvidia)
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr):
+    """Wait for the kernel before. Only then let the next one start, so that at most two overlap."""
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def accumulator(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    return tl.zeros((ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def dot(left, right, total, TF32X3: tl.constexpr = False):
+    """`total + left @ right`. `TF32X3` takes float32 operands through NVIDIA's tensor cores in three passes."""
+    if INTERPRETED or left.dtype != right.dtype:  # the interpreter has no bfloat16 arithmetic
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    if left.dtype == tl.float32:
+        return tl.dot(left, right, total, input_precision="tf32x3" if TF32X3 else "ieee")
+    else:
+        return tl.dot(left, right, total)
+
+
+@triton.jit
+def store_rounded(pointers, values, mask):
+    """Store float32 values, rounded to nearest even."""
+    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # the interpreter would truncate
+        bits = values.to(tl.uint32, bitcast=True)
+        values = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask)

@@ -1,0 +1,124 @@
+"""A stable sort of slots by expert, on the device, and the token tiles that follow from it.
+
+A slot is one (token, choice) pair, numbered `token · k + choice`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .device import await_inputs, target_of
+
+CHUNK = tl.constexpr(128)  # slots that one program ranks at a time, each against all the others
+MOST_SPANS = 128
+
+
+class Choice(NamedTuple):
+    """Which expert each slot goes to. Kernels take this record whole."""
+
+    ids: Tensor  # [T, k], contiguous
+    expert_map: Tensor | None
+    known: Any  # constexpr: ids from 0 to here are looked up
+    experts: Any  # constexpr
+    top_k: Any  # constexpr
+
+    @classmethod
+    def of(cls, ids: Tensor, expert_map: Tensor | None, experts: int) -> "Choice":
+        known = experts if expert_map is None else len(expert_map)
+        return cls(ids, expert_map, *map(tl.constexpr, (known, experts, ids.shape[1])))
+
+
+class Plan(NamedTuple):
+    """int32 tables whose sizes depend on shapes alone. A sorted position is called a row."""
+
+    slots: Tensor  # [T·k]: each row's slot. Slots without an expert have no row.
+    starts: Tensor  # [E + 2]: each expert's first row; the number of rows; the number of tiles in use
+    tiles: Tensor  # [most tiles, 3]: a tile's expert, its first row, and the end of that expert's rows
+
+
+@triton.jit
+def expert_of(choice, slot, mask):
+    """The local expert of each slot, or -1."""
+    expert = tl.load(choice.ids + slot, mask, -1)
+    if choice.expert_map is not None:
+        expert = tl.load(choice.expert_map + expert, (expert >= 0) & (expert < choice.known), -1)
+    return tl.where((expert >= 0) & (expert < choice.experts), expert, -1).to(tl.int32)
+
+
+@triton.jit
+def _histogram(expert, BINS: tl.constexpr):
+    return tl.histogram(tl.maximum(expert, 0), BINS, expert >= 0)
+
+
+@triton.jit
+def _count_span(choice, first, end, BINS: tl.constexpr):
+    counts = tl.zeros((BINS,), tl.int32)
+    for start in range(first, end, CHUNK):
+        slot = start + tl.arange(0, CHUNK)
+        counts += _histogram(expert_of(choice, slot, slot < end), BINS)
+    return counts
+
+
+@triton.jit(do_not_specialize=["slots", "span"])
+def _count_kernel(choice, span_counts, slots, span, BINS: tl.constexpr, CHAINED: tl.constexpr):
+    first = tl.program_id(0) * span
+    await_inputs(CHAINED)
+    counts = _count_span(choice, first, tl.minimum(first + span, slots), BINS)
+    tl.store(span_counts + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
+
+
+@triton.jit(do_not_specialize=["slots", "span"])
+def _sort_kernel(
+    choice, span_counts, plan, slots, span, BINS: tl.constexpr, TILE_ROWS: tl.constexpr, CHAINED: tl.constexpr
+):
+    """Each program places one span of slots. Without `span_counts` it counts the other spans for itself."""
+    program, programs, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
+    first = program * span
+    await_inputs(CHAINED)
+    if span_counts is None:
+        earlier = _count_span(choice, 0, first, BINS)
+        counts = earlier + _count_span(choice, first, slots, BINS)
+    else:
+        at_once: tl.constexpr = min(32, 8192 // BINS)
+        earlier, counts = tl.zeros_like(bins), tl.zeros_like(bins)
+        for start in range(0, programs, at_once):
+            other = start + tl.arange(0, at_once)[:, None]
+            block = tl.load(span_counts + other * BINS + bins[None, :], other < programs, 0)
+            earlier, counts = earlier + tl.sum(tl.where(other < program, block, 0), 0), counts + tl.sum(block, 0)
+    ends = tl.cumsum(counts, 0)
+    starts = ends - counts
+
+    next_rows, lane = starts + earlier, tl.arange(0, CHUNK)
+    for start in range(first, tl.minimum(first + span, slots), CHUNK):
+        expert = expert_of(choice, start + lane, start + lane < slots)
+        ahead = tl.sum(((expert[:, None] == expert[None, :]) & (lane[None, :] < lane[:, None])).to(tl.int32), 1)
+        tl.store(plan.slots + tl.gather(next_rows, tl.maximum(expert, 0), 0) + ahead, start + lane, expert >= 0)
+        next_rows += _histogram(expert, BINS)
+
+    tiles = tl.cdiv(counts, TILE_ROWS)
+    entries = plan.tiles + 3 * (tl.cumsum(tiles, 0) - tiles)
+    for tile in range(program, tl.max(tiles), programs):
+        tl.store(entries + 3 * tile, bins, tile < tiles)
+        tl.store(entries + 3 * tile + 1, starts + tile * TILE_ROWS, tile < tiles)
+        tl.store(entries + 3 * tile + 2, ends, tile < tiles)
+    if program == 0:
+        tl.store(plan.starts, 0)
+        tl.store(plan.starts + 1 + bins, ends, bins < choice.experts)
+        tl.store(plan.starts + 1 + choice.experts, tl.sum(tiles))
+
+
+def make_plan(choice: Choice, tile_rows: int) -> Plan:
+    slots, experts, chunk = choice.ids.numel(), choice.experts.value, CHUNK.value
+    most_tiles = min(slots, (slots + (tile_rows - 1) * experts) // tile_rows)
+    plan = Plan(*(choice.ids.new_empty(size, dtype=torch.int32) for size in (slots, experts + 2, (most_tiles, 3))))
+    span = chunk * triton.cdiv(slots, chunk * MOST_SPANS)
+    spans, bins = triton.cdiv(slots, span), max(64, triton.next_power_of_2(experts))
+    launch, span_counts = target_of(choice.ids.device).launch(warps=4), None
+    if spans > 2:
+        span_counts = plan.slots.new_empty(spans, bins)
+        _count_kernel[(spans,)](choice, span_counts, slots, span, bins, **launch)
+    _sort_kernel[(spans,)](choice, span_counts, plan, slots, span, bins, tile_rows, **launch)
+    return plan

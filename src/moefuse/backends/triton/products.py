@@ -1,0 +1,58 @@
+"""The two grouped products that gradients are made of, as `Backend` describes them."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...tuning.triton import gemm_tile, outer_tile, token_tile
+from .device import accumulator, await_inputs, dot, store_rounded, target_of
+from .gemm import grouped_gemm
+from .plan import Choice, make_plan
+from .projection import Projection
+
+
+@triton.jit
+def _outer_kernel(
+    left, right, out, plan,
+    N: tl.constexpr, K: tl.constexpr, LEFT_SHARING: tl.constexpr, RIGHT_SHARING: tl.constexpr, TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    """One program sums one tile of one expert's matrix, over that expert's slots in rising order."""
+    k_tiles: tl.constexpr = (K + TILE.columns - 1) // TILE.columns
+    n = tl.program_id(0) // k_tiles * TILE.rows + tl.arange(0, TILE.rows)[:, None]
+    k = tl.program_id(0) % k_tiles * TILE.columns + tl.arange(0, TILE.columns)[None, :]
+    expert = tl.program_id(1)
+    total = accumulator(TILE.rows, TILE.columns)
+    await_inputs(CHAINED)
+    end = tl.load(plan.starts + expert + 1)
+    for start in range(tl.load(plan.starts + expert), end, TILE.depth):
+        row = start + tl.arange(0, TILE.depth)
+        slot = tl.load(plan.slots + row, row < end, 0).to(tl.int64)
+        lefts = tl.load(left + (slot // LEFT_SHARING * N)[None, :] + n, (row < end)[None, :] & (n < N), 0.0)
+        rights = tl.load(right + (slot // RIGHT_SHARING * K)[:, None] + k, (row < end)[:, None] & (k < K), 0.0)
+        total = dot(lefts, rights, total)
+    store_rounded(out + (expert.to(tl.int64) * N + n) * K + k, total, (n < N) & (k < K))
+
+
+def grouped_matmul(rows: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
+    out = rows.new_zeros(*ids.shape, weight.shape[1])
+    if ids.numel():
+        height = token_tile(ids.numel(), len(weight))
+        tile = gemm_tile(height, rows.shape[2], rows.itemsize, target_of(rows.device).shared_memory)
+        plan = make_plan(Choice.of(ids.contiguous(), None, len(weight)), height)
+        projection = Projection.of(rows.contiguous(), out, weight)
+        grouped_gemm(projection, None, plan, tile, slots_per_row=ids.shape[1] // rows.shape[1], scatter=True)
+    return out
+
+
+def grouped_outer(left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:
+    n, k, target = left.shape[2], right.shape[2], target_of(left.device)
+    if not ids.numel():
+        return left.new_zeros(experts, n, k)
+    out, tile = left.new_empty(experts, n, k), outer_tile(left.itemsize, target.shared_memory)
+    plan = make_plan(Choice.of(ids.contiguous(), None, experts), 128)
+    sharing = (ids.shape[1] // operand.shape[1] for operand in (left, right))
+    _outer_kernel[triton.cdiv(n, tile.rows) * triton.cdiv(k, tile.columns), experts](
+        left.contiguous(), right.contiguous(), out, plan, n, k, *sharing, tile, **target.launch(tile.warps, tile.stages)
+    )
+    return out

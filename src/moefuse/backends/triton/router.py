@@ -1,0 +1,181 @@
+"""The router: a GEMM for the logits, then one warp or a few per token for the top-k."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...problem import Problem, Routed, present
+from ...routing import Routing
+from ...tuning.triton import Tile
+from .device import accumulator, await_inputs, dot, target_of
+
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+EXCLUDED = tl.constexpr(-(2**31))  # ranks below every key of `_ordered`
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _logits_kernel(
+    x, router, partials, tokens,
+    EXPERTS: tl.constexpr, HIDDEN: tl.constexpr, STRIDES: tl.constexpr, TILE: tl.constexpr, TF32X3: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    """`partials[t, s]` is token t's logits over the s-th part of the hidden size."""
+    steps: tl.constexpr = (HIDDEN + TILE.splits * TILE.depth - 1) // (TILE.splits * TILE.depth)
+    column_tiles: tl.constexpr = (EXPERTS + TILE.columns - 1) // TILE.columns
+    token = (tl.program_id(0) // column_tiles).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
+    expert = tl.program_id(0) % column_tiles * TILE.columns + tl.arange(0, TILE.columns)[None, :]
+    split = tl.program_id(1)
+    total = accumulator(TILE.rows, TILE.columns)
+    await_inputs(CHAINED)
+    for step in range(steps):
+        k = (split * steps + step) * TILE.depth + tl.arange(0, TILE.depth)
+        rows = tl.load(x + token * HIDDEN + k[None, :], (token < tokens) & (k[None, :] < HIDDEN), 0.0)
+        weights = router + expert.to(tl.int64) * STRIDES[0] + k[:, None].to(tl.int64) * STRIDES[1]
+        total = dot(rows, tl.load(weights, (expert < EXPERTS) & (k[:, None] < HIDDEN), 0.0), total, TF32X3)
+    tl.store(partials + (token * TILE.splits + split) * EXPERTS + expert, total, (token < tokens) & (expert < EXPERTS))
+
+
+@triton.jit
+def _ordered(values):
+    """int32 keys that sort as the floats do, with NaN last. Integer reductions take one instruction a warp."""
+    values = tl.where(values > LOWEST, values, LOWEST)
+    bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
+def _first_best(keys, index):
+    return tl.min(tl.where(keys == tl.max(keys), index, 2**30))
+
+
+@triton.jit
+def _scores(logits, real, ROUTING: tl.constexpr):
+    if ROUTING.scoring == "softmax":
+        logits = tl.where(real, logits, -float("inf"))
+        powers = tl.exp(logits - tl.max(logits))
+        return powers / tl.sum(powers)
+    elif ROUTING.scoring == "sigmoid":
+        return tl.sigmoid(logits)
+    else:
+        small = tl.exp(-tl.abs(logits))  # log(1 + small) loses it; the series does not
+        log1p = tl.where(small < 0.02, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+        return tl.sqrt(tl.where(logits < 0, 0.0, logits) + log1p)
+
+
+@triton.jit
+def _group_merit(keys, values, real, BEST_TWO: tl.constexpr):
+    """A key for each row of `[groups, members]`."""
+    if BEST_TWO:
+        member = tl.arange(0, values.shape[1])[None, :]
+        values = tl.where(real, tl.where(values > LOWEST, values, LOWEST), -float("inf"))
+        best, where = tl.max(values, 1, return_indices=True)
+        return _ordered(best + tl.max(tl.where(member == where[:, None], -float("inf"), values), 1))
+    else:
+        return tl.max(keys, 1)
+
+
+@triton.jit
+def _select_kernel(
+    partials, router_bias, selection_bias, logits_out, weights_out, ids_out, x, shared_gate, shared_scores,
+    EXPERTS: tl.constexpr, SPLITS: tl.constexpr, HIDDEN: tl.constexpr, ROUTING: tl.constexpr,
+    GROUPS: tl.constexpr, BEST_TWO: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    size: tl.constexpr = EXPERTS // GROUPS
+    group = tl.arange(0, triton.next_power_of_2(GROUPS))
+    member = tl.arange(0, triton.next_power_of_2(size))[None, :]
+    expert, real = group[:, None] * size + member, (group[:, None] < GROUPS) & (member < size)
+    await_inputs(CHAINED)
+
+    logits = tl.load(partials + token * SPLITS * EXPERTS + expert, real, 0.0).to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        logits += tl.load(partials + (token * SPLITS + split) * EXPERTS + expert, real, 0.0)
+    if router_bias is not None:
+        logits += tl.load(router_bias + expert, real, 0.0).to(tl.float32)
+    if logits_out is not None:
+        tl.store(logits_out + token * EXPERTS + expert, logits, real)
+    scores = _scores(logits, real, ROUTING)
+    if selection_bias is None:
+        biased, keys = scores, _ordered(logits)
+    else:
+        biased = scores + tl.load(selection_bias + expert, real, 0.0).to(tl.float32)
+        keys = _ordered(biased)
+    keys = tl.where(real, keys, EXCLUDED)
+
+    if GROUPS > 1:
+        merit = tl.where(group < GROUPS, _group_merit(keys, biased, real, BEST_TWO), EXCLUDED)
+        for _ in range(ROUTING.top_groups):
+            merit = tl.where(group == _first_best(merit, group), EXCLUDED, merit)
+        keys = tl.where(merit[:, None] == EXCLUDED, keys, EXCLUDED)
+
+    keys, scores, place = keys.ravel(), scores.ravel(), tl.arange(0, keys.numel)
+    rank = tl.arange(0, triton.next_power_of_2(ROUTING.top_k))
+    places = tl.zeros_like(rank)
+    for turn in range(ROUTING.top_k):
+        best = _first_best(keys, place)
+        keys, places = tl.where(place == best, EXCLUDED, keys), tl.where(rank == turn, best, places)
+    chosen = rank < ROUTING.top_k
+    weights = tl.where(chosen, tl.gather(scores, places, 0), 0.0)
+    if ROUTING.renormalize:
+        total = tl.sum(weights)
+        weights = tl.div_rn(weights, tl.where(total == 0, 1.0, total))
+    tl.store(weights_out + token * ROUTING.top_k + rank, weights * ROUTING.scale, chosen)
+    ids = places // member.numel * size + places % member.numel
+    tl.store(ids_out + token * ROUTING.top_k + rank, ids, chosen)
+
+    if shared_gate is not None:
+        products = tl.zeros((1024,), tl.float32)
+        for start in range(0, HIDDEN, 1024):
+            k = start + tl.arange(0, 1024)
+            row = tl.load(x + token * HIDDEN + k, k < HIDDEN, 0.0).to(tl.float32)
+            products += row * tl.load(shared_gate + k, k < HIDDEN, 0.0).to(tl.float32)
+        tl.store(shared_scores + token, tl.sigmoid(tl.sum(products)))
+
+
+def route_tokens(p: Problem, tile: Tile, routed: Routed | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Weights, ids and the shared expert's scores, if it has a gate. Fills `routed` if that is given."""
+    assert p.routing is not None
+    (tokens, hidden), router, target = p.x.shape, present(p.router), target_of(p.x.device)
+    partials = p.x.new_empty(tokens, tile.splits, p.experts, dtype=torch.float32)
+    grid = (triton.cdiv(tokens, tile.rows) * triton.cdiv(p.experts, tile.columns), tile.splits)
+    launch = target.launch(tile.warps, tile.stages)
+    _logits_kernel[grid](
+        p.x, router, partials, tokens, p.experts, hidden, router.stride(), tile, target.nvidia, **launch
+    )
+    outputs = (None, *_empty_choice(partials, p.routing)) if routed is None else routed
+    scores = None if p.shared_gate is None else partials.new_empty(tokens)
+    _select(partials, p.routing, p.router_bias, p.selection_bias, outputs, p.x, p.shared_gate, scores)
+    return outputs[1], outputs[2], scores
+
+
+def route(logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    choice = _empty_choice(logits, routing)
+    bias = None if selection_bias is None else selection_bias.contiguous()
+    _select(logits.contiguous()[:, None], routing, None, bias, (None, *choice))
+    return choice
+
+
+def _empty_choice(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    weights = logits.new_empty(len(logits), routing.top_k, dtype=torch.float32)
+    return weights, torch.empty_like(weights, dtype=torch.int32)
+
+
+def _select(
+    partials: Tensor,
+    routing: Routing,
+    router_bias: Tensor | None,
+    selection_bias: Tensor | None,
+    outputs: tuple[Tensor | None, Tensor, Tensor],
+    x: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+    shared_scores: Tensor | None = None,
+) -> None:
+    tokens, splits, experts = partials.shape
+    _select_kernel[(tokens,)](
+        *(partials, router_bias, selection_bias, *outputs, x, shared_gate, shared_scores),
+        *(experts, splits, 0 if shared_gate is None else len(shared_gate), routing),
+        GROUPS=routing.groups if routing.top_groups < routing.groups else 1,
+        BEST_TWO=routing.sums_best_two(experts, selection_bias is not None),
+        **target_of(partials.device).launch(warps=1 if experts <= 512 else 8),
+    )

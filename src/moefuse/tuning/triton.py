@@ -1,0 +1,89 @@
+"""Tiles for the Triton kernels. A layer meets at most five schedules over all token counts."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..problem import Problem
+
+INVARIANT_ROWS = 64  # the one token tile of `batch_invariant`: other heights use other MMA instructions
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One program computes `rows` tokens by `columns` weight rows, `depth` of the reduction at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int = 4
+    stages: int = 4
+    splits: int = 1  # of the reduction, over programs; only the router's GEMM is split
+
+
+class Schedule(NamedTuple):
+    router: Tile
+    up: Tile
+    down: Tile
+
+    @property
+    def sorts(self) -> bool:
+        """Whether slots are grouped by expert. If not, each slot streams its own expert's weights."""
+        return self.up.rows > 1
+
+
+def schedule(problem: Problem, shared_memory: int) -> Schedule:
+    p, tokens = problem, problem.x.shape[0]
+    hidden, slots, size = p.x.shape[1], tokens * p.top_k, p.x.itemsize
+    experts = p.experts if p.expert_map is None else p.expert_map.shape[0]
+    invariant = p.options.batch_invariant
+    router = _router_tile(512 if invariant else tokens, hidden, p.experts)
+    router = _fitted(router, max(size, 0 if p.router is None else p.router.itemsize), shared_memory)
+    if not invariant and (tokens == 1 or (tokens <= 4 and 4 * slots <= experts)):
+        up = _streaming_tile(hidden, p.gate_up.stride(1) == 1)
+        return Schedule(router, up, _streaming_tile(p.width, p.down.stride(1) == 1))
+    rows = INVARIANT_ROWS if invariant else token_tile(slots, experts)
+    return Schedule(router, *(gemm_tile(rows, depth, size, shared_memory) for depth in (hidden, p.width)))
+
+
+def token_tile(slots: int, experts: int) -> int:
+    """Tall enough that, under real routing's skew, most experts' weights are read once."""
+    return 16 if slots <= 4 * experts else 64 if slots <= 32 * experts else 128
+
+
+def gemm_tile(rows: int, depth: int, itemsize: int, shared_memory: int) -> Tile:
+    if rows == 16:
+        tile = Tile(rows, 64, 128)
+    elif rows == 64:
+        tile = Tile(rows, 128, 64)
+    else:  # a short reduction wants two programs on an SM, so that one multiplies while the other stores
+        tile = Tile(rows, 256, 64, warps=8) if depth > 1024 else Tile(rows, 128, 64, warps=8, stages=3)
+    return _fitted(tile, itemsize, shared_memory)
+
+
+def outer_tile(itemsize: int, shared_memory: int) -> Tile:
+    """For a weight's gradient, where the reduction runs over slots."""
+    return _fitted(Tile(128, 128, 32, warps=8), itemsize, shared_memory)
+
+
+def _streaming_tile(depth: int, transposed: bool) -> Tile:
+    if transposed:
+        return Tile(1, 32, 128, stages=3)
+    return Tile(1, 8, 256 if depth < 1024 else 512, stages=3)
+
+
+def _router_tile(tokens: int, hidden: int, experts: int) -> Tile:
+    columns = max(16, 1 << (experts - 1).bit_length())
+    if tokens <= 64:
+        return Tile(16, 16, 256, stages=3, splits=min(8, -(-hidden // 256)))
+    if tokens <= 2048:
+        return Tile(64, min(columns, 64), 64, splits=min(4, -(-hidden // 256)))
+    return Tile(64, min(columns, 128), 64)
+
+
+def _fitted(tile: Tile, itemsize: int, shared_memory: int) -> Tile:
+    """The nearest tile whose pipeline fits the device."""
+    if itemsize == 4:
+        tile = replace(tile, columns=min(tile.columns, 64), depth=32)
+    while (tile.rows + tile.columns) * tile.depth * itemsize * tile.stages > shared_memory:
+        tile = replace(tile, stages=tile.stages - 1) if tile.stages > 2 else replace(tile, depth=tile.depth // 2)
+    return tile

@@ -1,0 +1,70 @@
+"""Compile the Triton kernels for a GPU that is not there: `python compile_triton.py cuda 90 every`.
+
+The real launch code runs on CPU tensors, with each launch turned into a compilation. Prints one JSON line a kernel.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import moefuse
+from moefuse.backends import load
+from moefuse.functional import layer_problem
+
+SHARED_MEMORY = {"80": 166912, "86": 101376, "90": 232448, "100": 232448, "gfx942": 65536}
+
+
+def pretend(backend, arch):
+    """Make launches compile only. Returns the kernels compiled so far, by hash."""
+    target = GPUTarget(backend, int(arch), 32) if backend == "cuda" else GPUTarget(backend, arch, 64)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        utils=SimpleNamespace(get_device_properties=lambda device: {"max_shared_mem": SHARED_MEMORY[arch]}),
+    )
+    triton.runtime.driver.set_active(driver)
+    run, compiled = triton.JITFunction.run, {}
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    return compiled
+
+
+def launch(layer, tokens):
+    x = torch.empty(tokens, layer.down.shape[1], dtype=layer.down.dtype)
+    load("triton").forward(layer_problem(x, **layer._arguments()), torch.empty_like(x), None)
+
+
+def launch_every_kernel():
+    routing = moefuse.Routing(3, scoring="sigmoid", groups=4, top_groups=2, renormalize=True)
+    options = {"shared_width": 320, "shared_gate": True, "selection_bias": True, "bias": True}
+    layer = moefuse.MoE(1088, 192, 16, routing=routing, dtype=torch.bfloat16, **options)
+    for tokens in (1, 16, 4096):
+        launch(layer, tokens)
+    activation = moefuse.Activation("geglu", limit=7.0, up_offset=1.0)
+    launch(moefuse.MoE(47, 47, 3, routing=moefuse.Routing(2), activation=activation, interleaved=True), 20)
+    rows, ids = torch.empty(8, 1, 64, dtype=torch.float16), torch.empty(8, 2, dtype=torch.int64)
+    load("triton").grouped_outer(rows, rows, ids, 4)
+
+
+def sweep_token_counts():
+    layer = moefuse.MoE(1024, 512, 32, routing=moefuse.Routing(8), shared_width=512, dtype=torch.bfloat16)
+    for tokens in (*range(1, 300), *range(1000, 1101), 2048, 4097, 8191, 8192):
+        launch(layer, tokens)
+
+
+if __name__ == "__main__":
+    backend, arch, job = sys.argv[1:]
+    kernels = pretend(backend, arch)
+    {"every": launch_every_kernel, "sweep": sweep_token_counts}[job]()
+    for kernel in kernels.values():
+        narrow_loads = kernel.asm.get("ptx", "").count("ld.global.b16")
+        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "narrow_loads": narrow_loads}))

@@ -1,0 +1,36 @@
+"""The Triton kernels compile for each GPU family, and fit its shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+from compile_triton import SHARED_MEMORY
+
+KERNELS = {"logits", "select", "up", "down", "count", "sort", "gemm", "sum", "outer"}
+TARGETS = [("cuda", "80"), pytest.param("cuda", "86", marks=pytest.mark.slow), ("cuda", "90"), ("cuda", "100")]
+
+
+def compiled(*arguments):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, Path(__file__).with_name("compile_triton.py"), *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+@pytest.mark.parametrize(("backend", "arch"), [*TARGETS, ("hip", "gfx942")])
+def test_every_kernel_compiles(backend, arch):
+    kernels = compiled(backend, arch, "every")
+    assert {kernel["name"] for kernel in kernels} == {f"_{name}_kernel" for name in KERNELS}
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[arch]
+
+
+def test_token_counts_share_a_few_variants_that_load_whole_vectors():
+    kernels = compiled("cuda", "90", "sweep")
+    assert len(kernels) <= 20  # over nine kernels
+    assert [kernel["name"] for kernel in kernels if kernel["narrow_loads"]] == []
