@@ -1,10 +1,13 @@
 """The layer as a module that owns its weights."""
 
+import os
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from . import checkpoints
 from .activations import Activation, as_activation
 from .backends import Dispatch, dispatch
 from .checks import FLOATS, check_tensor
@@ -101,6 +104,35 @@ class MoE(nn.Module):
         layer = cls.__new__(cls)
         layer._adopt(tensors, routing, activation, interleaved, weight_on_input)
         return layer
+
+    @classmethod
+    def from_state_dict(cls, tensors: Mapping[str, Tensor], config: Any, *, prefix: str = "") -> Self:
+        """The block whose tensors' names start with `prefix`. `config` is a dict, as in config.json.
+
+        Experts that are already stacked are shared; those stored one by one are copied into a stack.
+        """
+        return cls.from_weights(**checkpoints.layer_arguments(tensors, checkpoints.describe(config), prefix))
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder_or_hub_id: str | os.PathLike[str],
+        *,
+        layer: int,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        """The MoE block of one decoder layer of a safetensors checkpoint, from only the shards that hold it.
+
+        By default it is on the CPU, in the dtype that it is stored in.
+        """
+        if dtype is not None and dtype not in FLOATS:
+            raise TypeError(f"dtype is {dtype!r}; expected {' or '.join(map(str, FLOATS))}")
+        spec = checkpoints.describe(checkpoints.read_config(folder_or_hub_id))
+        checkpoints.refuse_quantised(spec.quantization)  # before any weight is downloaded
+        tensors, prefix = checkpoints.open_layer(folder_or_hub_id, layer)
+        arguments = checkpoints.layer_arguments(tensors, spec, prefix, device=device, dtype=dtype, copy=True)
+        return cls.from_weights(**arguments)
 
     def _adopt(
         self,

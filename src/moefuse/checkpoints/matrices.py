@@ -1,0 +1,89 @@
+"""How one stored matrix becomes a weight. A quantised format differs from this reader, and nowhere else."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checks import FLOATS, check_tensor
+
+Shape = tuple[int | str, ...]  # a string names a size that is free
+
+_QUANTISED = re.compile(r"[._](scales?|scale_inv|scale_2|packed|blocks|qweight|qzeros|absmax|SCB)$")
+
+
+class DenseReader:
+    """Reads 16- and 32-bit tensors, and remembers which it has read.
+
+    A matrix is named without the `.weight` that `nn.Linear` adds, and is given as `[..., out, in]`.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], device: Any, dtype: torch.dtype | None, copy: bool) -> None:
+        self.tensors, self.used = tensors, set[str]()
+        self._device, self._dtype, self._copy = device, dtype, copy
+        self._stored_dtype: torch.dtype | None = None  # of the experts' matrices
+
+    def has(self, matrix: str) -> bool:
+        return self._name_of(matrix) in self.tensors
+
+    def shape(self, matrix: str, dims: int, transposed: bool = False) -> tuple[int, ...]:
+        tensor = self._read(self._name_of(matrix), ("E", "out", "in")[-dims:], FLOATS)
+        return tuple((tensor.mT if transposed else tensor).shape)
+
+    def matrix(self, matrix: str, shape: tuple[int, ...], transposed: bool) -> Tensor:
+        """One of the experts' matrices, or a stack of them, laid out as it is stored."""
+        return self._placed(self._stored_matrix(matrix, shape, transposed))
+
+    def stack(self, experts: Sequence[Sequence[str]], shape: tuple[int, int], transposed: bool) -> Tensor:
+        """`[experts, rows, in]`: each expert's matrices of that shape, one below the other."""
+        first = self._stored_matrix(experts[0][0], shape, transposed)
+        stack = first.new_empty(len(experts), len(experts[0]), *shape, device=self._device, dtype=self._dtype)
+        for slots, matrices in zip(stack, experts, strict=True):
+            for slot, matrix in zip(slots, matrices, strict=True):
+                slot.copy_(self._stored_matrix(matrix, shape, transposed))
+        return stack.flatten(1, 2)
+
+    def plain(self, name: str, shape: Shape, dtype: torch.dtype | None = None) -> Tensor:
+        """A router or a bias, read after the experts. A vector may be stored as one row."""
+        row = len(shape) == 1 and isinstance(found := self.tensors.get(name), Tensor) and found.dim() == 2
+        tensor = self._read(name, (1, *shape) if row else shape, FLOATS)
+        if dtype is None and tensor.dtype != self._stored_dtype:
+            dtype = tensor.dtype  # its model keeps it in another dtype than the experts, on purpose
+        return self._placed(tensor[0] if row else tensor, dtype)
+
+    def _name_of(self, matrix: str) -> str:
+        return matrix if matrix in self.tensors else f"{matrix}.weight"
+
+    def _stored_matrix(self, matrix: str, shape: tuple[int, ...], transposed: bool) -> Tensor:
+        stored = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+        alike = FLOATS if self._stored_dtype is None or self._dtype else (self._stored_dtype,)
+        tensor = self._read(self._name_of(matrix), stored, alike)
+        self._stored_dtype = self._stored_dtype or tensor.dtype
+        return tensor.mT if transposed else tensor
+
+    def _read(self, name: str, shape: Shape, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        if name not in self.tensors:
+            raise ValueError(f"the tensor {name} is missing")
+        tensor = self.tensors[name]
+        if isinstance(tensor, Tensor) and (tensor.itemsize == 1 or not tensor.is_floating_point()):
+            raise _quantised(f"{name} has dtype {tensor.dtype}")
+        check_tensor(name, tensor, shape, dtypes, None)
+        self.used.add(name)
+        return tensor.detach()
+
+    def _placed(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return tensor.to(device=self._device, dtype=dtype or self._dtype, copy=self._copy)
+
+
+def refuse_quantised(quantization: Any, names: Sequence[str] = ()) -> None:
+    if quantization:
+        method = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
+        raise _quantised(f"its config has a quantization_config{f' for {method}' if method else ''}")
+    if evidence := next(filter(_QUANTISED.search, names), None):
+        raise _quantised(f"it has the tensor {evidence}")
+
+
+def _quantised(evidence: str) -> ValueError:
+    return ValueError(f"the checkpoint is quantised ({evidence}); expected bfloat16, float16 or float32 weights")

@@ -1,0 +1,124 @@
+"""The layer that a config describes."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..activations import Activation
+from ..routing import Routing
+from .config import Config, text_config
+from .families import FAMILIES, SPELLED_OUT, TILELANG, Family
+
+_GATED = {
+    **dict.fromkeys(("silu", "swish"), "swiglu"),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "geglu_tanh"),
+    "gelu": "geglu",
+    "relu": "reglu",
+}
+_UNGATED = ("relu2", "gelu", "relu", "silu")
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A size is None where the config leaves it to the tensors."""
+
+    family: Family
+    routing: Routing
+    activation: Activation
+    selection_bias: bool
+    hidden: int | None
+    width: int | None
+    experts: int | None
+    shared_width: int | None  # 0 without a shared expert
+    quantization: Any  # the config's quantization_config
+
+
+def describe(config: Any) -> LayerSpec:
+    """Raises for a config whose block moefuse would not compute as the model does."""
+    values = text_config(config)
+    family = _family_of(values)
+    keys = Config(values, family.keys)
+    if (latent := keys.count("moe_latent_size", least=0)) is not None:
+        raise ValueError(
+            f"the config's moe_latent_size is {latent}; expected experts that read the hidden state itself"
+        )
+    method = keys.choice("topk_method", family.methods[0], family.methods) if family.methods else None
+    biased = family.selection_bias or method == "noaux_tc"
+    width = keys.count("moe_intermediate_size")
+    return LayerSpec(
+        family,
+        _routing(keys, family, grouped=method != "greedy"),
+        _activation(keys, family),
+        keys.flag("selection_bias", biased),
+        keys.count("hidden_size"),
+        width,
+        keys.count("num_experts"),
+        _shared_width(keys, family, width),
+        values.get("quantization_config") or values.get("compression_config"),
+    )
+
+
+def _family_of(values: Mapping[str, Any]) -> Family:
+    model_type = values.get("model_type")
+    if not model_type:
+        if "d_hidden" in values or "n_experts_per_token" in values:
+            return TILELANG
+        if "norm_topk_prob" in values:
+            return SPELLED_OUT
+        raise ValueError("the config has no model_type, so its router is unknown; expected that key, or norm_topk_prob")
+    name = str(model_type).strip().lower().removesuffix("_text")
+    if name not in FAMILIES:
+        raise ValueError(
+            f"the config's model_type is {model_type!r}, which has no experts or a router that moefuse cannot read "
+            f"from a config; expected one of {', '.join(FAMILIES)}"
+        )
+    return FAMILIES[name]
+
+
+def _routing(keys: Config, family: Family, grouped: bool) -> Routing:
+    top_k = keys.count("num_experts_per_tok", family.top_k)
+    if top_k is None:
+        raise ValueError(f"the config has no {keys.name('num_experts_per_tok')}; expected the experts per token")
+    renormalize = keys.flag("norm_topk_prob", family.renormalize)
+    if not family.reads_renormalize and renormalize != family.renormalize:
+        habit = "always" if family.renormalize else "never"
+        message = f"the config's {keys.name('norm_topk_prob')} is ignored: this family's block {habit} renormalises"
+        warnings.warn(message, stacklevel=2)
+        renormalize = family.renormalize
+    groups, top_groups = 1, 1
+    if grouped and family.groups:
+        groups, top_groups = keys.count("n_group", family.groups[0]), keys.count("topk_group", family.groups[1])
+        if top_groups > groups:
+            raise ValueError(f"topk_group is {top_groups}; expected at most {keys.name('n_group')}, which is {groups}")
+    return Routing(
+        top_k,
+        scoring=keys.choice("scoring_func", family.scorings[0], family.scorings),
+        renormalize=renormalize,
+        groups=groups,
+        top_groups=top_groups,
+        scale=1.0 if family.scale is None else keys.number("routed_scaling_factor", family.scale),
+        group_score=family.group_score,
+    )
+
+
+def _activation(keys: Config, family: Family) -> Activation:
+    fixed = family.activation
+    if fixed is None:
+        if family.gated:
+            return Activation(_GATED[keys.choice("hidden_act", "silu", _GATED)])
+        return Activation(keys.choice("hidden_act", "relu2", _UNGATED))
+    if fixed.limit is None:
+        return fixed
+    return replace(
+        fixed, limit=keys.number("swiglu_limit", fixed.limit), alpha=keys.number("swiglu_alpha", fixed.alpha)
+    )
+
+
+def _shared_width(keys: Config, family: Family, width: int | None) -> int | None:
+    if family.shared_experts is None:
+        return 0
+    if family.shared_width_key:
+        return keys.count(family.shared_width_key, None if family.shared_experts else 0, least=0)
+    count = keys.count("n_shared_experts", family.shared_experts, least=0)
+    return count * width if width else None if count else 0

@@ -1,0 +1,172 @@
+"""Find a layer's weights under the names that its family gives them, and account for every tensor."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .matrices import DenseReader, refuse_quantised
+from .spec import LayerSpec
+
+
+class _Mlp(NamedTuple):
+    """The names of an MLP's matrices: those whose rows make up `gate_up`, and `down`."""
+
+    first: tuple[str, ...]
+    down: str
+
+    def under(self, prefix: str) -> "_Mlp":
+        return _Mlp(tuple(prefix + name for name in self.first), prefix + self.down)
+
+
+_UNGATED = (_Mlp(("up_proj",), "down_proj"),)
+_FUSED = _Mlp(("gate_up_proj",), "down_proj")
+_GRANITE = _Mlp(("input_linear",), "output_linear")
+_GATED = (
+    _Mlp(("gate_proj", "up_proj"), "down_proj"),
+    _Mlp(("w1", "w3"), "w2"),
+    _Mlp(("0", "1"), "2"),
+    _FUSED,
+    _GRANITE,
+)
+_ROUTERS = ("gate", "router", "router.layer", "router.gate", "gate.wg")
+_SHARED = ("shared_experts.", "shared_expert.", "shared_mlp.")
+_SELECTION_BIASES = (
+    *(f"{owner}e_score_correction_bias" for owner in ("gate.", "", "moe_statics.", "gate.moe_statics.")),
+    "expert_bias",
+    "gate.bias",
+)
+
+
+def layer_arguments(
+    tensors: Mapping[str, Tensor],
+    spec: LayerSpec,
+    prefix: str,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    copy: bool = False,
+) -> dict[str, Any]:
+    """The arguments of `MoE.from_weights` for the block under `prefix`. `copy` forbids sharing storage."""
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"tensors is a {type(tensors).__name__}; expected a dict of tensors by name")
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix is {prefix!r}; expected a string")
+    prefix = f"{prefix.removesuffix('.')}." if prefix else ""
+    shared_homes = [prefix + name for name in _SHARED]
+    if spec.family.shared_beside:
+        shared_homes = ["".join(prefix[:-1].rpartition(".")[:2]) + "shared_mlp."]
+    names = [name for name in tensors if name.startswith((prefix, *shared_homes))]
+    refuse_quantised(spec.quantization, names)
+    block = _Block(DenseReader(tensors, device, dtype, copy), spec, prefix, names)
+    weights = block.routed()
+    weights |= block.shared(shared_homes) | block.router()
+    # Transformers gives a block without a shared expert one of no width.
+    ignored = (name for name in names if name not in block.reader.used)
+    if unread := [name for name in ignored if not (name.startswith(tuple(shared_homes)) and _is_empty(tensors[name]))]:
+        raise ValueError(f"the layer that the config describes has no use for {_some(unread)}")
+    return weights | {
+        "routing": spec.routing,
+        "activation": spec.activation,
+        "interleaved": spec.family.interleaved,
+        "weight_on_input": spec.family.weight_on_input,
+    }
+
+
+class _Block:
+    def __init__(self, reader: DenseReader, spec: LayerSpec, prefix: str, names: Sequence[str]) -> None:
+        self.reader, self.spec, self.family, self.prefix, self.names = reader, spec, spec.family, prefix, names
+        self.namings, self.halves = (_GATED, 2) if spec.activation.gated else (_UNGATED, 1)
+        self.router_name = self._router_name()
+        experts, hidden = reader.shape(self.router_name, 2)
+        self.experts, self.hidden = spec.experts or experts, spec.hidden or hidden
+
+    def routed(self) -> dict[str, Tensor]:
+        stacks = [(_FUSED if self.halves == 2 else _UNGATED[0]).under(f"{self.prefix}experts.")]
+        if stacked := self._present([*stacks, _GRANITE.under(self.prefix)]):
+            return self._stacked(stacked)
+        homes = [f"{self.prefix}experts.{expert}." for expert in range(self.experts)]
+        naming = next((mlp for home in homes for mlp in self.namings if self._has_first(mlp.under(home))), None)
+        if self.family.biases:
+            raise self._missing(stacks[0].first[0])
+        if naming is None:
+            raise self._missing(f"{stacks[0].first[0]} or {homes[0]}{self.namings[0].first[0]}.weight")
+        gate_up, down = self._separate([naming.under(home) for home in homes], self.spec.width)
+        return {"gate_up": gate_up, "down": down}
+
+    def shared(self, homes: Sequence[str]) -> dict[str, Tensor]:
+        if self.spec.shared_width == 0:
+            if self.family.shared_gate:  # it gates nothing
+                self.reader.used.add(f"{self.prefix}shared_expert_gate.weight")
+            return {}
+        candidates = [naming.under(home) for home in homes for naming in self.namings]
+        if (mlp := self._present(candidates)) is None:
+            raise self._missing(f"the shared expert that the config calls for, under {' or '.join(homes)}")
+        gate_up, down = self._separate([mlp], self.spec.shared_width)
+        weights = {"shared_gate_up": gate_up[0], "shared_down": down[0]}
+        if self.family.shared_gate:
+            weights["shared_gate"] = self.reader.plain(f"{self.prefix}shared_expert_gate.weight", (self.hidden,))
+        return weights
+
+    def router(self) -> dict[str, Tensor]:
+        weights = {"router": self.reader.plain(f"{self.router_name}.weight", (self.experts, self.hidden))}
+        if self.family.biases:
+            weights["router_bias"] = self.reader.plain(f"{self.router_name}.bias", (self.experts,))
+        if self.spec.selection_bias:
+            if (name := self._first(_SELECTION_BIASES, self.reader.tensors.__contains__)) is None:
+                raise self._missing(f"the selection bias, such as {self.prefix}{_SELECTION_BIASES[0]}")
+            weights["selection_bias"] = self.reader.plain(name, (self.experts,), torch.float32)
+        return weights
+
+    def _router_name(self) -> str:
+        if name := self._first(_ROUTERS, self.reader.has):
+            return name
+        if not self.names:
+            raise ValueError(f"no tensor's name starts with the prefix {self.prefix!r}")
+        if self._present([mlp.under(self.prefix) for mlp in self.namings if mlp != _GRANITE]):
+            raise ValueError(f"the block under the prefix {self.prefix!r} is a dense MLP: it has no router or experts")
+        raise self._missing(f"the router, {self.prefix}gate.weight or {self.prefix}router.weight")
+
+    def _stacked(self, mlp: _Mlp) -> dict[str, Tensor]:
+        (first,), reader, experts = mlp.first, self.reader, self.experts
+        transposed = self.family.transposed in ("stacks", "all")
+        if self.family.transposed == "by_shape":  # 2I against I, or H against H: unambiguous even if one is square
+            transposed = reader.shape(first, 3)[1] == reader.shape(mlp.down, 3)[2]
+        width = self.spec.width or reader.shape(mlp.down, 3, transposed)[2]
+        weights = {
+            "gate_up": reader.matrix(first, (experts, self.halves * width, self.hidden), transposed),
+            "down": reader.matrix(mlp.down, (experts, self.hidden, width), transposed),
+        }
+        if self.family.biases:
+            weights["gate_up_bias"] = reader.plain(f"{first}_bias", (experts, self.halves * width))
+            weights["down_bias"] = reader.plain(f"{mlp.down}_bias", (experts, self.hidden))
+        return weights
+
+    def _separate(self, mlps: Sequence[_Mlp], width: int | None) -> tuple[Tensor, Tensor]:
+        transposed = self.family.transposed == "all"
+        width = width or self.reader.shape(mlps[0].down, 2, transposed)[1]
+        rows = self.halves * width // len(mlps[0].first)
+        gate_up = self.reader.stack([mlp.first for mlp in mlps], (rows, self.hidden), transposed)
+        return gate_up, self.reader.stack([[mlp.down] for mlp in mlps], (self.hidden, width), transposed)
+
+    def _first(self, names: Sequence[str], exists: Callable[[str], bool]) -> str | None:
+        return next(filter(exists, (self.prefix + name for name in names)), None)
+
+    def _has_first(self, mlp: _Mlp) -> bool:
+        return any(map(self.reader.has, mlp.first))
+
+    def _present(self, candidates: Sequence[_Mlp]) -> _Mlp | None:
+        return next(filter(self._has_first, candidates), None)
+
+    def _missing(self, what: str) -> ValueError:
+        unread = [name for name in self.names if name not in self.reader.used]
+        return ValueError(f"missing: {what}" + (f"; found {_some(unread)}" if unread else ""))
+
+
+def _is_empty(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and tensor.numel() == 0
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
