@@ -145,9 +145,9 @@ class MoE(nn.Module):
         super().__init__()
         self.routing, self.activation = routing, as_activation(activation)
         self.interleaved, self.weight_on_input = interleaved, weight_on_input
-        for name, tensor in tensors.items():
-            if tensor is not None:
-                check_tensor(name, tensor, getattr(tensor, "shape", ()), FLOATS, None)
+        for name, given in tensors.items():
+            if given is not None:
+                check_tensor(name, given, getattr(given, "shape", ()), FLOATS, None)
         for name in _PARAMETERS:
             tensor: Any = tensors.get(name)
             bare = tensor is not None and not isinstance(tensor, nn.Parameter)

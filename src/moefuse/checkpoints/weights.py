@@ -77,7 +77,8 @@ def layer_arguments(
 class _Block:
     def __init__(self, reader: DenseReader, spec: LayerSpec, prefix: str, names: Sequence[str]) -> None:
         self.reader, self.spec, self.family, self.prefix, self.names = reader, spec, spec.family, prefix, names
-        self.namings, self.halves = (_GATED, 2) if spec.activation.gated else (_UNGATED, 1)
+        self.namings: Sequence[_Mlp] = _GATED if spec.activation.gated else _UNGATED
+        self.halves = 2 if spec.activation.gated else 1
         self.router_name = self._router_name()
         experts, hidden = reader.shape(self.router_name, 2)
         self.experts, self.hidden = spec.experts or experts, spec.hidden or hidden
