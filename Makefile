@@ -24,7 +24,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONPATH=src $(BIN)/lint-imports
+	PYTHONPATH=src $(BIN)/lint-imports --no-logo
 
 # A GPU build of torch pins its own kernel compilers, so ours are added only beside a CPU build.
 $(READY): pyproject.toml requirements/dev.txt requirements/cpu-torch.txt

@@ -260,3 +260,12 @@ def test_a_broken_config_file(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(ValueError, match=rf"config\.json.*{message}"):
         MoE.from_pretrained(tmp_path, layer=1)
+
+
+def test_a_model_that_the_hub_cannot_give(monkeypatch):
+    def offline(repository, file):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("Not in the cache.\nCheck your connection.")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    with pytest.raises(FileNotFoundError, match=r"someone/model is no folder.*config\.json: Not in the cache"):
+        MoE.from_pretrained("someone/model", layer=1)

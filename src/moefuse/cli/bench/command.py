@@ -1,0 +1,104 @@
+"""The command's arguments and output."""
+
+import json
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+
+from ... import options
+from ..common import (
+    BackendOption,
+    DeviceOption,
+    Dtype,
+    check_writable,
+    device_name,
+    require,
+    use_device,
+    write_atomically,
+)
+from .cases import Case, run_case
+from .layers import NAMED, build, spec_of
+from .plot import FORMATS, draw
+from .timing import Timer
+
+_DEFAULTS = {"cpu": ("granite-1b", "1,16,256"), "cuda": ("qwen3-30b", "1,16,128,1024,8192")}
+_ROW = "{:>6}  {:<9} {:>7} {:>10} {:>10} {:<12} {:>8} {:>8}"
+
+
+def bench(
+    layer: Annotated[
+        str | None, typer.Argument(help=f"A config.json, a model's folder, a Hub id, or one of: {', '.join(NAMED)}.")
+    ] = None,
+    tokens: Annotated[list[str] | None, typer.Option("--tokens", "-t", help="Batch sizes, such as 1,16,256.")] = None,
+    dtype: Dtype = Dtype.bfloat16,
+    device: DeviceOption = "auto",
+    backend: BackendOption = "auto",
+    json_file: Annotated[Path | None, typer.Option("--json", help="Write the results here; - is stdout.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
+) -> None:
+    """Check one layer, then time it against stock PyTorch and the device's floor."""
+    place = use_device(device)
+    default_layer, default_tokens = _DEFAULTS[place.type]
+    name, counts = default_layer if layer is None else layer, _token_counts(tokens or [default_tokens])
+    spec, piped = spec_of(name), json_file == Path("-")
+    if json_file and not piped:
+        check_writable(json_file)
+    if plot:
+        if plot.suffix[1:].lower() not in FORMATS:
+            raise ValueError(f"--plot is {plot}; expected a name that ends in .{', .'.join(FORMATS)}")
+        require("matplotlib", "plot")
+        check_writable(plot)
+
+    console = Console(stderr=piped, highlight=False, markup=False, soft_wrap=True)
+    with options(backend=backend), torch.no_grad():
+        torch.manual_seed(0)
+        moe, timer = build(spec, place, dtype.in_torch, counts[-1]), Timer(place)
+        moe.explain(counts[0])  # a forced backend that cannot run says so before any output
+        rates = timer.rates(dtype.in_torch)
+        console.print(f"{name} in {dtype}: {moe.extra_repr()}")
+        read, product = rates.bytes_per_second / 1e9, rates.flops_per_second / 1e12
+        console.print(f"{device_name(place)}: reads {read:,.0f} GB/s, multiplies at {product:.3g} TFLOP/s\n")
+        console.print(
+            _ROW.format("tokens", "backend", "error", "moefuse", "stock", "", "speed-up", "of floor"), style="bold"
+        )
+        cases = []
+        for count in counts:
+            cases.append(run_case(moe, count, timer, rates))
+            console.print(_row(cases[-1]))
+
+    if json_file:
+        setting = {"layer": name, "dtype": dtype, "device": device_name(place), "torch": torch.__version__}
+        sizes = {key: getattr(spec, key) for key in ("hidden", "width", "experts", "shared_width")}
+        maths = {"routing": asdict(spec.routing), "activation": asdict(spec.activation)}
+        text = json.dumps({**setting, **sizes, **maths, **rates._asdict(), "cases": list(map(asdict, cases))}, indent=2)
+        if piped:
+            print(text)
+        else:
+            write_atomically(json_file, f"{text}\n".encode())
+    if plot:
+        write_atomically(plot, draw(cases, f"{name} in {dtype}\n{device_name(place)}", plot.suffix[1:].lower()))
+
+
+def _token_counts(given: list[str]) -> list[int]:
+    words = re.split(r"[,\s]+", text := ",".join(given).strip(", "))
+    # "8,192" is 8 and 192, but "1,024" can only be a thousands separator.
+    if not all(re.fullmatch(r"[1-9][0-9]*", word) for word in words):
+        raise ValueError(f"--tokens is {text!r}; expected positive whole numbers, such as 1,16,1024")
+    return sorted(set(map(int, words)))
+
+
+def _row(case: Case) -> str:
+    times = (_duration(case.seconds), _duration(case.stock_seconds), f"({case.stock})")
+    ratios = (f"{case.speedup:.2f}x", f"{case.floor_share:.0%}")
+    return _ROW.format(case.tokens, case.backend, f"{case.error:.0e}", *times, *ratios)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.1f} us"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"

@@ -1,0 +1,108 @@
+"""Time calls with cold caches, and measure what the device can do."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], object]
+
+_ROUNDS, _LEAST_ROUNDS = 9, 3
+_BUDGET_SECONDS = 0.7  # for one timing's rounds, once the least number are done
+
+
+class Rates(NamedTuple):
+    bytes_per_second: float
+    flops_per_second: float
+
+
+class Timer:
+    """Before each call a long read empties the caches, as the rest of a model would. Its time is left out."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.on_gpu = device, device.type == "cuda"
+        cache = getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0) if self.on_gpu else 2**27
+        self._filler = torch.ones(max(2 * cache, 2**27) // 4, device=device)
+
+    def seconds(self, forward: Callable[[Tensor], Tensor], batches: Sequence[Tensor]) -> float:
+        """The median time of one call. A GPU replays it from a CUDA graph, unless it waits for the host."""
+        forward(batches[0])
+        if self.on_gpu and not _waits_for_host(lambda: forward(batches[0])):
+            return self._replayed(forward, batches)
+
+        def one_round(number: int) -> float:
+            self._filler.sum()
+            return self._elapsed(lambda: forward(batches[number % len(batches)]))
+
+        return _median(one_round)
+
+    def rates(self, dtype: torch.dtype) -> Rates:
+        """The best rates of a long read and of a large dense product."""
+        data = torch.ones(2**16 if self.on_gpu else 2**15, 4096, device=self.device)
+        read = min(self._best(data.sum), self._best(lambda: data @ data[0]))
+        # A CPU without 16-bit arithmetic is fastest on operands that are widened to float32.
+        size, dtypes = (8192, {dtype}) if self.on_gpu else (1024, {dtype, torch.float32})
+        product = min(self._product_seconds(size, operand) for operand in dtypes)
+        return Rates(data.nbytes / read, 2 * size**3 / product)
+
+    def _product_seconds(self, size: int, dtype: torch.dtype) -> float:
+        left, right = torch.randn(2, size, size, device=self.device, dtype=dtype)
+        return self._best(lambda: left @ right.T)
+
+    def _best(self, call: Call) -> float:
+        call()
+        return min(_rounds(lambda _: self._elapsed(call)))
+
+    def _replayed(self, forward: Callable[[Tensor], Tensor], batches: Sequence[Tensor]) -> float:
+        def graph_of(step: Callable[[Tensor], Tensor]) -> torch.cuda.CUDAGraph:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                for x in batches:
+                    self._filler.sum()
+                    step(x)
+            graph.replay()
+            return graph
+
+        whole, reads = graph_of(forward), graph_of(lambda x: x)
+        return _median(lambda _: self._elapsed(whole.replay) - self._elapsed(reads.replay)) / len(batches)
+
+    def _elapsed(self, call: Call) -> float:
+        if not self.on_gpu:
+            began = time.perf_counter()
+            call()
+            return time.perf_counter() - began
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._filler.sum()  # keeps the GPU busy while the host launches the call
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+
+def _rounds(one_round: Callable[[int], float]) -> list[float]:
+    times: list[float] = []
+    while len(times) < _LEAST_ROUNDS or (len(times) < _ROUNDS and sum(times) < _BUDGET_SECONDS):
+        times.append(one_round(len(times)))
+    return times
+
+
+def _median(one_round: Callable[[int], float]) -> float:
+    return statistics.median(_rounds(one_round))
+
+
+def _waits_for_host(call: Call) -> bool:
+    """Found by a trial, since a capture that fails can leave the stream unusable."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            call()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)

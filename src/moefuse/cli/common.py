@@ -1,0 +1,106 @@
+"""What the commands share: devices, dtypes and output files."""
+
+import os
+import platform
+import re
+import uuid
+from contextlib import suppress
+from enum import StrEnum
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from ..settings import BACKENDS
+
+
+class Dtype(StrEnum):
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
+
+    @property
+    def in_torch(self) -> torch.dtype:
+        return getattr(torch, self.value)
+
+
+DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+BackendOption = Annotated[str, typer.Option(help=f"auto, or the one that must run: {', '.join(BACKENDS)}.")]
+
+
+def devices() -> list[torch.device]:
+    """Best first."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [*(torch.device("cuda", index) for index in range(gpus)), torch.device("cpu")]
+
+
+def use_device(name: str) -> torch.device:
+    """The device of that name, made current."""
+    present = {str(device): device for device in devices()}
+    device = devices()[0] if name == "auto" else present.get("cuda:0" if name == "cuda" else name)
+    if device is None:
+        raise ValueError(f"--device is {name!r}; expected auto or one of this machine's: {', '.join(present)}")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name, threads = platform.processor() or platform.machine(), torch.get_num_threads()
+    with suppress(OSError):
+        if model := re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text()):
+            name = model[1].strip()
+    return f"{name}, {threads} thread{'s' * (threads > 1)}"
+
+
+def memory_bytes(device: torch.device) -> int | None:
+    """The most that this process could hold there, where the system says."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = []
+    with suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits, default=None)
+
+
+def require(package: str, extra: str) -> None:
+    if find_spec(package) is None:
+        raise ImportError(f"this needs {package}: in moefuse's folder, run pip install '.[{extra}]'")
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a bad output path before the work, not after it."""
+    if path.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder")
+    if _is_stream(path):
+        return
+    if not (folder := path.resolve().parent).is_dir() or not os.access(folder, os.W_OK):
+        raise ValueError(f"cannot write {path}: its folder is missing or read-only")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader finds the old file or the whole new one."""
+    if _is_stream(path):
+        path.write_bytes(content)
+        return
+    path = path.resolve()
+    partial = path.with_name(f".moefuse-{uuid.uuid4().hex}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device must be written to, never replaced."""
+    return path.exists() and not path.is_file()

@@ -1,0 +1,137 @@
+"""`moefuse generate`."""
+
+import os
+import sys
+import time
+from functools import partial
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from .. import checkpoints, options
+from .common import BackendOption, DeviceOption, Dtype, device_name, require, use_device
+
+
+class _Run:
+    """Receives tokens as a Transformers streamer does: the prompt first, then one at a time."""
+
+    def __init__(self, printer: Any) -> None:
+        self.printer = printer
+        self.tokens: list[list[int]] = []
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.tokens.append(tokens.flatten().tolist())  # this waits for the device
+        self.times.append(time.perf_counter())
+        if self.printer is not None:
+            self.printer.put(tokens)
+
+    def end(self) -> None:
+        if self.printer is not None:
+            self.printer.end()
+
+    @property
+    def rates(self) -> dict[str, tuple[int, float]]:
+        """Tokens, and tokens per second. The prefill gives the first new token, and each decode step one more."""
+        prompt, steps = len(self.tokens[0]), len(self.tokens) - 2
+        rates = {"prefill": (prompt, prompt / (self.times[1] - self.times[0]))}
+        return rates | ({"decode": (steps, steps / (self.times[-1] - self.times[1]))} if steps else {})
+
+    def __str__(self) -> str:
+        return "; ".join(
+            f"{phase} {count} tokens at {rate:.1f} tokens/s" for phase, (count, rate) in self.rates.items()
+        )
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A folder or a Hugging Face Hub id.")],
+    prompt: Annotated[str, typer.Argument(help="The text to answer or continue; - reads standard input.")],
+    max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1)] = 128,
+    compare: Annotated[bool, typer.Option("--compare", help="Also run the stock model.")] = False,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
+    dtype: Annotated[Dtype | None, typer.Option(help="By default the checkpoint's.")] = None,
+    device: DeviceOption = "auto",
+    backend: BackendOption = "auto",
+) -> None:
+    """Stream a model's greedy answer, and report tokens per second."""
+    prompt = sys.stdin.read() if prompt == "-" else prompt
+    if not prompt.strip():
+        raise ValueError("the prompt is empty")
+    for package in ("transformers", "accelerate"):
+        require(package, "transformers")
+    from transformers import TextStreamer
+
+    from .. import disable, enable
+
+    with options(backend=backend):
+        place = use_device(device)
+        loaded, tokenizer = _load(model, place, dtype)
+        inputs = _encode(tokenizer, prompt, raw).to(place)
+        report = enable(loaded)
+        if not any(layer.fused for layer in report.layers):
+            raise ValueError(f"{model} has no layer that moefuse can run: {report}")
+        _note(f"{report}\non {device_name(place)}, in {str(loaded.dtype).removeprefix('torch.')}\n")
+        printer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        ours = _timed(loaded, inputs, max_new_tokens, printer)
+    _note(f"\nmoefuse: {ours}")
+    if compare:
+        disable(loaded)
+        stock = _timed(loaded, inputs, max_new_tokens)
+        _note(f"stock:   {stock}\n{_comparison(ours, stock)}")
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)  # standard output carries the answer alone
+
+
+def _load(name: str, device: torch.device, dtype: Dtype | None) -> tuple[Any, Any]:
+    from safetensors import SafetensorError
+    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    checkpoints.read_config(name)  # names a wrong location more clearly than Transformers does
+    name = os.path.expanduser(name)
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, clean_up_tokenization_spaces=False)
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype.in_torch if dtype else "auto",
+            device_map=device,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except (SafetensorError, RuntimeError) as error:
+        raise ValueError(f"cannot load the weights of {name}: {error}") from error
+    model, found = loaded
+    if missing := sorted(found["missing_keys"]):
+        raise ValueError(f"{name} lacks {len(missing)} of its model's tensors, such as {missing[0]}")
+    return model, tokenizer
+
+
+def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
+    chat = tokenizer.chat_template and not raw
+    if chat:
+        turns = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    inputs = tokenizer(prompt, add_special_tokens=not chat, return_token_type_ids=False, return_tensors="pt")
+    if inputs["input_ids"].numel() == 0:
+        raise ValueError("the tokenizer makes no tokens of the prompt; the checkpoint may lack its tokenizer files")
+    return inputs
+
+
+def _timed(model: Any, inputs: Any, tokens: int, printer: Any = None) -> _Run:
+    """A short run comes first, so that compiling kernels and paging weights in are not timed."""
+    greedy, run = partial(model.generate, **inputs, do_sample=False, num_beams=1), _Run(printer)
+    greedy(max_new_tokens=2)
+    greedy(max_new_tokens=tokens, streamer=run)
+    return run
+
+
+def _comparison(ours: _Run, stock: _Run) -> str:
+    shared = (phase for phase in ours.rates if phase in stock.rates)
+    speed = ", ".join(f"{phase} {ours.rates[phase][1] / stock.rates[phase][1]:.2f}x" for phase in shared)
+    pairs = enumerate(zip(ours.tokens, stock.tokens, strict=False))
+    parting = next((position for position, (a, b) in pairs if a != b), None)
+    return f"moefuse against stock: {speed}; " + (f"the texts part at token {parting}" if parting else "the same text")

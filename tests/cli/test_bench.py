@@ -1,0 +1,178 @@
+import json
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moefuse import Activation, Routing, backends, options
+from moefuse.cli import common, main
+from moefuse.cli.bench import layers, timing
+from moefuse.cli.bench.cases import floor_seconds
+from moefuse.cli.bench.stock import stock_forwards
+
+CPU = torch.device("cpu")
+TINY = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 128,
+    "moe_intermediate_size": 128,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+}
+
+
+@pytest.fixture
+def config(tmp_path):
+    (path := tmp_path / "config.json").write_text(json.dumps(TINY))
+    return str(path)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Fixed rates and single rounds, where the measuring is not what is tested."""
+    monkeypatch.setattr(timing.Timer, "rates", lambda self, dtype: timing.Rates(1e9, 1e9))
+    monkeypatch.setattr(timing, "_rounds", lambda one_round: [one_round(0)])
+
+
+def small(name, dtype=torch.float32, width=16):
+    spec = layers.spec_of(name)
+    spec = replace(spec, hidden=32, width=width, experts=32, shared_width=24 if spec.shared_width else 0)
+    torch.manual_seed(0)
+    return layers.build(spec, CPU, dtype, tokens=16)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_results_as_a_table_json_and_a_plot(config, tmp_path, capsys, device):
+    pytest.importorskip("matplotlib")
+    results, plot = tmp_path / "results.json", tmp_path / "plot.png"
+    assert main(["bench", config, "-t", "4, 1", "--device", device, "--json", str(results), "--plot", str(plot)]) == 0
+    report, table = json.loads(results.read_text()), capsys.readouterr().out
+    assert (report["hidden"], report["experts"], report["routing"]["top_k"]) == (128, 4, 2)
+    assert [case["tokens"] for case in report["cases"]] == [1, 4]
+    for case in report["cases"]:
+        assert case["speedup"] == case["stock_seconds"] / case["seconds"]
+        assert case["floor_share"] == case["floor_seconds"] / case["seconds"]
+        assert f"{case['speedup']:.2f}x" in table
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert {path.name for path in tmp_path.iterdir()} == {"config.json", "results.json", "plot.png"}
+
+
+def test_json_alone_is_on_standard_output(config, quick, capsys):
+    assert main(["bench", os.path.dirname(config), "-t", "2", "--device", "cpu", "--json", "-"]) == 0
+    assert json.loads(capsys.readouterr().out)["cases"][0]["backend"] == "cpu"
+
+
+@pytest.mark.parametrize("factor", [1.05, float("nan")])
+def test_one_wrong_token_stops_the_run(config, quick, tmp_path, monkeypatch, capsys, factor):
+    backend = backends.load("cpu")
+    forward = backend.forward
+
+    def faulty(problem, out, routed):
+        forward(problem, out, routed)
+        out[-1] *= factor
+
+    monkeypatch.setattr(backend, "forward", faulty)
+    assert main(["bench", config, "-t", "64", "--device", "cpu", "--json", str(tmp_path / "results.json")]) == 1
+    assert "the cpu backend is wrong at 64 tokens" in capsys.readouterr().err
+    assert not (tmp_path / "results.json").exists()
+
+
+@pytest.mark.parametrize("name", layers.NAMED)
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_every_stock_way_computes_the_same_layer(name, tokens):
+    layer = small(name)
+    x, ways = torch.randn(tokens, 32), stock_forwards(layer, tokens)
+    assert set(ways) >= {"loop", "grouped_mm"} and ("batched_mm" in ways) == (tokens == 1)
+    with options(backend="reference"):
+        for forward in ways.values():
+            torch.testing.assert_close(forward(x), layer(x), rtol=1e-4, atol=1e-4)
+
+
+def test_grouped_mm_is_left_out_where_it_cannot_run():
+    assert set(stock_forwards(small("olmoe", torch.bfloat16, width=47), 2)) == {"loop"}
+
+
+@pytest.mark.parametrize(
+    ("name", "routing", "shared_width"),
+    [
+        ("deepseek-v3", Routing(8, scoring="sigmoid", renormalize=True, groups=8, top_groups=4, scale=2.5), 2048),
+        ("deepseek-v2-lite", Routing(6), 2816),
+        ("kimi-k2", Routing(8, scoring="sigmoid", renormalize=True, scale=2.827), 2048),
+        ("llama-4-scout", Routing(1, scoring="sigmoid"), 8192),
+        ("nemotron-3-nano", Routing(6, scoring="sigmoid", renormalize=True, scale=2.5), 3712),
+        ("qwen3-30b", Routing(8, renormalize=True), 0),
+        ("tilelang", Routing(4), 2048),
+    ],
+)
+def test_named_layers_route_as_their_models_do(name, routing, shared_width):
+    spec = layers.spec_of(name)
+    assert (spec.routing, spec.shared_width) == (routing, shared_width)
+
+
+def test_gpt_oss_keeps_its_activation_and_layout():
+    layer = small("gpt-oss-20b")
+    assert layer.activation == Activation("swiglu", limit=7, alpha=1.702, up_offset=1)
+    assert layer.interleaved and layer.down.mT.is_contiguous() and layer.down_bias.count_nonzero()
+
+
+def test_the_floor_counts_touched_bytes_or_flops():
+    layer, counts = small("tilelang"), torch.tensor([3] * 4 + [0] * 28)
+    expert, dense = 3 * 32 * 16, 32 * 32 + 3 * 32 * 24
+    assert floor_seconds(layer, counts, timing.Rates(1, 1e30)) == 4 * (4 * expert + dense)
+    assert floor_seconds(layer, counts, timing.Rates(1e30, 1)) == 2 * 3 * (4 * expert + dense)
+
+
+@pytest.mark.gpu
+def test_only_calls_that_never_wait_are_captured():
+    x = torch.ones(4, device="cuda")
+    assert timing._waits_for_host(x.tolist)
+    assert not timing._waits_for_host(x.sum)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["qwen"], "qwen3-30b"),
+        (["absent.json"], "no file absent.json"),
+        (["--tokens", "0"], "--tokens is '0'"),
+        (["--tokens", "1,024"], "--tokens is '1,024'"),
+        (["--tokens", "many"], "--tokens is 'many'"),
+        (["--tokens", "2000000000"], "GiB"),
+        (["--dtype", "int8"], "bfloat16"),
+        (["--device", "cuda:99"], "--device is 'cuda:99'"),
+        (["--backend", "quick"], "backend is 'quick'"),
+        (["--backend", "hopper", "--device", "cpu"], "backend='hopper' cannot run"),
+        (["--json", "absent/results.json"], "cannot write"),
+        (["--json", "."], "it is a folder"),
+        (["--plot", "plot.txt"], ".png"),
+        (["--quick"], "--quick"),
+    ],
+)
+def test_a_user_error_takes_one_line(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["bench", *arguments]) != 0
+    out, err = capsys.readouterr()
+    assert out == "" and len(err.splitlines()) == 1 and message in err
+
+
+def test_a_config_without_a_size(tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"model_type": "mixtral", "hidden_size": 8, "num_local_experts": 4}')
+    assert main(["bench", str(tmp_path)]) == 1
+    assert "no intermediate_size" in capsys.readouterr().err
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    (path := tmp_path / "results.json").write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        common.write_atomically(path, b"new")
+    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_writing_follows_a_link(tmp_path):
+    (link := tmp_path / "link").symlink_to(tmp_path / "target")
+    common.write_atomically(link, b"new")
+    assert link.is_symlink() and link.read_bytes() == b"new"

@@ -1,0 +1,105 @@
+import io
+import re
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+
+from moefuse import MoE
+from moefuse.cli import main
+
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+
+WORDS = [f"w{number}" for number in range(32)]
+SMALL = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": len(WORDS)}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3, "eos_token_id": None}
+
+
+def save_model(folder, model_type):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, unk_token="w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "w7 {{ messages[0].content }} w8"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **SMALL))
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixtral")
+    return folder, save_model(folder, "mixtral")
+
+
+@pytest.mark.parametrize(("flags", "ids"), [([], [7, 3, 4, 8]), (["--raw"], [3, 4])])
+def test_the_answer_is_the_stock_models(saved, capsys, flags, ids):
+    folder, model = saved
+    assert main(["generate", str(folder), "w3 w4", "-n", "6", "--compare", "--device", "cpu", *flags]) == 0
+    out, err = capsys.readouterr()
+    expected = model.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, len(ids) :]
+    assert out.split() == [WORDS[token] for token in expected]
+    for name in ("moefuse", "stock"):
+        assert re.search(rf"{name}: +prefill {len(ids)} tokens at [\d.]+ tokens/s; decode 5 tokens at [\d.]+", err)
+    assert "the same text" in err
+
+
+def test_one_token_from_standard_input_has_no_decode_rate(saved, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("w3 w4 w5\n"))
+    assert main(["generate", str(saved[0]), "-", "-n", "1", "--compare", "--device", "cpu"]) == 0
+    err = capsys.readouterr().err
+    assert "prefill 5 tokens" in err and "decode" not in err
+
+
+def fails(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["generate", *map(str, arguments), "--device", "cpu"]) != 0
+    out, err = capsys.readouterr()
+    assert out == ""
+    return err.splitlines()[-1]
+
+
+def test_user_errors(saved, tmp_path, capsys):
+    assert "prompt is empty" in fails(capsys, saved[0], " ")
+    assert "prompt" in fails(capsys, saved[0]).lower()
+    assert "neither a folder nor a Hub id" in fails(capsys, tmp_path / "absent", "w1")
+    save_model(tmp_path, "llama")
+    assert "no layer that moefuse can run" in fails(capsys, tmp_path, "w1")
+
+
+def test_broken_weights_never_generate(saved, tmp_path, capsys):
+    shutil.copytree(saved[0], tmp_path, dirs_exist_ok=True)
+    file, tensors = tmp_path / "model.safetensors", load_file(saved[0] / "model.safetensors")
+    del tensors["lm_head.weight"]
+    save_file(tensors, file)
+    assert "lm_head.weight" in fails(capsys, tmp_path, "w1")
+    file.write_bytes(file.read_bytes()[:-9])
+    assert "cannot load the weights" in fails(capsys, tmp_path, "w1")
+
+
+@pytest.fixture(scope="module")
+def granite():
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    except Exception as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    return name
+
+
+@pytest.mark.slow
+def test_granite_answers_a_question(granite, capsys):
+    assert main(["generate", granite, "What is the capital of France?", "-n", "12"]) == 0
+    out, err = capsys.readouterr()
+    assert "Paris" in out and "moefuse runs 24 of 24" in err
+
+
+@pytest.mark.slow
+def test_a_granite_layer_by_hub_id_is_the_models(granite):
+    block = transformers.AutoModelForCausalLM.from_pretrained(granite).model.layers[11].block_sparse_moe.float()
+    x = torch.randn(1, 32, 1024, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        torch.testing.assert_close(MoE.from_pretrained(granite, layer=11, dtype=torch.float32)(x), block(x))
