@@ -205,6 +205,7 @@ def test_a_tensor_that_does_not_belong_is_named(tensors, name, tensor, message):
         ({"scoring_func": "softmax"}, "scoring_func is 'softmax'; expected sigmoid"),
         ({"topk_method": "sinkhorn"}, "topk_method is 'sinkhorn'"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
+        ({"model_type": "deepseek_v4", "hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"num_experts_per_tok": 2.5}, "num_experts_per_tok is 2.5"),
         ({"num_experts_per_tok": True}, "num_experts_per_tok is True"),
         ({"num_experts_per_tok": [1, 2]}, r"num_experts_per_tok is \[1, 2\]"),
@@ -238,6 +239,11 @@ def test_a_config_that_does_not_fit_is_refused(tensors, changes, message):
 )
 def test_other_spellings_of_a_config(tensors, config):
     assert_is_layer_one(MoE.from_state_dict(tensors, config, prefix=BLOCK), tensors)
+
+
+def test_a_config_without_a_model_type_keeps_its_groups():
+    spelled_out = CONFIG | {"model_type": None, "scoring_func": "sigmoid", "norm_topk_prob": True}
+    assert describe(spelled_out).routing == ROUTING
 
 
 def test_a_key_that_the_family_ignores_warns():

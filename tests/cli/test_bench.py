@@ -50,6 +50,7 @@ def test_results_as_a_table_json_and_a_plot(config, tmp_path, capsys, device):
     assert (report["hidden"], report["experts"], report["routing"]["top_k"]) == (128, 4, 2)
     assert [case["tokens"] for case in report["cases"]] == [1, 4]
     for case in report["cases"]:
+        assert case["from_graph"] == (device == "cuda")
         assert case["speedup"] == case["stock_seconds"] / case["seconds"]
         assert case["floor_share"] == case["floor_seconds"] / case["seconds"]
         assert f"{case['speedup']:.2f}x" in table
@@ -153,6 +154,13 @@ def test_a_user_error_takes_one_line(arguments, message, tmp_path, monkeypatch, 
     assert main(["bench", *arguments]) != 0
     out, err = capsys.readouterr()
     assert out == "" and len(err.splitlines()) == 1 and message in err
+
+
+def test_a_layer_that_would_barely_fit_is_refused_before_it_is_allocated(monkeypatch):
+    monkeypatch.setattr(layers, "memory_bytes", lambda device: 24 * 2**30)
+    monkeypatch.setattr(torch.nn.Module, "to_empty", lambda self, device: pytest.fail("allocated 21 GiB"))
+    with pytest.raises(ValueError, match=r"cpu offers 24\.0 GiB"):
+        layers.build(layers.spec_of("deepseek-v3"), CPU, torch.bfloat16, tokens=1)
 
 
 def test_a_config_without_a_size(tmp_path, capsys):

@@ -180,7 +180,7 @@ TILELANG = Family(
 # A config that has no model_type, and spells its router out in DeepSeek's keys.
 SPELLED_OUT = Family(
     scorings=_ANY_SCORING,
-    methods=("greedy", "group_limited_greedy", "noaux_tc"),
+    methods=("group_limited_greedy", "greedy", "noaux_tc"),
     renormalize=None,
     reads_renormalize=True,
     scale=1.0,

@@ -103,7 +103,7 @@ class StoredTensors(Mapping[str, Tensor]):
 
 def read_config(location: Location) -> dict[str, Any]:
     """The config in a JSON file, a folder or a Hub repository."""
-    if isinstance(location, str | os.PathLike) and (path := Path(location).expanduser()).suffix == ".json":
+    if isinstance(location, str | os.PathLike) and (path := Path(location).expanduser()).suffix.lower() == ".json":
         if not path.exists():
             raise FileNotFoundError(f"there is no file {path}")
         if not path.is_dir():

@@ -108,6 +108,7 @@ def _activation(keys: Config, family: Family) -> Activation:
         if family.gated:
             return Activation(_GATED[keys.choice("hidden_act", "silu", _GATED)])
         return Activation(keys.choice("hidden_act", "relu2", _UNGATED))
+    keys.choice("hidden_act", "silu", ("silu", "swish", "swigluoai"))  # any other would contradict the family's own
     if fixed.limit is None:
         return fixed
     return replace(

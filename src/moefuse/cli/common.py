@@ -58,15 +58,23 @@ def device_name(device: torch.device) -> str:
 
 
 def memory_bytes(device: torch.device) -> int | None:
-    """The most that this process could hold there, where the system says."""
+    """A GPU's memory, or what is left of the host's, where the system says. Running out of that kills processes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = []
     with suppress(AttributeError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        limits.append(1024 * _number_after("MemAvailable:", "/proc/meminfo"))
+    with suppress(OSError, ValueError):  # a container's limit
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        limits.append(limit - _number_after("anon", "/sys/fs/cgroup/memory.stat"))
     return min(limits, default=None)
+
+
+def _number_after(word: str, file: str) -> int:
+    words = Path(file).read_text().split()
+    return int(words[words.index(word) + 1])
 
 
 def require(package: str, extra: str) -> None:

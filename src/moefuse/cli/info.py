@@ -45,5 +45,5 @@ def _details(device: torch.device) -> str:
     else:
         details.append(torch.backends.cpu.get_cpu_capability())
     if memory := memory_bytes(device):
-        details.append(f"{memory / 2**30:.0f} GiB")
+        details.append(f"{memory / 2**30:.0f} GiB{' free' if device.type == 'cpu' else ''}")
     return ", ".join(details)

@@ -23,6 +23,7 @@ class Case:
     backend: str
     error: float
     seconds: float
+    from_graph: bool
     stock: str
     stock_seconds: float
     speedup: float
@@ -39,11 +40,12 @@ def run_case(layer: MoE, tokens: int, timer: Timer, rates: Rates) -> Case:
             f"the {backend} backend is wrong at {tokens} tokens: a token is {error:.1e} away from the reference, "
             f"and {_TOLERANCE[like.dtype]:.1e} is allowed"
         )
-    seconds = timer.seconds(layer, batches)
-    stock = {name: timer.seconds(forward, batches) for name, forward in stock_forwards(layer, tokens).items()}
+    seconds, from_graph = timer.measure(layer, batches)
+    stock = {name: timer.measure(way, batches).seconds for name, way in stock_forwards(layer, tokens).items()}
     best = min(stock, key=stock.__getitem__)
     floor = statistics.mean(floor_seconds(layer, layer(x, return_routing=True)[1][3], rates) for x in batches)
-    return Case(tokens, backend, error, seconds, best, stock[best], stock[best] / seconds, floor, floor / seconds)
+    speedup = stock[best] / seconds
+    return Case(tokens, backend, error, seconds, from_graph, best, stock[best], speedup, floor, floor / seconds)
 
 
 def worst_error(layer: MoE, x: Tensor) -> float:

@@ -90,9 +90,10 @@ def build(spec: checkpoints.LayerSpec, device: torch.device, dtype: torch.dtype,
 def _check_fits(layer: MoE, device: torch.device, tokens: int) -> None:
     weights = sum(parameter.nbytes for parameter in layer.parameters())
     rows = tokens * (layer.routing.top_k + 1) * sum(layer.gate_up.shape[1:]) * layer.down.itemsize
-    needed, memory = weights + 3 * rows + 2**31, memory_bytes(device)  # stock PyTorch holds about three sets of rows
+    # Stock PyTorch holds about three sets of rows, and both it and the reference copy some experts.
+    needed, memory = 1.25 * weights + 3 * rows + 2**30, memory_bytes(device)
     if memory is not None and needed > memory:
         raise ValueError(
-            f"this layer at {tokens} tokens needs about {needed / 2**30:.0f} GiB, and {device} has "
-            f"{memory / 2**30:.0f} GiB; choose a smaller layer or fewer tokens"
+            f"this layer at {tokens} tokens needs about {needed / 2**30:.1f} GiB, and {device} offers "
+            f"{memory / 2**30:.1f} GiB; choose a smaller layer or fewer tokens"
         )

@@ -28,7 +28,7 @@ def _has_grouped_mm(layer: MoE) -> bool:
     """It wants aligned rows and a recent device."""
     try:
         _grouped(layer, layer.router[:1], *_route(layer, layer.router[:1]))
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         return False
     return True
 

@@ -20,6 +20,11 @@ class Rates(NamedTuple):
     flops_per_second: float
 
 
+class Timing(NamedTuple):
+    seconds: float
+    from_graph: bool
+
+
 class Timer:
     """Before each call a long read empties the caches, as the rest of a model would. Its time is left out."""
 
@@ -28,17 +33,17 @@ class Timer:
         cache = getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0) if self.on_gpu else 2**27
         self._filler = torch.ones(max(2 * cache, 2**27) // 4, device=device)
 
-    def seconds(self, forward: Callable[[Tensor], Tensor], batches: Sequence[Tensor]) -> float:
+    def measure(self, forward: Callable[[Tensor], Tensor], batches: Sequence[Tensor]) -> Timing:
         """The median time of one call. A GPU replays it from a CUDA graph, unless it waits for the host."""
         forward(batches[0])
         if self.on_gpu and not _waits_for_host(lambda: forward(batches[0])):
-            return self._replayed(forward, batches)
+            return Timing(self._replayed(forward, batches), True)
 
         def one_round(number: int) -> float:
             self._filler.sum()
             return self._elapsed(lambda: forward(batches[number % len(batches)]))
 
-        return _median(one_round)
+        return Timing(_median(one_round), False)
 
     def rates(self, dtype: torch.dtype) -> Rates:
         """The best rates of a long read and of a large dense product."""
