@@ -23,10 +23,19 @@ ON_GPU = [pytest.param(Target(name, "cuda"), id=name, marks=pytest.mark.gpu) for
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "xdist_group(name): one worker runs the group, under `--dist loadgroup`")
+    config.addinivalue_line("markers", "sample(*id_parts): not `slow` under Triton's interpreter, as other cases are")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for item in items:
+        target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        if isinstance(target, Target) and target.interpreted:
+            item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"))  # numpy's, on NaN and inf
+            item.add_marker(pytest.mark.filterwarnings("ignore::DeprecationWarning:triton"))
+            sample = item.get_closest_marker("sample")
+            if sample is None or not any(part in item.callspec.id for part in sample.args or ("",)):
+                item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 

@@ -24,19 +24,22 @@ VARIANTS = {
 
 @pytest.mark.parametrize("many", [False, True], ids=["few", "many"])
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.sample("many", "gpt-oss")
 def test_variant(target, variant, many):
     case = experts_case(target, target.many if many else 3, **VARIANTS[variant])
     poison(target.device)
     assert_right(target, case)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 16, 17, 100, 300, 1025])
+@pytest.mark.parametrize("tokens", [1, 3, 16, 17, 100, 300, 1025], ids="{}-tokens".format)
+@pytest.mark.sample("-1-tokens")
 def test_token_count(target, tokens):
     if target.interpreted and tokens > 100:
         pytest.skip("too slow under Triton's interpreter")
     assert_right(target, experts_case(target, tokens))
 
 
+@pytest.mark.sample
 def test_no_tokens(target):
     y = run(experts_case(target, 0))
     assert (y.shape, y.dtype) == ((0, 128), torch.bfloat16)
@@ -51,6 +54,7 @@ def test_one_expert_takes_every_token(target):
 
 @pytest.mark.parametrize("many", [False, True], ids=["few", "many"])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.sample("int64")
 def test_repeated_and_fake_ids(target, dtype, many):
     case = experts_case(target, target.many if many else 4)
     far = 2**32 + 1 if dtype == torch.int64 else 2**31 - 1  # cut to 32 bits, the first would be expert 1
@@ -71,6 +75,7 @@ def test_no_slot_has_an_expert(target):
 
 
 @pytest.mark.parametrize("fake", [-1, 4])
+@pytest.mark.sample
 def test_expert_map(target, fake):
     whole = experts_case(target, 2)
     whole["ids"] = torch.tensor([[2, fake], [fake, fake]], dtype=torch.int32, device=target.device)
@@ -106,6 +111,7 @@ def test_limit_clamps_both_halves(target):
 
 @pytest.mark.parametrize("many", [False, True], ids=["few", "many"])
 @pytest.mark.parametrize("layout", ["columns", "offset", "alternate", "transposed"])
+@pytest.mark.sample("alternate-few")
 def test_strided_inputs_give_the_bits_of_contiguous_ones(target, layout, many):
     def relaid(tensor):
         if layout == "transposed":

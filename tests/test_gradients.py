@@ -52,6 +52,7 @@ def test_through_the_returned_routing(target, output):
 
 
 @pytest.mark.parametrize("variant", ["gpt-oss", "geglu-on-input-bias"])
+@pytest.mark.sample("gpt-oss")
 def test_repeated_fake_and_mapped_ids(target, variant):
     case = experts_case(target, target.many, **VARIANTS[variant])
     case["expert_map"] = torch.tensor([3, -1, 0, 2, 1], dtype=torch.int32, device=target.device)
@@ -63,6 +64,7 @@ def test_repeated_fake_and_mapped_ids(target, variant):
     assert not grads["x"][2].any() and not grads["weights"][2].any()
 
 
+@pytest.mark.sample
 def test_an_idle_expert_gets_zeros(target):
     case = experts_case(target, **VARIANTS["gelu-bias-top1"])
     case["ids"][:, 0] = torch.tensor([0, 0, 2, 2])
@@ -72,6 +74,7 @@ def test_an_idle_expert_gets_zeros(target):
     assert not any(grads[name][1::2].any() for name in ("gate_up", "down", "gate_up_bias", "down_bias"))
 
 
+@pytest.mark.sample
 def test_no_tokens_give_zeros(target):
     for case in (experts_case(target, 0, **VARIANTS["gpt-oss"]), layer_case(target, 0, **MODELS["qwen"])):
         poison(target.device)
@@ -107,4 +110,14 @@ def test_route(scoring, renormalize):
     case = {"logits": 3 * normal(9, 8), "routing": routing, "selection_bias": normal(8, seed=1)}
     actual = gradients(lambda case: route(**case)[0], case)["logits"]
     expected = gradients(lambda case: choose(**case)[0], widened(case))["logits"]
+    assert_close(actual, expected, allowance(torch.float32))
+
+
+@pytest.mark.parametrize("scoring", ["sigmoid", "sqrt_softplus"])
+@pytest.mark.parametrize(("shift", "renormalize"), [(-80, True), (15, False)])
+def test_route_with_saturated_scores(scoring, shift, renormalize):
+    case = {"logits": normal(9, 8) + shift, "routing": Routing(3, scoring=scoring, renormalize=renormalize)}
+    grad = 2**20 * normal(9, 3, seed=1)  # as under loss scaling
+    actual = gradients(lambda case: route(**case)[0], case, grad)["logits"]
+    expected = gradients(lambda case: choose(**case)[0], widened(case), grad)["logits"]
     assert_close(actual, expected, allowance(torch.float32))

@@ -49,6 +49,7 @@ MODELS = {
 
 @pytest.mark.parametrize("many", [False, True], ids=["few", "many"])
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.sample("qwen-few", "gpt-oss-few", "llama4-many", "float32-router-many")
 def test_model(target, model, many):
     case = layer_case(target, target.many if many else 3, **MODELS[model])
     poison(target.device)
@@ -63,7 +64,8 @@ def test_model(target, model, many):
     assert_same_bits(run(case), y)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 16, 17, 100, 300, 1025])
+@pytest.mark.parametrize("tokens", [1, 3, 16, 17, 100, 300, 1025], ids="{}-tokens".format)
+@pytest.mark.sample("-1-tokens")
 def test_token_count(target, tokens):
     if target.interpreted and tokens > 100:
         pytest.skip("too slow under Triton's interpreter")

@@ -72,6 +72,7 @@ def test_threads_do_not_meet(target):
 
 
 @both_forms
+@pytest.mark.sample("experts")
 def test_batch_invariance(target, whole):
     counts = (1, 17, 300, 8192) if target.device == "cuda" else (1, 17, 40) if target.interpreted else (1, 17, 300)
     case = either_case(target, counts[-1], whole)

@@ -41,6 +41,7 @@ def inputs(target, name, tokens):
 
 
 @pytest.mark.parametrize("name", ROUTINGS)
+@pytest.mark.sample("two-groups", "sqrt_softplus", "groups-top2", "-softmax")
 def test_routing(target, name):
     assert_routes_as_the_loop(*inputs(target, name, 2 if name == "limits" else target.many))
 
@@ -60,6 +61,7 @@ def test_ties_go_to_the_lower_id(target, name):
         assert ids.tolist() == [list(range(routing.top_k))] * tokens
 
 
+@pytest.mark.sample
 def test_a_rejected_group_never_wins(target):
     bias = torch.tensor([-1.0, -1, -2, -2], device=target.device)
     weights, ids = route(torch.zeros(4, 4, device=target.device), GROUPED, selection_bias=bias)
@@ -68,11 +70,13 @@ def test_a_rejected_group_never_wins(target):
 
 
 @pytest.mark.parametrize("routing", [PLAIN, RENORMALIZED], ids=["softmax", "sigmoid"])
+@pytest.mark.sample
 def test_saturated_scores_keep_their_order(target, routing):
     logits = torch.tensor([[30.0, 50, 40, 20], [-300, -200, 500, -250], [-60, -50, -55, -70]], device=target.device)
     assert_routes_as_the_loop(logits, routing)
 
 
+@pytest.mark.sample
 def test_zero_scores_renormalize_to_zeros(target):
     weights, ids = route(torch.full((4, 4), -math.inf, device=target.device), RENORMALIZED)
     assert (weights.tolist(), ids.tolist()) == ([[0, 0]] * 4, [[0, 1]] * 4)
@@ -84,6 +88,7 @@ def test_masked_experts_lose(target):
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("name", ["softmax", "sqrt_softplus-bias", "softmax-groups-max", "deepseek", "groups-top2"])
+@pytest.mark.sample("top2")
 def test_any_logits_give_distinct_ids_in_range(target, name, bad):
     logits, routing, bias = inputs(target, name, 8)
     expected = route(logits, routing, selection_bias=bias)

@@ -44,6 +44,9 @@ class Activation:
     def __post_init__(self) -> None:
         if self.name not in NAMES:
             raise ValueError(f"activation is {self.name!r}; expected one of {', '.join(NAMES)}")
+        for name, number in (("limit", self.limit), ("alpha", self.alpha), ("up_offset", self.up_offset)):
+            if not isinstance(number, int | float) and (name != "limit" or number is not None):
+                raise TypeError(f"{name} is {number!r}; expected a float")
         if self.limit is not None and not self.limit > 0:
             raise ValueError(f"limit is {self.limit}; expected a positive number or None")
         if not (abs(self.alpha) < math.inf and abs(self.up_offset) < math.inf):

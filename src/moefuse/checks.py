@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .problem import Problem
 from .routing import MAX_EXPERTS, MAX_TOP_K, Routing
@@ -20,6 +21,10 @@ def check_tensor(
         raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {tensor.dtype}; expected {' or '.join(str(dtype) for dtype in dtypes)}")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"{name} has a forward-mode tangent; expected none, since only backward is implemented")
     actual = tensor.shape
     if actual != shape and not _fits(actual, shape):
         raise ValueError(f"{name} has shape {list(actual)}; expected [{', '.join(str(size) for size in shape)}]")
@@ -65,8 +70,15 @@ def check_problem(problem: Problem) -> None:
         if p.router_bias is not None:
             check_tensor("router_bias", p.router_bias, (experts,), FLOATS, device)
     _check_shared(p, hidden, like_down, device)
-    if not torch.compiler.is_compiling() and p.x.shape[0] * p.top_k >= 2**31:
-        raise ValueError(f"x has {p.x.shape[0]} tokens with {p.top_k} experts each; expected fewer than 2^31 pairs")
+    check_pairs("x", p.x.shape[0], p.top_k)
+    for name, flag in (("interleaved", p.interleaved), ("weight_on_input", p.weight_on_input)):
+        if flag not in (False, True):
+            raise TypeError(f"{name} is {flag!r}; expected True or False")
+
+
+def check_pairs(name: str, tokens: int, top_k: int) -> None:
+    if not torch.compiler.is_compiling() and tokens * top_k >= 2**31:
+        raise ValueError(f"{name} has {tokens} tokens with {top_k} experts each; expected fewer than 2^31 pairs")
 
 
 def _check_choice(p: Problem, device: torch.device) -> None:

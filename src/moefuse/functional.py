@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .activations import Activation, as_activation
-from .checks import FLOATS, check_problem, check_routing, check_tensor
+from .checks import FLOATS, check_pairs, check_problem, check_routing, check_tensor
 from .ops import run_layer, run_route
 from .problem import Problem
 from .routing import Routing, count_tokens
@@ -22,6 +22,7 @@ def route(logits: Tensor, routing: Routing, *, selection_bias: Tensor | None = N
     """
     check_tensor("logits", logits, ("T", "E"), FLOATS, None)
     check_routing(routing, logits.shape[1], selection_bias, logits.device)
+    check_pairs("logits", logits.shape[0], routing.top_k)
     weights, ids = run_route(logits, selection_bias, routing, current_options())
     return weights, ids
 
@@ -63,6 +64,8 @@ def fused_experts(
     )
     if out is not None:
         check_tensor("out", out, tuple(x.shape), (problem.x.dtype,), x.device)
+        if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
+            raise ValueError(f"out has strides {list(out.stride())}; expected memory of its own for each element")
     return run_layer(problem, False, out)[0]
 
 
@@ -101,14 +104,19 @@ def layer_problem(
     """The checked record of one call of the whole layer."""
     if routing is None:
         raise TypeError("routing is None; expected a Routing")
-    if isinstance(x, Tensor) and x.dim() not in (0, 2):
+    if isinstance(x, Tensor) and x.dim() != 2:
+        check_tensor("down", down, ("E", "H", "I"), FLOATS, None)
+        if x.dim() == 0 or x.shape[-1] != down.shape[1]:
+            raise ValueError(f"x has shape {list(x.shape)}; expected [..., {down.shape[1]}]")
         x = x.flatten(0, -2) if x.dim() > 2 else x[None]
     activation = as_activation(activation)
     halves: tuple[Any, ...] = shared_gate_up if isinstance(shared_gate_up, tuple) else (shared_gate_up, None)
-    if activation.gated and isinstance(shared_gate_up, Tensor):
-        if shared_gate_up.dim() != 2 or shared_gate_up.shape[0] % 2:
-            raise ValueError(f"shared_gate_up has shape {list(shared_gate_up.shape)}; expected [2·Is, H]")
-        halves = shared_gate_up.chunk(2)
+    if len(halves) != 2:
+        raise ValueError(f"shared_gate_up is a tuple of {len(halves)}; expected a tensor or a pair (gate, up)")
+    if activation.gated and shared_down is not None and not isinstance(shared_gate_up, tuple):
+        check_tensor("shared_down", shared_down, ("H", "Is"), FLOATS, None)
+        check_tensor("shared_gate_up", shared_gate_up, (2 * shared_down.shape[1], shared_down.shape[0]), FLOATS, None)
+        halves = halves[0].chunk(2)
     return _prepared(
         Problem(
             x,
@@ -138,7 +146,8 @@ def _prepared(problem: Problem) -> Problem:
     if isinstance(x, Tensor) and not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
         dtype = torch.get_autocast_dtype(device)
         fields = zip(Problem._fields, problem, strict=True)
-        problem = Problem(*[_cast(value, dtype) if name in _GEMM_OPERANDS else value for name, value in fields])
+        values: list[Any] = [_cast(value, dtype) if name in _GEMM_OPERANDS else value for name, value in fields]
+        problem = Problem(*values)
     check_problem(problem)
     return problem
 

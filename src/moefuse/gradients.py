@@ -23,7 +23,7 @@ def layer_gradients(
 ) -> dict[str, Tensor]:
     """Gradients by field of `Problem`: at least the wanted ones. `routed` is read only if there is a router."""
     if p.routing is None:
-        ids = local_ids(present(p.ids), p.expert_map, p.experts)
+        ids = local_ids(present(p.ids), p.expert_map, p.experts).int()
         return _expert_gradients(p._replace(ids=ids), grad_y, wanted, products)
     grads = _expert_gradients(p._replace(weights=routed.weights, ids=routed.ids), grad_y, wanted, products)
     grad_weights = grads.pop("weights") + grad_routed.weights

@@ -23,7 +23,7 @@ _ALREADY_CURRENT = nullcontext()
 
 def run_layer(problem: Problem, keep_routing: bool, out: Tensor | None = None) -> tuple[Tensor, Routed | None]:
     """The output (`out` if given) and, if asked, the router's decisions."""
-    if _is_watched(problem.tensors):
+    if _is_watched((*problem.tensors, out)):
         y, *decided = _layer_op(*_flatten(problem))
         routed = Routed(*decided) if keep_routing else None
     elif out is not None and out.is_contiguous() and not _overlaps(out, problem.tensors):
@@ -42,8 +42,8 @@ def run_route(logits: Tensor, selection_bias: Tensor | None, routing: Routing, o
 
 
 def _is_watched(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether autograd, a compiler or a tensor subclass must see this call. An operator costs 14 µs or more."""
-    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+    """Whether autograd, a compiler, `vmap` or a tensor subclass must see this call. An operator costs 14 µs or more."""
+    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active():
         return True
     grad = torch.is_grad_enabled()
     for tensor in tensors:
@@ -121,13 +121,13 @@ def _unflatten(arguments: Sequence[Any]) -> Problem:
     )
 
 
-def _empty_outputs(*arguments: Any) -> tuple[Tensor, ...]:
-    problem = _unflatten(arguments)
+def _empty_outputs(problem: Problem) -> tuple[Tensor, ...]:
     return problem.x.new_empty(problem.x.shape), *_empty_routed(problem)
 
 
 def _layer(*arguments: Any) -> tuple[Tensor, ...]:
-    problem, (y, *routed) = _unflatten(arguments), _empty_outputs(*arguments)
+    problem = _unflatten(arguments)
+    y, *routed = _empty_outputs(problem)
     _forward(problem, y, None if problem.routing is None else Routed(*routed))
     return y, *routed
 
@@ -144,7 +144,7 @@ def _layer_backward(ctx: Any, grad_y: Tensor, *grad_routed: Tensor) -> tuple[Ten
     wanted = {name: tensor.dtype for name, tensor, needs in needed if needs and tensor is not None}
     forced = problem.options.backend
     products = Products(partial(_grouped_matmul, backend=forced), partial(_grouped_outer, backend=forced))
-    with torch.autocast(grad_y.device.type, enabled=False):
+    with nullcontext() if grad_y.is_meta else torch.autocast(grad_y.device.type, enabled=False):
         grads = layer_gradients(problem, routed, grad_y, Routed(*grad_routed), wanted, products)
     names = Problem._fields[:TENSOR_FIELDS]
     of_tensors = (grads[name].to(wanted[name]) if name in wanted and name in grads else None for name in names)
@@ -152,7 +152,7 @@ def _layer_backward(ctx: Any, grad_y: Tensor, *grad_routed: Tensor) -> tuple[Ten
 
 
 _layer_op = torch.library.custom_op("moefuse::layer", _layer, mutates_args=(), schema=_LAYER_SCHEMA)
-_layer_op.register_fake(_empty_outputs)
+_layer_op.register_fake(lambda *arguments: _empty_outputs(_unflatten(arguments)))
 _layer_op.register_autograd(_layer_backward, setup_context=_save_layer)
 
 
@@ -193,12 +193,16 @@ _route_op.register_autograd(_route_backward, setup_context=_save_route)
 
 @torch.library.custom_op("moefuse::grouped_matmul", mutates_args=())
 def _grouped_matmul(rows: Tensor, weight: Tensor, ids: Tensor, backend: str) -> Tensor:
+    if not ids.numel():
+        return rows.new_empty(*ids.shape, weight.shape[1])
     with _current(rows.device):
         return _backend(backend, rows.device).grouped_matmul(rows, weight, ids)
 
 
 @torch.library.custom_op("moefuse::grouped_outer", mutates_args=())
 def _grouped_outer(left: Tensor, right: Tensor, ids: Tensor, experts: int, backend: str) -> Tensor:
+    if not ids.numel():
+        return left.new_zeros(experts, left.shape[2], right.shape[2])
     with _current(left.device):
         return _backend(backend, left.device).grouped_outer(left, right, ids, experts)
 

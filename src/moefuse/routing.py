@@ -40,6 +40,10 @@ class Routing:
             raise ValueError(f"scoring is {self.scoring!r}; expected one of {', '.join(SCORINGS)}")
         if not 1 <= self.top_groups <= self.groups:
             raise ValueError(f"top_groups is {self.top_groups}; expected 1 to groups, which is {self.groups}")
+        if not isinstance(self.renormalize, bool):
+            raise TypeError(f"renormalize is {self.renormalize!r}; expected True or False")
+        if not isinstance(self.scale, int | float):
+            raise TypeError(f"scale is {self.scale!r}; expected a float")
         if not abs(self.scale) < math.inf:
             raise ValueError(f"scale is {self.scale}; expected a finite number")
         if self.group_score not in GROUP_SCORES:
@@ -85,23 +89,23 @@ def choose(logits: Tensor, routing: Routing, selection_bias: Tensor | None = Non
     weights = scores.gather(-1, ids)
     if routing.renormalize:
         weights = weights / _nonzero(weights.sum(-1, keepdim=True))
-    return weights * routing.scale, ids.int()
+    return weights if routing.scale == 1 else weights * routing.scale, ids.int()
 
 
 def choose_backward(grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
     """The float32 gradient of the logits, given that of the weights."""
     logits, ids = logits.float(), ids.long()
     scores = scores_of(logits, routing.scoring)
-    chosen, grad = scores.gather(-1, ids), grad_weights * routing.scale
+    weights, grad = scores.gather(-1, ids), grad_weights * routing.scale
     if routing.renormalize:
-        total = _nonzero(chosen.sum(-1, keepdim=True))
-        grad = (grad - (grad * chosen / total).sum(-1, keepdim=True)) / total
-    if routing.scoring == "softmax":
-        grad = grad * chosen
-    elif routing.scoring == "sigmoid":
-        grad = grad * chosen * (1 - chosen)
-    else:
-        grad = grad * logits.gather(-1, ids).sigmoid() / (2 * _nonzero(chosen))
+        weights = weights / _nonzero(weights.sum(-1, keepdim=True))
+        grad = grad - (grad * weights).sum(-1, keepdim=True)
+    grad = grad * weights  # of the scores' logarithms, which stays finite however small the scores are
+    if routing.scoring == "sigmoid":
+        grad = grad * (-logits.gather(-1, ids)).sigmoid()
+    elif routing.scoring == "sqrt_softplus":
+        chosen = logits.gather(-1, ids).clamp(min=-30)  # below that the ratio is 1, and then 0 / 0
+        grad = grad * chosen.sigmoid() / (2 * F.softplus(chosen))
     spread = torch.zeros_like(scores).scatter(-1, ids, grad)
     if routing.scoring == "softmax" and not routing.renormalize:
         return spread - scores * grad.sum(-1, keepdim=True)

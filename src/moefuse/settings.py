@@ -1,15 +1,15 @@
 """Options: the process's defaults, overridden for a thread or task."""
 
-import math
-import threading
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._dynamo import eval_frame
+
+from .recomputation import checkpoints_in_progress
 
 BACKENDS = ("hopper", "cpu", "triton", "reference")  # in the order that "auto" asks them
 PRECISIONS = ("auto", "a16", "a8", "a4")
@@ -22,26 +22,16 @@ class Options(NamedTuple):
     partitions: int = 1
 
 
-@dataclass
-class _Span:
-    """The autograd nodes made inside one `options` block, by sequence number."""
+class _Block(NamedTuple):
+    """An open `options` block."""
 
-    overrides: dict[str, Any]
-    first: int
-    end: float = math.inf
-
-
-class _Thread(threading.local):
-    """The open blocks' overrides again, where `torch.compile` can guard on them: it cannot read a ContextVar."""
-
-    def __init__(self) -> None:
-        self.blocks: list[dict[str, Any]] = []
+    overrides: dict[str, Any]  # those of the blocks around it too
+    recomputing: Any  # the checkpoint in whose recomputation it was opened, if any
 
 
 _defaults = Options()
-_overrides: ContextVar[dict[str, Any] | None] = ContextVar("moefuse_options", default=None)
-_thread = _Thread()
-_spans: deque[_Span] = deque(maxlen=1024)
+_block: ContextVar[_Block] = ContextVar("moefuse_options", default=_Block({}, None))  # noqa: B039 (never mutated)
+_traced_blocks: list[dict[str, Any]] = []  # opened inside the function that `torch.compile` is tracing
 
 
 def set_options(**changes: Any) -> None:
@@ -59,41 +49,56 @@ def options(**changes: Any) -> Iterator[None]:
     batch_invariant: a token's bits do not depend on the rest of its batch.
     partitions: how many column shares a layer runs as.
     """
-    if torch.compiler.is_compiling():
-        _thread.blocks.append({**(_open_overrides() or {}), **_checked(changes)})
+    if torch.compiler.is_dynamo_compiling():
+        _traced_blocks.append(_checked(changes))
         try:
             yield
         finally:
-            _thread.blocks.pop()
+            _traced_blocks.pop()
         return
-    overrides = {**(_open_overrides() or {}), **_checked(changes)}
-    span, token, blocks = _Span(overrides, torch.autograd._get_sequence_nr()), _overrides.set(overrides), _thread.blocks
-    blocks.append(overrides)
-    _spans.append(span)
+    overrides, recomputing = _live.block
+    token = _block.set(_Block({**overrides, **_checked(changes)}, recomputing))
     try:
         yield
     finally:
-        _overrides.reset(token)
-        blocks[:] = [block for block in blocks if block is not overrides]
-        span.end = torch.autograd._get_sequence_nr()
-        if span.end == span.first and span in _spans:
-            _spans.remove(span)
+        _block.reset(token)
 
 
 def current_options() -> Options:
-    overrides = _open_overrides()
-    return Options(**{**_defaults._asdict(), **overrides}) if overrides else _defaults
+    current = _live.options
+    if torch.compiler.is_dynamo_compiling():
+        for changes in _traced_blocks:
+            current = Options(**{**current._asdict(), **changes})
+    return current
 
 
-def _open_overrides() -> dict[str, Any] | None:
-    if torch.compiler.is_compiling():
-        return _thread.blocks[-1] if _thread.blocks else None
-    overrides = _overrides.get()
-    if overrides is None and _spans and (node := torch._C._current_autograd_node()) is not None:
-        # A checkpoint's recomputation: take the options under which the node that asks for it was made.
-        made = node._sequence_nr()
-        return next((span.overrides for span in reversed(list(_spans)) if span.first <= made < span.end), None)
-    return overrides
+def _uncompiled_property(getter: Callable[[Any], Any]) -> Any:
+    """Plain Python even after a graph break. `torch.compiler.disable` would take seconds to import the compiler."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(getter.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return property(getter)
+
+
+class _Live(ModuleType):
+    """`torch.compile` cannot trace a ContextVar. But it reads a module's attribute without tracing it, and reads it
+    again before every call, to check that the compiled code still applies."""
+
+    @_uncompiled_property
+    def block(self) -> _Block:
+        block, (running, recomputing) = _block.get(), checkpoints_in_progress()
+        if block.recomputing is not recomputing and hasattr(recomputing, "moefuse_options"):
+            block = _Block(recomputing.moefuse_options._asdict(), recomputing)
+        for checkpoint in running:  # this first look comes before any block that the checkpoint itself opens
+            vars(checkpoint).setdefault("moefuse_options", _defaults._replace(**block.overrides))
+        return block
+
+    @_uncompiled_property
+    def options(self) -> Options:
+        overrides = self.block.overrides
+        return _defaults._replace(**overrides) if overrides else _defaults
+
+
+_live = _Live(f"{__name__}.live")
 
 
 def _checked(changes: dict[str, Any]) -> dict[str, Any]:
@@ -103,6 +108,6 @@ def _checked(changes: dict[str, Any]) -> dict[str, Any]:
             raise TypeError(f"there is no option {name!r}; expected one of {', '.join(Options._fields)}")
         if name in choices and value not in choices[name]:
             raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(str, choices[name]))}")
-        if name == "partitions" and (not isinstance(value, int) or value < 1):
+        if name == "partitions" and (type(value) is not int or value < 1):
             raise ValueError(f"partitions is {value!r}; expected a positive int")
     return changes

@@ -29,7 +29,7 @@ def load(name: str) -> Backend:
 
 def dispatch(forced: str, device: torch.device, problem: Problem | None = None) -> Dispatch:
     """The first backend that can run `problem`, or without one the first that is available on `device`."""
-    declined = {}
+    declined: dict[str, str] = {}
     for name in BACKENDS if forced == "auto" else (forced,):
         backend = load(name)
         reason = backend.unavailable(device) or (None if problem is None else backend.declines(problem))

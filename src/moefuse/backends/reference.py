@@ -13,8 +13,11 @@ class ReferenceBackend(Backend):
     def unavailable(self, device: torch.device) -> str | None:
         return None
 
-    def linear(self, problem: Problem) -> reference.Linear:
-        return reference.linear
+    def layer(self, problem: Problem) -> tuple[Tensor, Routed | None]:
+        return reference.layer(problem)
+
+    def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
+        return reference.linear(rows, weight)
 
     def tokens_per_call(self, problem: Problem) -> int:
         p = problem
@@ -25,7 +28,7 @@ class ReferenceBackend(Backend):
 
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
         with torch.autocast(out.device.type, enabled=False):
-            y, decided = reference.layer(problem, self.linear(problem))
+            y, decided = self.layer(problem)
         out.copy_(y)
         if routed is not None and decided is not None:
             for kept, value in zip(routed, decided, strict=True):
@@ -42,7 +45,7 @@ class ReferenceBackend(Backend):
     def grouped_matmul(self, rows: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
         out = rows.new_zeros(*ids.shape, weight.shape[1])
         for expert, slots in reference.slots_by_expert(ids):
-            out.flatten(0, 1)[slots] = reference.linear(_rows_at(rows, slots, ids), weight[expert]).to(out.dtype)
+            out.flatten(0, 1)[slots] = self.linear(_rows_at(rows, slots, ids), weight[expert]).to(out.dtype)
         return out
 
     def grouped_outer(self, left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:

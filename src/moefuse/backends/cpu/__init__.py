@@ -1,24 +1,24 @@
-"""The CPU backend: the reference's loop over experts, with GEMMs that suit a CPU."""
+"""The CPU backend, in plain torch: the reference's router, with experts and GEMMs that suit a CPU."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ... import reference
-from ...problem import Problem
+from ...problem import Problem, Routed
 from ..reference import ReferenceBackend
+from .experts import routed_experts
+from .gemm import linear
 
 
 class CpuBackend(ReferenceBackend):
     def unavailable(self, device: torch.device) -> str | None:
         return None if device.type == "cpu" else f"the tensors are on {device.type}, not on the CPU"
 
-    def linear(self, problem: Problem) -> reference.Linear:
-        return _linear
+    def layer(self, problem: Problem) -> tuple[Tensor, Routed | None]:
+        return reference.layer(problem, routed_experts, self.linear)
 
-
-def _linear(rows: Tensor, weight: Tensor) -> Tensor:
-    return F.linear(rows.float().contiguous(), weight.float())
+    def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
+        return linear(rows, weight, rows.shape[0]).float()
 
 
 backend = CpuBackend()

@@ -1,0 +1,37 @@
+"""The fastest of torch's own ways to multiply by a weight."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ... import reference
+
+# Without such instructions, torch's 16-bit GEMM is one GEMV per row: several times slower than widening the weight.
+HAS_BFLOAT16_UNITS = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+GEMV_ROWS = 2  # up to here, a GEMV per row wins
+WIDENED_PER_THREAD = 2**18  # elements at once: the float32 copy stays in cache, and malloc keeps its pages
+
+
+def linear(rows: Tensor, weight: Tensor, typical_rows: float) -> Tensor:
+    """`rows @ weight.T`, summed in float32. The result is in float32, or rounded to the operands' dtype.
+
+    The method follows `typical_rows`, not their actual number, so that where one token goes does not change how
+    another is rounded.
+    """
+    few, narrow = typical_rows <= GEMV_ROWS, weight.dtype != torch.float32
+    has_gemv = narrow and weight.stride(1) == 1  # on `[in, out]` weights it is ten times slower
+    if (few and has_gemv) or (HAS_BFLOAT16_UNITS and weight.dtype == torch.bfloat16):
+        return F.linear(rows.contiguous(), weight)
+    multiply, wide_rows = (_row_by_row, rows) if few else (F.linear, reference.in_whole_tiles(rows).float())
+    if not narrow:
+        return multiply(wide_rows, weight)[: rows.shape[0]]
+    step = max(128, WIDENED_PER_THREAD * torch.get_num_threads() // weight.shape[1])
+    wide = torch.empty_like(weight[:step], dtype=torch.float32)
+    blocks = [multiply(wide_rows, wide[: block.shape[0]].copy_(block)) for block in weight.split(step)]
+    return torch.cat(blocks, 1)[: rows.shape[0]]
+
+
+def _row_by_row(rows: Tensor, weight: Tensor) -> Tensor:
+    if rows.shape[0] == 1:
+        return reference.linear(rows, weight)
+    return torch.cat([reference.linear(row, weight) for row in rows.split(1)])
