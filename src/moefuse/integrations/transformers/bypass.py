@@ -3,7 +3,6 @@
 These run on every call, since hooks, adapters and offloading come and go, and `torch.compile` traces them.
 """
 
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,13 +19,14 @@ _DENSE = (nn.Parameter, Tensor, FakeTensor)
 
 def own_forwards(classes: Iterable[type[nn.Module]]) -> Forwards:
     """Those of the classes whose forward no other library has patched."""
-    return {cls: cls.forward for cls in classes if _home(cls.forward) == cls.__module__}
+    return {cls: cls.forward for cls in classes if home_of(cls.forward) == cls.__module__}
 
 
-def _home(forward: Any) -> str | None:
+def home_of(function: Any) -> str:
     """The module that defines a function. `functools.wraps` forges `__module__`, but not the globals."""
-    home = getattr(forward, "__globals__", {}).get("__name__")
-    return _home(inspect.unwrap(forward)) if home == "transformers.integrations.moe" else home
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    dispatches = home == "transformers.integrations.moe" and hasattr(function, "__wrapped__")
+    return home_of(function.__wrapped__) if dispatches else home
 
 
 def module_obstacle(module: nn.Module, known: Forwards, replayed_hooks: int = 0) -> str | None:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ... import Activation, fused_experts
-from .bypass import module_obstacle, own_forwards, weight_obstacle
+from .bypass import home_of, module_obstacle, own_forwards, weight_obstacle
 
 NAME = "moefuse"
 PREVIOUS = "_moefuse_previous"  # on experts that `enable` switched: the implementation that they had
@@ -45,7 +46,7 @@ def offset_swiglu(limit: float, alpha: float) -> Activation:
 
 
 # Each `_apply_gate` that Transformers defines. A config's `hidden_act` is no guide: gpt-oss says "silu".
-_GATES: dict[str, Callable[[Any], Activation | str]] = {
+_GATES: dict[str | None, Callable[[Any], Activation | str]] = {
     "_default_apply_gate": lambda m: activation_of(m.act_fn),
     "DeepseekV4Experts._apply_gate": lambda m: activation_of(m.act_fn, limit=m.limit),
     "Glm5NextTextExperts._apply_gate": lambda m: Activation("swiglu", limit=m.swiglu_limit),
@@ -63,26 +64,29 @@ def takes_implementation(module: nn.Module) -> bool:
 
 def experts_arguments(experts: Any) -> Arguments | str:
     """The module's live weights and activation, or why moefuse does not match its maths."""
-    gate = type(experts)._apply_gate
+    gate = None if "_apply_gate" in experts.__dict__ else _stock_name(type(experts)._apply_gate)
     if not experts.has_gate:
         activation = activation_of(experts.act_fn, gated=False)
-    elif "_apply_gate" in experts.__dict__ or not gate.__module__.startswith("transformers."):
-        return f"{type(experts).__name__} has its own _apply_gate"
-    elif gate.__qualname__ in _GATES:
-        activation = _GATES[gate.__qualname__](experts)
+    elif gate in _GATES:
+        activation = _GATES[gate](experts)
     else:
-        return f"moefuse does not know {gate.__qualname__}"
+        return f"{type(experts).__name__} has an _apply_gate that moefuse does not know"
     if isinstance(activation, str):
         return activation
     gate_up, down = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
     if experts.is_transposed:
         gate_up, down = gate_up.mT, down.mT
-    interleaved = gate.__qualname__ == "GptOssExperts._apply_gate"
+    interleaved = gate == "GptOssExperts._apply_gate"
     arguments = {"gate_up": gate_up, "down": down, "activation": activation, "interleaved": interleaved}
     if experts.has_bias:
         arguments["gate_up_bias"] = experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias
         arguments["down_bias"] = experts.down_proj_bias
     return arguments
+
+
+@torch.compiler.assume_constant_result
+def _stock_name(function: Any) -> str | None:
+    return function.__qualname__ if home_of(function).startswith("transformers.") else None
 
 
 def dense(arguments: Arguments | str) -> Arguments | str:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.output_capturing import _active_collector
 
-from ... import fused_experts, fused_moe
+from ... import Activation, fused_experts, fused_moe
 from .blocks import SCORINGS, Block, describe
 from .bypass import Forwards, global_obstacle, logit_recorders, module_obstacle, own_forwards, weight_obstacle
 from .experts import CURVE_FORWARDS, Arguments, as_dtype_of, dense
@@ -125,7 +125,7 @@ def shared_part(block: Any, experts: Arguments) -> Arguments | str:
     gate = block._modules[kind.shared_gate] if kind.shared_gate else None
     if reason := module_obstacle(mlp, known) or (None if gate is None else module_obstacle(gate, known)):
         return reason
-    if kind.shared_activation(mlp) != experts["activation"]:
+    if not _alike(kind.shared_activation(mlp), experts["activation"]):
         return "its activation is not the routed experts'"
     linears = [mlp._modules.get(name) for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj")]
     weights = []
@@ -142,6 +142,13 @@ def shared_part(block: Any, experts: Arguments) -> Arguments | str:
         return "it is empty, or its dtype is not the routed experts'"
     gate_up = halves[0] if len(halves) == 1 else tuple(halves)
     return {"shared_gate_up": gate_up, "shared_down": shared_down, "shared_gate": shared_gate}
+
+
+def _alike(a: Activation | str, b: Activation) -> bool:
+    """`a == b`, which `torch.compile` cannot trace once it has made the floats symbolic."""
+    if a is b or isinstance(a, str):
+        return a is b
+    return a.name == b.name and a.limit == b.limit and a.alpha == b.alpha and a.up_offset == b.up_offset
 
 
 def _fused(block: Any, hidden_states: Tensor, experts: Arguments, router: Arguments) -> Any:
