@@ -63,6 +63,18 @@ def own_gate(experts):
     experts._apply_gate = lambda gate_up: experts.act_fn(gate_up.chunk(2, -1)[0]) * gate_up.chunk(2, -1)[1]
 
 
+def own_routing(block):
+    route = block.route_tokens_to_experts
+    block.route_tokens_to_experts = lambda *args: halved(route(*args))
+
+
+def plain_tensors(module):
+    """As FSDP's flat parameters leave them during a call."""
+    for name, parameter in list(module.named_parameters()):
+        delattr(module, name)
+        setattr(module, name, parameter.detach())
+
+
 def lower_top_k(router):
     router.top_k = 1
 
@@ -82,6 +94,8 @@ CHANGES = [
     ("qwen2_moe", "experts", own_gate, STOCK),
     ("qwen2_moe", "gate", lower_top_k, WHOLE),
     ("qwen2_moe", "", hook, WHOLE),
+    ("gpt_oss", "router", plain_tensors, NO_SHARED),
+    ("jamba", "", own_routing, EXPERTS_ONLY),
     ("afmoe", "router.gate", hook, EXPERTS_ONLY),
     ("ernie4_5_moe", "gate.moe_statics", pre_hook, EXPERTS_ONLY),
     ("nemotron_h", "fc1_latent_proj", hook, EXPERTS_ONLY),
@@ -119,7 +133,8 @@ def test_changed_modules_still_count(model_type, path, change, parts, enable_fir
 
     stock, model = changed_pair(model_type, change_all, enable_first)
     assert_runs_as_reported(model, results(stock), parts)
-    assert bool(moefuse.enable(model).layers[0].reasons) == (parts != WHOLE)
+    most = moefuse.enable(tiny_model(model_type)).layers[0].fused
+    assert bool(moefuse.enable(model).layers[0].reasons) == (parts != most)
 
 
 def test_a_subclassed_block_is_not_recognised():

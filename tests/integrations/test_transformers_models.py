@@ -163,7 +163,8 @@ def test_generate():
     ("model_type", "parts"),
     [
         ("qwen2_moe", WHOLE),
-        ("deepseek_v3", WHOLE), ("deepseek_v4", WHOLE),
+        ("deepseek_v3", WHOLE),
+        ("deepseek_v4", WHOLE),
         ("llama4_text", WHOLE),
         ("gpt_oss", NO_SHARED),
         ("gpt_oss", EXPERTS_ONLY),

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.activations import SqrtSoftplusActivation
 
 from ... import Activation, Routing
+from .bypass import stock_method
 from .experts import NAME, Arguments, activation_of, experts_arguments, offset_swiglu
 
 SCORINGS: dict[Any, str] = {nn.Sigmoid: "sigmoid", SqrtSoftplusActivation: "sqrt_softplus"}
@@ -106,6 +107,10 @@ def _ernie(b: Any, r: Any) -> Routing | str:
     return f"the weights' sum is clamped at {r.norm_min}" if r.norm_min > 1e-12 else _renormalized(b, r)
 
 
+def _jamba(b: Any, r: Any) -> Routing | str:
+    return Routing(b.top_k) if stock_method(b, "route_tokens_to_experts") else "route_tokens_to_experts is patched"
+
+
 def _laguna(b: Any, r: Any) -> Routing | str:
     return "the logits are soft-capped" if r.router_logit_softcapping > 0 else _sigmoid(r, b.routed_scaling_factor)
 
@@ -189,7 +194,7 @@ BLOCKS: dict[str, Block] = {
         shared_takes_rows=True,
     ),
     "hy_v4.HYV4MoE": _DEEPSEEK_V3,
-    "jamba.JambaSparseMoeBlock": Block(lambda b, r: Routing(b.top_k), router="router"),
+    "jamba.JambaSparseMoeBlock": Block(_jamba, router="router"),
     "kimi_linear.KimiLinearMoE": _DEEPSEEK_V3,
     "laguna.LagunaSparseMoeBlock": replace(_DEEPSEEK_V3, routing=_laguna, shared_takes_rows=True),
     "lfm2_moe.Lfm2MoeSparseMoeBlock": Block(

@@ -19,14 +19,31 @@ _DENSE = (nn.Parameter, Tensor, FakeTensor)
 
 def own_forwards(classes: Iterable[type[nn.Module]]) -> Forwards:
     """Those of the classes whose forward no other library has patched."""
-    return {cls: cls.forward for cls in classes if home_of(cls.forward) == cls.__module__}
+    return {cls: cls.forward for cls in classes if _home(cls.forward) == cls.__module__}
 
 
-def home_of(function: Any) -> str:
+def _home(function: Any) -> str:
     """The module that defines a function. `functools.wraps` forges `__module__`, but not the globals."""
     home = getattr(function, "__globals__", {}).get("__name__", "")
     dispatches = home == "transformers.integrations.moe" and hasattr(function, "__wrapped__")
-    return home_of(function.__wrapped__) if dispatches else home
+    return _home(function.__wrapped__) if dispatches else home
+
+
+def stock_method(module: nn.Module, name: str) -> str | None:
+    """The qualified name of the module's method if that is Transformers' own, else None."""
+    return None if name in module.__dict__ else _stock_name(getattr(type(module), name))
+
+
+@torch.compiler.assume_constant_result
+def _stock_name(function: Any) -> str | None:
+    return function.__qualname__ if _home(function).startswith("transformers.") else None
+
+
+def tensor_of(module: nn.Module, name: str) -> Any:
+    """`getattr(module, name, None)` for a class without properties, several times faster."""
+    if name in module.__dict__:  # where FSDP's flat parameters put their views
+        return module.__dict__[name]
+    return module._parameters[name] if name in module._parameters else module._buffers.get(name)
 
 
 def module_obstacle(module: nn.Module, known: Forwards, replayed_hooks: int = 0) -> str | None:

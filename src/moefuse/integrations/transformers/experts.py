@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ... import Activation, fused_experts
-from .bypass import home_of, module_obstacle, own_forwards, weight_obstacle
+from .bypass import FLOATS, module_obstacle, own_forwards, stock_method, weight_obstacle
 
 NAME = "moefuse"
 PREVIOUS = "_moefuse_previous"  # on experts that `enable` switched: the implementation that they had
@@ -62,9 +61,15 @@ def takes_implementation(module: nn.Module) -> bool:
     return "is_concatenated" in vars(module) and "has_gate" in vars(module)
 
 
+def storage_obstacle(experts: nn.Module) -> str | None:
+    """Why the module's weights rule moefuse out for good."""
+    dtypes = sorted({str(weight.dtype) for weight in experts.parameters() if weight.dtype not in FLOATS})
+    return f"they are stored as {' and '.join(dtypes)}" if dtypes else None
+
+
 def experts_arguments(experts: Any) -> Arguments | str:
     """The module's live weights and activation, or why moefuse does not match its maths."""
-    gate = None if "_apply_gate" in experts.__dict__ else _stock_name(type(experts)._apply_gate)
+    gate = stock_method(experts, "_apply_gate")
     if not experts.has_gate:
         activation = activation_of(experts.act_fn, gated=False)
     elif gate in _GATES:
@@ -82,11 +87,6 @@ def experts_arguments(experts: Any) -> Arguments | str:
         arguments["gate_up_bias"] = experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias
         arguments["down_bias"] = experts.down_proj_bias
     return arguments
-
-
-@torch.compiler.assume_constant_result
-def _stock_name(function: Any) -> str | None:
-    return function.__qualname__ if home_of(function).startswith("transformers.") else None
 
 
 def dense(arguments: Arguments | str) -> Arguments | str:

@@ -15,7 +15,15 @@ from transformers.utils.output_capturing import _active_collector
 
 from ... import Activation, fused_experts, fused_moe
 from .blocks import SCORINGS, Block, describe
-from .bypass import Forwards, global_obstacle, logit_recorders, module_obstacle, own_forwards, weight_obstacle
+from .bypass import (
+    Forwards,
+    global_obstacle,
+    logit_recorders,
+    module_obstacle,
+    own_forwards,
+    tensor_of,
+    weight_obstacle,
+)
 from .experts import CURVE_FORWARDS, Arguments, as_dtype_of, dense
 
 _MOST_SLOTS = 64  # per token, in `fused_experts`
@@ -107,7 +115,7 @@ def router_part(block: Any, experts: Arguments) -> Arguments | str:
     except (TypeError, ValueError) as error:
         return str(error)
     projection = router if kind.projection is None else router._modules[kind.projection]
-    weight, bias = projection.weight, projection.bias if "bias" in projection._parameters else None
+    weight, bias = tensor_of(projection, "weight"), tensor_of(projection, "bias")
     return weight_obstacle(weight, down.device) or {
         "router": weight,
         "router_bias": bias,
@@ -131,9 +139,9 @@ def shared_part(block: Any, experts: Arguments) -> Arguments | str:
     weights = []
     for linear in (*linears, gate):
         if linear is not None:
-            if type(linear) is not nn.Linear or linear._parameters.get("bias") is not None:
+            if type(linear) is not nn.Linear or tensor_of(linear, "bias") is not None:
                 return "it has biases, or a projection that is not a Linear"
-            weights.append(linear.weight)
+            weights.append(tensor_of(linear, "weight"))
             if reason := weight_obstacle(weights[-1], down.device):
                 return reason
     shared_gate = None if gate is None else weights.pop()[0]

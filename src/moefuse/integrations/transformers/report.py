@@ -9,7 +9,7 @@ from torch import nn
 
 from ... import MoE, Routing
 from .bypass import runs_class_forward
-from .experts import NAME, Arguments, dense, experts_arguments
+from .experts import NAME, Arguments, dense, experts_arguments, storage_obstacle
 from .fusion import FusedBlock, experts_part, router_part, shared_part
 
 
@@ -69,7 +69,7 @@ def _parts(block: nn.Module, experts: nn.Module | None) -> dict[str, Arguments |
 def _experts_alone(experts: Any) -> Arguments | str:
     if experts is None:
         return "they take no experts_implementation"
-    arguments = experts_arguments(experts)
+    arguments = storage_obstacle(experts) or experts_arguments(experts)
     # Sharded weights are plain tensors during a call.
     if isinstance(arguments, str) or not hasattr(arguments["down"], "to_local"):
         arguments = dense(arguments)

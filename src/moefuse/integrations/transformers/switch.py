@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from .bypass import FLOATS
-from .experts import NAME, PREVIOUS, takes_implementation
+from .experts import NAME, PREVIOUS, storage_obstacle, takes_implementation
 from .fusion import FusedBlock, fuse, unfuse
 from .report import Report, inspect_layer
 
@@ -20,7 +19,7 @@ def enable(model: nn.Module) -> Report:
     layers = list(_layers(model))
     stacks: list[Any] = [experts for _, _, experts in layers if experts is not None]
     # A config's layers switch together, and quantised experts look the name up in another registry.
-    barred = {id(m.config) for m in stacks if any(weight.dtype not in FLOATS for weight in m.parameters())}
+    barred = {id(experts.config) for experts in stacks if storage_obstacle(experts)}
     stacks = [experts for experts in stacks if id(experts.config) not in barred]
     for experts in stacks:
         if experts.config._experts_implementation != NAME or not hasattr(experts, PREVIOUS):
