@@ -27,7 +27,7 @@ class ReferenceBackend(Backend):
         return max(1, SCRATCH_BYTES // (8 * floats))
 
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
-        with torch.autocast(out.device.type, enabled=False):
+        with torch._C._DisableAutocast():
             y, decided = self.layer(problem)
         out.copy_(y)
         if routed is not None and decided is not None:

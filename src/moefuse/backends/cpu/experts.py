@@ -1,26 +1,31 @@
 """The routed experts, a few at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...problem import Problem
-from .gemm import linear
+from .gemm import has_narrow_gemv, linear
 
 BATCH_ROWS = 64  # experts with few rows share their elementwise steps, whose cost is then mostly Python's
 
 
 def routed_experts(p: Problem, weights: Tensor, ids: Tensor) -> Tensor:
     """As `reference.routed_experts`."""
-    if ids.shape[0] == 1 and min(chosen := ids.tolist()[0]) >= 0:  # decoding has nothing to sort
-        return _terms(p, [p.x] * len(chosen), chosen, ids[0], weights.T).sum(0, keepdim=True)
+    top_k = ids.shape[1]
+    decoding = ids.shape[0] == 1 and has_narrow_gemv(p.gate_up) and has_narrow_gemv(p.down)
+    if decoding and min(chosen := ids.tolist()[0]) >= 0:  # there is nothing to sort
+        rows = p.x.contiguous().expand(top_k, -1)
+        return _terms(p, rows, ids[0], weights.T, partial(_by_row, chosen)).sum(0, keepdim=True)
+    typical_rows = ids.numel() / (p.experts if p.expert_map is None else p.expert_map.shape[0])
     ordered, slots = ids.flatten().sort(stable=True)
-    tokens, weights = slots // ids.shape[1], weights.flatten()[slots, None]
+    tokens, weights = slots // top_k, weights.flatten()[slots, None]
     y = p.x.new_zeros(p.x.shape, dtype=torch.float32)
     for span, counts in _batches(ordered):
-        groups = p.x.index_select(0, tokens[span]).split(list(counts.values()))
-        y.index_add_(0, tokens[span], _terms(p, groups, list(counts), ordered[span], weights[span]))
+        rows, product = p.x.index_select(0, tokens[span]), partial(_by_group, counts, typical_rows)
+        y.index_add_(0, tokens[span], _terms(p, rows, ordered[span], weights[span], product))
     return y
 
 
@@ -39,21 +44,24 @@ def _batches(ordered: Tensor) -> Iterator[tuple[slice, dict[int, int]]]:
             start, counts = end, {}
 
 
-def _terms(p: Problem, groups: Sequence[Tensor], experts: list[int], ids: Tensor, weights: Tensor) -> Tensor:
-    """The weighted float32 outputs for a group of rows per expert. `ids` and `weights` have an entry per row."""
-    typical_rows = p.x.shape[0] * p.top_k / (p.experts if p.expert_map is None else p.expert_map.shape[0])
-
-    def by_expert(groups: Sequence[Tensor], weight: Tensor) -> Tensor:
-        products = [linear(rows, weight[expert], typical_rows) for rows, expert in zip(groups, experts, strict=True)]
-        return (torch.cat(products) if len(products) > 1 else products[0]).float()
-
-    projected = by_expert(groups, p.gate_up)
+def _terms(p: Problem, x: Tensor, ids: Tensor, weights: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Each row's weighted float32 output. `product` multiplies each row by its own expert of a stack."""
+    projected = product(x, p.gate_up).float()
     if p.weight_on_input:
         projected *= weights
     if p.gate_up_bias is not None:
         projected += p.gate_up_bias[ids]
-    h = p.activation(projected, p.interleaved).to(p.x.dtype)
-    terms = by_expert(h.split_with_sizes([rows.shape[0] for rows in groups]), p.down)
+    terms = product(p.activation(projected, p.interleaved).to(x.dtype), p.down).float()
     if p.down_bias is not None:
         terms += p.down_bias[ids]
     return terms if p.weight_on_input else terms.mul_(weights)
+
+
+def _by_row(experts: list[int], rows: Tensor, weight: Tensor) -> Tensor:
+    return torch.stack([torch.mv(weight[expert], row) for expert, row in zip(experts, rows.unbind(), strict=True)])
+
+
+def _by_group(counts: dict[int, int], typical_rows: float, rows: Tensor, weight: Tensor) -> Tensor:
+    groups = zip(counts, rows.split_with_sizes(list(counts.values())), strict=True)
+    products = [linear(own, weight[expert], typical_rows) for expert, own in groups]
+    return torch.cat(products) if len(products) > 1 else products[0]

@@ -12,18 +12,22 @@ GEMV_ROWS = 2  # up to here, a GEMV per row wins
 WIDENED_PER_THREAD = 2**18  # elements at once: the float32 copy stays in cache, and malloc keeps its pages
 
 
+def has_narrow_gemv(weight: Tensor) -> bool:
+    """Whether to use torch's 16-bit GEMV, which is ten times slower on `[in, out]` weights."""
+    return weight.dtype != torch.float32 and weight.stride(-1) == 1
+
+
 def linear(rows: Tensor, weight: Tensor, typical_rows: float) -> Tensor:
     """`rows @ weight.T`, summed in float32. The result is in float32, or rounded to the operands' dtype.
 
     The method follows `typical_rows`, not their actual number, so that where one token goes does not change how
     another is rounded.
     """
-    few, narrow = typical_rows <= GEMV_ROWS, weight.dtype != torch.float32
-    has_gemv = narrow and weight.stride(1) == 1  # on `[in, out]` weights it is ten times slower
-    if (few and has_gemv) or (HAS_BFLOAT16_UNITS and weight.dtype == torch.bfloat16):
+    few = typical_rows <= GEMV_ROWS
+    if (few and has_narrow_gemv(weight)) or (HAS_BFLOAT16_UNITS and weight.dtype == torch.bfloat16):
         return F.linear(rows.contiguous(), weight)
     multiply, wide_rows = (_row_by_row, rows) if few else (F.linear, reference.in_whole_tiles(rows).float())
-    if not narrow:
+    if weight.dtype == torch.float32:
         return multiply(wide_rows, weight)[: rows.shape[0]]
     step = max(128, WIDENED_PER_THREAD * torch.get_num_threads() // weight.shape[1])
     wide = torch.empty_like(weight[:step], dtype=torch.float32)
