@@ -1,0 +1,23 @@
+// `Activation` in float32. Comparisons are written so that a NaN passes through.
+#pragma once
+#include "arguments.cuh"
+
+inline float sigmoid(float z) {
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-1.4426950408889634f * z));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  return result;
+}
+
+inline float silu(float g) { return g * sigmoid(ALPHA * g); }
+inline float gelu(float g) { return g * fmaf(0.5f, erff(0.7071067811865476f * g), 0.5f); }
+inline float gelu_tanh(float g) { return g * sigmoid(1.5957691216057308f * g * fmaf(0.044715f * g, g, 1)); }
+inline float relu(float g) { return g < 0 ? 0 : g; }
+inline float relu2(float g) { return relu(g) * relu(g); }
+
+inline float activate(float g) { return CURVE(LIMITED && g > LIMIT ? LIMIT : g); }
+
+inline float activate(float gate, float up) {
+  if constexpr (LIMITED) up = up > LIMIT ? LIMIT : up < -LIMIT ? -LIMIT : up;
+  return activate(gate) * (UP_OFFSET != 0 ? up + UP_OFFSET : up);
+}

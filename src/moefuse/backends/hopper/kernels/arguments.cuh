@@ -1,0 +1,95 @@
+// What every kernel of one call is given. layer.py fills it, in this order.
+//
+// A slot is one (token, choice) pair, numbered token * TOP_K + choice. A row is a slot's place when sorted by expert.
+#pragma once
+#include "ptx.cuh"
+#include "variant.cuh"  // written by source.py: the layer's sizes, types and options, and the schedule
+
+constexpr int THREADS = 512, WARPS = THREADS / 32;
+constexpr bool SHARED = SHARED_WIDTH > 0;
+constexpr int LOGITS = EXPERTS + given<SharedGate>;  // the shared expert's gate is one more row of the router
+
+// Rows of one expert that sweep its weights together. The last entry holds the totals alone.
+struct Group {
+  int expert;  // -1 for the shared expert, whose rows are the tokens
+  int first_row, rows;
+  int up_tickets_before, down_tickets_before;
+};
+
+// The first kernel of each call zeroes these. The busy ones have a cache line each.
+struct Counters {
+  alignas(128) int tickets;
+  alignas(128) int down_tickets;  // `stream` alone
+  alignas(128) int done;          // down tiles; for `stream`, up shares
+  alignas(128) int rows[EXPERTS];
+  int up_tiles_done[1];  // one for each group
+};
+
+enum Matrix { GATE, UP, DOWN, SHARED_GATE, SHARED_UP, SHARED_DOWN, MATRICES };
+
+// In elements. A run is a row, or a column where the matrix is transposed.
+constexpr i64 expert_stride(Matrix matrix) { return matrix == DOWN ? DOWN_STRIDE : matrix < DOWN ? GATE_UP_STRIDE : 0; }
+constexpr i64 run_stride(Matrix matrix) {
+  constexpr i64 strides[MATRICES] = {RUN_STRIDES};
+  return strides[matrix];
+}
+
+struct Arguments {
+  const Element* matrices[MATRICES];
+  const Element* x;
+  Element* out;
+  const GateUpBias* gate_up_bias;
+  const DownBias* down_bias;
+
+  const GivenWeight* given_weights;
+  const GivenId* given_ids;
+  const MappedId* expert_map;
+
+  const Element* router;
+  const RouterBias* router_bias;
+  const SelectionBias* selection_bias;
+  const SharedGate* shared_gate;
+  float* kept_logits;  // these three are null unless the caller wants the routing
+  float* kept_weights;
+  int* kept_ids;
+
+  Counters* counters;
+  float* partial_logits;  // [tokens, splits, LOGITS]
+  int* experts;           // [slots]: local, or -1
+  float* weights;         // [slots]
+  float* shared_scores;   // [tokens]
+  int* ranks;             // [slots]: the place among its expert's rows
+  int* slots;             // [rows]
+  int* group_count;
+  Group* groups;
+  Element* h;         // [rows, WIDTH]
+  Element* shared_h;  // [tokens, SHARED_WIDTH]
+  Element* parts;     // [slots, HIDDEN]
+
+  int tokens, splits, counter_words;
+};
+
+inline const Element* run_at(const Arguments& a, Matrix matrix, int expert, int run) {
+  return a.matrices[matrix] + expert * expert_stride(matrix) + run * run_stride(matrix);
+}
+
+struct Matrices { TensorMap maps[MATRICES]; };
+
+// The routing as the experts kernel reads it: in global memory, or for a few tokens in each block's shared memory.
+struct Tables {
+  int* experts;
+  float* weights;
+  float* shared_scores;
+  int* slots;
+  int* group_count;
+  Group* groups;
+};
+
+inline Tables global_tables(const Arguments& a) {
+  return {a.experts, a.weights, a.shared_scores, a.slots, a.group_count, a.groups};
+}
+
+inline void clear_counters(const Arguments& a) {
+  if (blockIdx.x + blockIdx.y + blockIdx.z == 0)
+    for (int i = threadIdx.x; i < a.counter_words; i += blockDim.x) reinterpret_cast<int*>(a.counters)[i] = 0;
+}

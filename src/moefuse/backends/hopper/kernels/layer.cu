@@ -1,0 +1,11 @@
+// The layer on Hopper. Its launches overlap, and are one of:
+//   few_logits, stream              one token, or a few that share no experts
+//   few_logits, experts             up to 16 tokens
+//   logits, select, sort, experts   more
+// With given ids, `clear` stands in for the logits.
+#include "logits.cuh"
+#if STREAMS
+#include "stream.cuh"
+#else
+#include "experts.cuh"
+#endif

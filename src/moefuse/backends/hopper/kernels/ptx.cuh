@@ -1,0 +1,163 @@
+// The Hopper instructions that the kernels use, one function each.
+#pragma once
+#include "numbers.cuh"
+
+constexpr u32 WHOLE_WARP = ~0u;
+
+inline int lane_id() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that the warp agrees, which keeps dependent values in uniform registers.
+inline int warp_id() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
+inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Launches overlap. Wait for the kernel before, and only then let the next one start.
+inline void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+// Lets it start sooner, where it reads no results before its own wait.
+inline void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+inline int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+inline u32 address_in_block(int rank, const void* pointer) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+template <int COUNT> void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+inline void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+struct Barrier {
+  u64 state;
+
+  void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  void arrive_in_block(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(rank, this)) : "memory");
+  }
+  // Stores to another block's `target`, and counts the 4 bytes on that block's copy of this barrier.
+  void send(int rank, int* target, int value) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                     address_in_block(rank, target)), "r"(value), "r"(address_in_block(rank, this)) : "memory");
+  }
+  void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  // Arrives once this thread's `copy_16` calls so far have landed.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // A new barrier has passed parity 1.
+  void wait(u32 parity) {
+    while (!passed(parity)) {}
+  }
+  bool passed(u32 parity) {
+    u32 done;
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done) : "r"(shared_address(this)), "r"(parity) : "memory");
+    return done;
+  }
+};
+
+// Counters in global memory that order one block's stores before another's loads.
+inline void count_release(int* counter, int added = 1) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(added) : "memory");
+}
+inline int load_acquire(const int* counter) {
+  int count;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+inline void await_count(const int* counter, int count) {
+  while (load_acquire(counter) < count) {}
+}
+
+inline void prefetch_run(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+inline u64 cache_policy(bool read_once) {
+  u64 policy;
+  if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// 16 bytes that no cache need keep. Zeros unless `real`.
+inline uint4 load_once(const void* source, bool real) {
+  uint4 v = {};
+  if (real)
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(source), "l"(cache_policy(true)));
+  return v;
+}
+
+// Global to shared, past L1. Writes zeros, and reads nothing, unless `real`.
+inline void copy_16(u32 target, const void* source, bool real) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(real ? 16 : 0)
+               : "memory");
+}
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// Orders ordinary accesses to shared memory before those of TMA and the tensor cores.
+inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// One box of a tensor map, by TMA, to this block or to both of a cluster. What lies outside the tensor is zeros.
+inline void copy_box(u32 target, const TensorMap& map, int3 corner, Barrier& landed, u64 policy, bool to_both) {
+#define COPY(multicast, mask)                                                                                    \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast           \
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], " mask "%6;" ::"r"(target), "l"(&map),           \
+               "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(&landed)), "l"(policy) : "memory")
+  if (to_both) COPY(".multicast::cluster", "3, ");
+  else COPY("", "");
+#undef COPY
+}
+
+// Operands lie in shared memory as lines of 128 bytes. The 16-byte pieces of line i are permuted by i % 8.
+constexpr int LINE_BYTES = 128, LINE = 64;  // bytes, and 16-bit elements
+inline u32 swizzled(int line, int piece) { return line * LINE_BYTES + (piece ^ line % 8) * 16; }
+
+// Describes such an operand to wgmma: 128-byte swizzle, and 1,024 bytes from one group of 8 lines to the next.
+inline u64 operand_at(u32 address) { return u64(address >> 4 & 0x3FFF) | 1ull << 16 | 64ull << 32 | 1ull << 62; }
+
+inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+// Keeps the compiler from reading accumulators before `await_products`.
+template <int COUNT> void pin(float (&sums)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// sums[16 x 8] += a[16 x 16] * b[16 x 8], from registers.
+template <class T> void warp_product(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#define MMA(type)                                                                                                \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "      \
+      "{%0,%1,%2,%3};" : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                              \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if constexpr (same<T, Bfloat16>) MMA("bf16");
+  else MMA("f16");
+#undef MMA
+}
+
+// Four 8 x 8 matrices, transposed. Lane l gives the address of row l % 8 of matrix l / 8.
+inline void store_transposed(u32 address, const u32 (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3]) : "memory");
+}

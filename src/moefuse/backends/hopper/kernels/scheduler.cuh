@@ -1,0 +1,114 @@
+// Hands out tiles by ticket, and tells other blocks which are done.
+//
+// A tile waits only for tiles with lower tickets, and only a running block holds a ticket. So the kernel makes progress
+// with any number of its blocks resident, whatever else shares the GPU.
+#pragma once
+#include "pipeline.cuh"
+
+// Tickets run through segments: all up tiles of one group, or all its down tiles. After `lag` up segments the two kinds
+// alternate. A group's down tiles then find their rows finished, and still in L2.
+struct Segment {
+  int end = 0;  // its tickets are those from the end of the segment before
+  int group = 0;
+  bool down = false;
+
+  Segment() = default;
+  Segment(const Group* groups, int count, int lag, int index) {
+    const auto downs_among = [&](int segments) { return max(max(segments - lag, 0) / 2, segments - count); };
+    index = min(index, 2 * count - 1);
+    const int downs = downs_among(index + 1), ups = index + 1 - downs;
+    down = downs > downs_among(index);
+    group = (down ? downs : ups) - 1;
+    end = groups[ups].up_tickets_before + groups[downs].down_tickets_before;
+  }
+};
+
+// `remaining` counts the segment's tickets from this one on. Neighbouring tickets share their weights.
+inline Tile tile_of(const Group& group, int index, bool down, int remaining) {
+  const int token_tiles = ceil_div(group.rows, TILE_TOKENS);
+  const int up_tickets = tickets_for(token_tiles, up_columns(group.expert < 0));
+  const u32 place = ((down ? tickets_for(token_tiles, DOWN_COLUMNS) : up_tickets) - remaining) * CLUSTER + block_rank();
+  // Token tiles are as even as steps of 8 allow.
+  const u32 eights = ceil_div(group.rows, 8), token_tile = place % token_tiles;
+  const int start = 8 * (eights * token_tile / token_tiles), end = 8 * (eights * (token_tile + 1) / token_tiles);
+  const int first_weight = place / token_tiles * TILE_WEIGHTS;
+  const bool twinned = CLUSTER > 1 && token_tile != (block_rank() ? 0 : token_tiles - 1);
+  return {min(end, group.rows) - start, group.first_row + start, first_weight, group.expert, index,
+          down ? up_tickets * CLUSTER : 0, down, token_tiles == 1 || (twinned && token_tiles == 2), twinned};
+}
+
+inline int take_ticket(const Arguments& a) {
+  return lane_id() == 0 && block_rank() == 0 ? atomicAdd(&a.counters->tickets, 1) : 0;
+}
+
+// From the thread that took it to the scheduling warps of the whole cluster.
+inline int spread_ticket(Pipeline& pipeline, Cursor<HANDOVERS>& handover, int ticket) {
+  if (CLUSTER > 1 && lane_id() == 0) {
+    Barrier& handed = pipeline.handed[handover.index];
+    if (block_rank() == 0) {
+      handed.send(1, &pipeline.tickets[handover.index], ticket);
+    } else {
+      handed.arrive_expecting(sizeof(int));
+      handed.wait(handover.parity);
+      ticket = pipeline.tickets[handover.index];
+    }
+  }
+  handover.advance();
+  return __shfl_sync(WHOLE_WARP, ticket, 0);
+}
+
+// One warp. Each lane holds one of 32 consecutive segments.
+inline void schedule_tiles(const Arguments& a, Pipeline& pipeline, const Tables& tables, int ticket) {
+  const int count = *tables.group_count, lane = lane_id();
+  const int up_tickets = tables.groups[count].up_tickets_before, tickets = up_tickets + tables.groups[count].down_tickets_before;
+  const int lag = FEW_TOKENS ? count : min(count, ceil_div(LAG_WAVES * gridDim.x / CLUSTER * count, max(up_tickets, 1)));
+  Segment segment;
+  Group group;
+  int next_segment = lane;
+  Cursor<1> appetite;
+  Cursor<HANDOVERS> handover;
+  for (Cursor<QUEUE> entry;; entry.advance(), appetite.advance()) {
+    ticket = spread_ticket(pipeline, handover, ticket);
+    Tile tile = {};
+    if (ticket < tickets) {
+      u32 later;
+      while (!(later = __ballot_sync(WHOLE_WARP, ticket < segment.end))) {
+        segment = Segment(tables.groups, count, lag, next_segment);
+        group = tables.groups[segment.group];
+        next_segment += 32;
+      }
+      const auto found = [&](int value) { return __shfl_sync(WHOLE_WARP, value, __ffs(later) - 1); };
+      const Group own = {found(group.expert), found(group.first_row), found(group.rows)};
+      tile = tile_of(own, found(segment.group), found(segment.down), found(segment.end) - ticket);
+    }
+
+    pipeline.retired[entry.index].wait(entry.parity ^ 1);
+    int slots[ceil_div(TILE_TOKENS, 32)];
+#pragma unroll
+    for (int i = 0; i < ceil_div(TILE_TOKENS, 32); i++)
+      if (32 * i + lane < tile.rows && !tile.shared()) slots[i] = tables.slots[tile.first_row + 32 * i + lane];
+    // Looking now spares the gather a trip to L2. With few tokens the rows are seldom ready, and the weights must not wait.
+    if (!FEW_TOKENS && tile.down && lane == 0 && load_acquire(&a.counters->up_tiles_done[tile.group]) >= tile.awaited)
+      tile.awaited = 0;
+#pragma unroll
+    for (int i = 0; i < ceil_div(TILE_TOKENS, 32); i++)
+      if (32 * i + lane < tile.rows && !tile.shared()) pipeline.slots[entry.index][32 * i + lane] = slots[i];
+    __syncwarp();
+    if (lane == 0) {
+      pipeline.tiles[entry.index] = tile;
+      pipeline.posted[entry.index].arrive();
+    }
+    if (tile.rows == 0) return;
+    pipeline.hungry.wait(appetite.parity);  // a ticket taken early would be kept from an idle block
+    ticket = take_ticket(a);
+  }
+}
+
+// One thread. A release waits for the block's stores to reach L2, which the consumers have no time for.
+inline void publish_tiles(const Arguments& a, Pipeline& pipeline) {
+  for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE> entry) {
+    pipeline.stored[entry.index].wait(entry.parity);
+    pipeline.retired[entry.index].arrive();
+    count_release(tile.down ? &a.counters->done : &a.counters->up_tiles_done[tile.group]);
+  });
+}

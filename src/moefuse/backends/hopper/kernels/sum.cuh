@@ -1,0 +1,63 @@
+// The weighted sum of each token's slots, in slot order, then the shared expert's output, which waits in `out`.
+#pragma once
+#include "pipeline.cuh"
+
+constexpr int SUM_THREADS = 256;
+
+inline void add_scaled(float (&total)[8], uint4 values, float weight) {
+  const u32 pairs[4] = {values.x, values.y, values.z, values.w};
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    const float2 pair = unpack<Element>(pairs[i]);
+    total[2 * i] = fmaf(weight, pair.x, total[2 * i]);
+    total[2 * i + 1] = fmaf(weight, pair.y, total[2 * i + 1]);
+  }
+}
+
+// Both consumer warpgroups of every block, once all down tiles are done. A thread takes 16-byte pieces of the output.
+inline void sum_slots(const Arguments& a, const Tables& tables) {
+  // So few threads reach the memory's rate only with many loads in flight each.
+  constexpr int TERMS = lesser(TOP_K, 12), AT_ONCE = FEW_TOKENS ? 1 : 24 / (TERMS + SHARED) / (TOP_K > TERMS ? 2 : 1);
+  constexpr u32 PIECES = HIDDEN / 8;
+  const int thread = threadIdx.x % SUM_THREADS;
+  if (thread == 0) await_count(&a.counters->done, CLUSTER * tables.groups[*tables.group_count].down_tickets_before);
+  sync_threads(SUM_BARRIER, SUM_THREADS);
+
+  const uint4* const parts = reinterpret_cast<const uint4*>(a.parts);
+  uint4* const out = reinterpret_cast<uint4*>(a.out);
+  const u32 end = a.tokens * PIECES, stride = gridDim.x * SUM_THREADS;
+  for (u32 first = (thread / 32 * gridDim.x + blockIdx.x) * 32 + lane_id(); first < end; first += AT_ONCE * stride) {
+    float totals[AT_ONCE][8] = {}, scores[AT_ONCE];
+    uint4 shared[AT_ONCE];
+#pragma unroll
+    for (int done = 0; done < TOP_K; done += TERMS) {
+      uint4 values[AT_ONCE][TERMS];
+      float weights[AT_ONCE][TERMS];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++) {
+        const u32 index = min(first + i * stride, end - 1), token = index / PIECES;
+#pragma unroll
+        for (int j = 0; j < lesser(TERMS, TOP_K - done); j++) {
+          const u32 slot = token * TOP_K + done + j;
+          const bool counts = ROUTES || tables.experts[slot] >= 0;
+          values[i][j] = counts ? __ldcs(parts + slot * PIECES + index % PIECES) : uint4{};
+          weights[i][j] = WEIGHT_ON_INPUT ? 1 : counts ? tables.weights[slot] : 0;
+        }
+        if (SHARED && done == 0) {
+          shared[i] = first + i * stride < end ? __ldcs(out + index) : uint4{};
+          scores[i] = given<SharedGate> ? tables.shared_scores[token] : 1;
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++)
+#pragma unroll
+        for (int j = 0; j < lesser(TERMS, TOP_K - done); j++) add_scaled(totals[i], values[i][j], weights[i][j]);
+    }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++) {
+      if constexpr (SHARED) add_scaled(totals[i], shared[i], scores[i]);
+      const auto pair = [&](int j) { return pack<Element>(totals[i][2 * j], totals[i][2 * j + 1]); };
+      if (first + i * stride < end) out[first + i * stride] = {pair(0), pair(1), pair(2), pair(3)};
+    }
+  }
+}
