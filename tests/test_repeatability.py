@@ -17,7 +17,7 @@ from support import (
     trainable,
 )
 
-from moefuse import Routing, backends, options, route
+from moefuse import Routing, backends, execution, options, route
 
 both_forms = pytest.mark.parametrize("whole", [False, True], ids=["experts", "layer"])
 
@@ -96,14 +96,14 @@ def test_batch_invariant_routing(target):
 @both_forms
 def test_long_batches_run_in_chunks(target, whole, monkeypatch):
     backend, case, sizes = backends.load(target.backend), either_case(target, 11, whole), []
-    forward = backend.forward
+    prepare = backend.prepare
 
     def counted(problem, out, routed):
         sizes.append(len(problem.x))
-        forward(problem, out, routed)
+        prepare(problem)(problem, out, routed)
 
     monkeypatch.setattr(backend, "tokens_per_call", lambda problem: 4)
-    monkeypatch.setattr(backend, "forward", counted)
+    monkeypatch.setattr(backend, "prepare", lambda problem: counted)
     poison(target.device)
     y = run(case)
     assert sizes == [4, 4, 3]
@@ -111,6 +111,7 @@ def test_long_batches_run_in_chunks(target, whole, monkeypatch):
     if whole:
         chunked = run(case, return_routing=True)[1]
         monkeypatch.undo()
+        execution._prepared.clear()
         torch.testing.assert_close(chunked, run(case, return_routing=True)[1])
     else:
         assert_same_bits(run(case, out=case["x"]), y)

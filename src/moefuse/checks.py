@@ -76,6 +76,13 @@ def check_problem(problem: Problem) -> None:
             raise TypeError(f"{name} is {flag!r}; expected True or False")
 
 
+def check_out(out: Tensor | None, x: Tensor) -> None:
+    if out is not None:
+        check_tensor("out", out, tuple(x.shape), (x.dtype,), x.device)
+        if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
+            raise ValueError(f"out has strides {list(out.stride())}; expected memory of its own for each element")
+
+
 def check_pairs(name: str, tokens: int, top_k: int) -> None:
     if not torch.compiler.is_compiling() and tokens * top_k >= 2**31:
         raise ValueError(f"{name} has {tokens} tokens with {top_k} experts each; expected fewer than 2^31 pairs")

@@ -46,7 +46,7 @@ def fused_experts(
 
     An id that is out of range, before or after `expert_map`, contributes nothing. `out` may be x itself.
     """
-    problem = _prepared(
+    problem = _autocast(
         Problem(
             x,
             gate_up,
@@ -62,28 +62,39 @@ def fused_experts(
             options=current_options(),
         )
     )
-    if out is not None:
-        check_tensor("out", out, tuple(x.shape), (problem.x.dtype,), x.device)
-        if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
-            raise ValueError(f"out has strides {list(out.stride())}; expected memory of its own for each element")
     return run_layer(problem, False, out)[0]
 
 
 def fused_moe(
-    x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor, *, return_routing: bool = False, **layer: Any
+    x: Tensor,
+    router: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    return_routing: bool = False,
+    counts: bool = True,
+    **layer: Any,
 ) -> Any:
     """The whole layer on x `[..., H]`, from weights that the caller owns.
 
     `layer` takes the keywords of `MoE.from_weights`; `shared_gate_up` may also be a pair `(gate, up)`.
     With `return_routing`, gives `y, (logits, weights, ids, counts)` over the flattened tokens.
+    `counts=False` puts None in the last place, and saves its launches.
     """
-    problem = layer_problem(x, router, gate_up, down, **layer)
+    problem = _layer_problem(x, router, gate_up, down, **layer)
     y, routed = run_layer(problem, return_routing)
     y = y if x.dim() == 2 else y.view(x.shape)
-    return y if routed is None else (y, (*routed, count_tokens(routed.ids, problem.experts)))
+    return y if routed is None else (y, (*routed, count_tokens(routed.ids, problem.experts) if counts else None))
 
 
-def layer_problem(
+def layer_problem(x: Tensor, **layer: Any) -> Problem:
+    """The checked record of one call of the whole layer."""
+    problem = _layer_problem(x, **layer)
+    check_problem(problem)
+    return problem
+
+
+def _layer_problem(
     x: Tensor,
     router: Tensor,
     gate_up: Tensor,
@@ -101,7 +112,6 @@ def layer_problem(
     down_bias: Tensor | None = None,
     weight_on_input: bool = False,
 ) -> Problem:
-    """The checked record of one call of the whole layer."""
     if routing is None:
         raise TypeError("routing is None; expected a Routing")
     if isinstance(x, Tensor) and x.dim() != 2:
@@ -117,7 +127,7 @@ def layer_problem(
         check_tensor("shared_down", shared_down, ("H", "Is"), FLOATS, None)
         check_tensor("shared_gate_up", shared_gate_up, (2 * shared_down.shape[1], shared_down.shape[0]), FLOATS, None)
         halves = halves[0].chunk(2)
-    return _prepared(
+    return _autocast(
         Problem(
             x,
             gate_up,
@@ -140,15 +150,16 @@ def layer_problem(
     )
 
 
-def _prepared(problem: Problem) -> Problem:
-    """Checked, with the expert GEMMs' operands in autocast's dtype if that is on."""
+def _autocast(problem: Problem) -> Problem:
+    """With the expert GEMMs' operands in autocast's dtype if that is on."""
     x = problem.x
-    if isinstance(x, Tensor) and not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
+    if not (torch._C._is_any_autocast_enabled() and isinstance(x, Tensor)):
+        return problem
+    if not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
         dtype = torch.get_autocast_dtype(device)
         fields = zip(Problem._fields, problem, strict=True)
         values: list[Any] = [_cast(value, dtype) if name in _GEMM_OPERANDS else value for name, value in fields]
         problem = Problem(*values)
-    check_problem(problem)
     return problem
 
 

@@ -1,38 +1,41 @@
 """Run a problem: straight on its backend where nothing watches, else through `torch.library` operators."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from . import backends
 from .activations import Activation
-from .backends.base import Backend
+from .checks import check_out, check_problem
+from .execution import backend_for, made_current, prepare
 from .gradients import Products, layer_gradients
 from .problem import TENSOR_FIELDS, Problem, Routed
 from .routing import Routing, choose_backward
 from .settings import Options
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_ALREADY_CURRENT = nullcontext()
 
 
 def run_layer(problem: Problem, keep_routing: bool, out: Tensor | None = None) -> tuple[Tensor, Routed | None]:
-    """The output (`out` if given) and, if asked, the router's decisions."""
+    """Check a problem and compute it: the output (`out` if given) and, if asked, the router's decisions."""
     if _is_watched((*problem.tensors, out)):
+        check_problem(problem)
+        check_out(out, problem.x)
         y, *decided = _layer_op(*_flatten(problem))
-        routed = Routed(*decided) if keep_routing else None
-    elif out is not None and out.is_contiguous() and not _overlaps(out, problem.tensors):
-        _forward(problem, out, None)
+        return y if out is None else out.copy_(y), Routed(*decided) if keep_routing else None
+    forward, routed = prepare(problem), _empty_routed(problem) if keep_routing else None
+    check_out(out, problem.x)
+    if out is not None and out.is_contiguous() and not _overlaps(out, problem.tensors):
+        forward(problem, out, routed)
         torch.autograd.graph.increment_version(out)
-        return out, None
-    else:
-        y, routed = problem.x.new_empty(problem.x.shape), _empty_routed(problem) if keep_routing else None
-        _forward(problem, y, routed)
+        return out, routed
+    y = torch.empty_like(problem.x, memory_format=torch.contiguous_format)
+    forward(problem, y, routed)
     return y if out is None else out.copy_(y), routed
 
 
@@ -45,9 +48,13 @@ def _is_watched(tensors: Sequence[Tensor | None]) -> bool:
     """Whether autograd, a compiler, `vmap` or a tensor subclass must see this call. An operator costs 14 µs or more."""
     if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active():
         return True
+    if forward_ad._current_level >= 0:
+        return True
     grad = torch.is_grad_enabled()
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or (grad and tensor.requires_grad)):
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided or (grad and tensor.requires_grad):
             return True
     return tensors[0] is not None and tensors[0].is_meta
 
@@ -55,28 +62,6 @@ def _is_watched(tensors: Sequence[Tensor | None]) -> bool:
 def _overlaps(out: Tensor, tensors: Sequence[Tensor | None]) -> bool:
     storage = out.untyped_storage().data_ptr()
     return any(tensor is not None and tensor.untyped_storage().data_ptr() == storage for tensor in tensors)
-
-
-def _current(device: torch.device) -> AbstractContextManager:
-    if device.type != "cuda" or device.index == torch.cuda.current_device():
-        return _ALREADY_CURRENT
-    return torch.cuda.device(device)
-
-
-def _backend(forced: str, device: torch.device, problem: Problem | None = None) -> Backend:
-    return backends.load(backends.dispatch(forced, device, problem).backend)
-
-
-def _forward(problem: Problem, out: Tensor, routed: Routed | None) -> None:
-    tokens, device = out.shape[0], out.device
-    backend = _backend(problem.options.backend, device, problem)
-    step = backend.tokens_per_call(problem)
-    with _current(device):
-        if 0 < tokens <= step:
-            return backend.forward(problem, out, routed)
-        for start in range(0, tokens, step):
-            rows = slice(start, start + step)
-            backend.forward(problem.for_tokens(rows), out[rows], routed and Routed(*(part[rows] for part in routed)))
 
 
 def _empty_routed(p: Problem) -> Routed:
@@ -128,7 +113,7 @@ def _empty_outputs(problem: Problem) -> tuple[Tensor, ...]:
 def _layer(*arguments: Any) -> tuple[Tensor, ...]:
     problem = _unflatten(arguments)
     y, *routed = _empty_outputs(problem)
-    _forward(problem, y, None if problem.routing is None else Routed(*routed))
+    prepare(problem)(problem, y, None if problem.routing is None else Routed(*routed))
     return y, *routed
 
 
@@ -163,10 +148,10 @@ def _empty_choice(logits: Tensor, selection_bias: Tensor | None, top_k: int, *_:
 
 def _route(logits: Tensor, selection_bias: Tensor | None, *scalars: Any) -> tuple[Tensor, Tensor]:
     *fields, forced, batch_invariant = scalars
-    backend, routing = _backend(forced, logits.device), _routing_from(fields)
+    backend, routing = backend_for(forced, logits.device), _routing_from(fields)
     if logits.shape[0] == 0:
         return _empty_choice(logits, selection_bias, routing.top_k)
-    with _current(logits.device):
+    with made_current(logits.device):
         return backend.route(logits, routing, selection_bias, batch_invariant)
 
 
@@ -195,16 +180,16 @@ _route_op.register_autograd(_route_backward, setup_context=_save_route)
 def _grouped_matmul(rows: Tensor, weight: Tensor, ids: Tensor, backend: str) -> Tensor:
     if not ids.numel():
         return rows.new_empty(*ids.shape, weight.shape[1])
-    with _current(rows.device):
-        return _backend(backend, rows.device).grouped_matmul(rows, weight, ids)
+    with made_current(rows.device):
+        return backend_for(backend, rows.device).grouped_matmul(rows, weight, ids)
 
 
 @torch.library.custom_op("moefuse::grouped_outer", mutates_args=())
 def _grouped_outer(left: Tensor, right: Tensor, ids: Tensor, experts: int, backend: str) -> Tensor:
     if not ids.numel():
         return left.new_zeros(experts, left.shape[2], right.shape[2])
-    with _current(left.device):
-        return _backend(backend, left.device).grouped_outer(left, right, ids, experts)
+    with made_current(left.device):
+        return backend_for(backend, left.device).grouped_outer(left, right, ids, experts)
 
 
 _grouped_matmul.register_fake(lambda rows, weight, ids, backend: rows.new_empty(*ids.shape, weight.shape[1]))

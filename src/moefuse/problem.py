@@ -45,6 +45,11 @@ class Problem(NamedTuple):
         return self.down.shape[0]
 
     @property
+    def global_experts(self) -> int:
+        """How many experts the ids spread over."""
+        return self.experts if self.expert_map is None else self.expert_map.shape[0]
+
+    @property
     def width(self) -> int:
         return self.down.shape[2]
 

@@ -1,12 +1,15 @@
 """What a backend offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..problem import Problem, Routed
 from ..routing import Routing
+
+Forward = Callable[[Problem, Tensor, Routed | None], None]
 
 SCRATCH_BYTES = 3 * 2**29  # of one `forward`; leaves room under 2 GiB for tables and copies of strided inputs
 
@@ -33,6 +36,10 @@ class Backend(ABC):
     @abstractmethod
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
         """Fill `out`, and `routed` if it is given. Both are contiguous and share no memory with an input."""
+
+    def prepare(self, problem: Problem) -> Forward:
+        """`forward`, for all problems that have this one's options, sizes, strides, dtypes and alignment."""
+        return self.forward
 
     @abstractmethod
     def route(

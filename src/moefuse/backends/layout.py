@@ -1,21 +1,21 @@
-"""What the GPU kernels assume about memory."""
+"""What the GPU kernels assume about memory: weight matrices are read where they lie, and all else is dense."""
+
+import torch
 
 from ..problem import Problem
 
-_VECTORS = tuple(
-    Problem._fields.index(name)
-    for name in (
-        *("x", "weights", "ids", "expert_map", "shared_gate"),
-        *("gate_up_bias", "down_bias", "router_bias", "selection_bias"),
-    )
+VECTORS = (
+    *("x", "weights", "ids", "expert_map", "shared_gate"),
+    *("gate_up_bias", "down_bias", "router_bias", "selection_bias"),
 )
 
 
-def with_contiguous_vectors(problem: Problem) -> Problem:
-    """Everything but the weight matrices, contiguous and 16-byte aligned. Matrices are read where they lie."""
-    for index in _VECTORS:
-        tensor = problem[index]
-        if tensor is not None and (not tensor.is_contiguous() or tensor.data_ptr() % 16):  # type: ignore[attr-defined]
-            copy = tensor.new_empty(tensor.shape).copy_(tensor)  # type: ignore[attr-defined]
-            problem = problem._replace(**{Problem._fields[index]: copy})
-    return problem
+def not_dense(problem: Problem, names: tuple[str, ...] = VECTORS) -> list[str]:
+    """Those of the named tensors that are strided, or not 16-byte aligned."""
+    given = ((name, tensor) for name in names if (tensor := getattr(problem, name)) is not None)
+    return [name for name, tensor in given if not tensor.is_contiguous() or tensor.data_ptr() % 16]
+
+
+def with_dense_copies(problem: Problem, names: list[str]) -> Problem:
+    copies = {name: getattr(problem, name).clone(memory_format=torch.contiguous_format) for name in names}
+    return problem._replace(**copies)

@@ -33,30 +33,29 @@ class Schedule(NamedTuple):
 
 def schedule(problem: Problem, shared_memory: int) -> Schedule:
     p, tokens = problem, problem.x.shape[0]
-    hidden, slots, size = p.x.shape[1], tokens * p.top_k, p.x.itemsize
-    experts = p.experts if p.expert_map is None else p.expert_map.shape[0]
-    invariant = p.options.batch_invariant
+    hidden, size, invariant = p.x.shape[1], p.x.itemsize, p.options.batch_invariant
     router = _router_tile(512 if invariant else tokens, hidden, p.experts)
     router = _fitted(router, max(size, 0 if p.router is None else p.router.itemsize), shared_memory)
-    if not invariant and (tokens == 1 or (tokens <= 4 and 4 * slots <= experts)):
+    if not invariant and tokens == 1:
         up = _streaming_tile(hidden, p.gate_up.stride(1) == 1)
         return Schedule(router, up, _streaming_tile(p.width, p.down.stride(1) == 1))
-    rows = INVARIANT_ROWS if invariant else token_tile(slots, experts)
+    rows = INVARIANT_ROWS if invariant else token_tile(tokens, p.top_k, p.global_experts)
     return Schedule(router, *(gemm_tile(rows, depth, size, shared_memory) for depth in (hidden, p.width)))
 
 
-def token_tile(slots: int, experts: int) -> int:
+def token_tile(tokens: int, top_k: int, experts: int) -> int:
     """Tall enough that, under real routing's skew, most experts' weights are read once."""
-    return 16 if slots <= 4 * experts else 64 if slots <= 32 * experts else 128
+    average = tokens * top_k / experts
+    return 16 if tokens <= 16 or average <= 4 else 64 if average <= 64 else 128
 
 
 def gemm_tile(rows: int, depth: int, itemsize: int, shared_memory: int) -> Tile:
     if rows == 16:
-        tile = Tile(rows, 64, 128)
+        tile = Tile(rows, 64, 256, stages=3)
     elif rows == 64:
-        tile = Tile(rows, 128, 64)
+        tile = Tile(rows, 128, 128 if depth >= 2048 else 64)
     else:  # a short reduction wants two programs on an SM, so that one multiplies while the other stores
-        tile = Tile(rows, 256, 64, warps=8) if depth > 1024 else Tile(rows, 128, 64, warps=8, stages=3)
+        tile = Tile(rows, 256, 64, warps=8) if depth > 512 else Tile(rows, 128, 64, warps=8, stages=3)
     return _fitted(tile, itemsize, shared_memory)
 
 
@@ -68,7 +67,7 @@ def outer_tile(itemsize: int, shared_memory: int) -> Tile:
 def _streaming_tile(depth: int, transposed: bool) -> Tile:
     if transposed:
         return Tile(1, 32, 128, stages=3)
-    return Tile(1, 8, 256 if depth < 1024 else 512, stages=3)
+    return Tile(1, 4, 1024, stages=1) if depth > 512 else Tile(1, 16, 256)
 
 
 def _router_tile(tokens: int, hidden: int, experts: int) -> Tile:

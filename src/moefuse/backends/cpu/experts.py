@@ -19,7 +19,7 @@ def routed_experts(p: Problem, weights: Tensor, ids: Tensor) -> Tensor:
     if decoding and min(chosen := ids.tolist()[0]) >= 0:  # there is nothing to sort
         rows = p.x.contiguous().expand(top_k, -1)
         return _terms(p, rows, ids[0], weights.T, partial(_by_row, chosen)).sum(0, keepdim=True)
-    typical_rows = ids.numel() / (p.experts if p.expert_map is None else p.expert_map.shape[0])
+    typical_rows = ids.numel() / p.global_experts
     ordered, slots = ids.flatten().sort(stable=True)
     tokens, weights = slots // top_k, weights.flatten()[slots, None]
     y = p.x.new_zeros(p.x.shape, dtype=torch.float32)

@@ -1,53 +1,34 @@
 """The Hopper backend (H100, H200): CUDA C++ kernels that NVRTC builds on first use."""
 
-from collections.abc import Hashable
 from functools import cache
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ...problem import TENSOR_FIELDS, Problem, Routed, present
+from ...problem import Problem, Routed, present
 from ...routing import Routing
-from ...tuning import hopper as tuning
 from .. import reference, triton
-from ..base import Backend
-from .matrices import matrices_of, transposed_mask
-
-if TYPE_CHECKING:
-    from .layer import Variant
+from ..base import Backend, Forward
+from .matrices import matrices_of
 
 MOST_EXPERTS = 1024  # a warp holds a token's logits in its registers,
 WARP = 32  # and one choice or one group in each lane
-_MATRIX_FIELDS = [Problem._fields.index(name) for name in ("gate_up", "down")]
-_SHARED_FIELDS = [Problem._fields.index(f"shared_{name}") for name in ("activated", "linear", "down")]
 
 
 class HopperBackend(Backend):
-    def __init__(self) -> None:
-        self.verdicts: dict[Hashable, str | None] = {}
-        self.variants: dict[Hashable, Variant] = {}
-
     def unavailable(self, device: torch.device) -> str | None:
         return _unavailable(device)
 
     def declines(self, problem: Problem) -> str | None:
-        layout = _layout_of(problem)
-        if layout not in self.verdicts:
-            self.verdicts[layout] = super().declines(problem) or _unsupported(problem)
-        return self.verdicts[layout]
+        return super().declines(problem) or _unsupported(problem)
+
+    def prepare(self, problem: Problem) -> Forward:
+        from .layer import Call
+
+        return Call(problem)
 
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
-        p = problem
-        experts = p.experts if p.expert_map is None else p.expert_map.shape[0]
-        schedule = tuning.schedule(out.shape[0], p.top_k, experts, p.options.batch_invariant, p.routing is not None, transposed_mask(p) != 0)
-        key = (_layout_of(p), schedule)
-        variant = self.variants.get(key)
-        if variant is None:
-            from .layer import Variant
-
-            variant = self.variants[key] = Variant(p, schedule)
-        variant.run(p, out, routed)
+        self.prepare(problem)(problem, out, routed)
 
     # Routing from given logits, and gradients, take the portable kernels.
 
@@ -65,16 +46,6 @@ class HopperBackend(Backend):
 
 def _portable(device: torch.device) -> Backend:
     return reference.backend if triton.backend.unavailable(device) else triton.backend
-
-
-def _layout_of(p: Problem) -> Hashable:
-    """All that the kernels are built for. Neither T nor an address is part of it."""
-    tensors = p.tensors
-    fields = _MATRIX_FIELDS if p.shared_down is None else _MATRIX_FIELDS + _SHARED_FIELDS
-    matrices = [(m.shape, m.stride(), m.data_ptr() % 16) for field in fields if (m := tensors[field]) is not None]
-    dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-    mapped = None if p.expert_map is None else p.expert_map.shape
-    return (*matrices, *dtypes, *p[TENSOR_FIELDS:], p.top_k, mapped, p.x.get_device())
 
 
 def _unsupported(p: Problem) -> str | None:

@@ -1,5 +1,7 @@
 """The few CUDA driver calls that load and launch a kernel."""
 
+import ctypes
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -7,7 +9,7 @@ from cuda.bindings import driver
 
 from .matrices import Matrix
 
-MAP_BYTES = 128
+_MAP_BYTES = 128
 _BOX = (64, 64, 1)
 
 
@@ -63,8 +65,27 @@ class Kernel:
         checked(driver.cuLaunchKernelEx(config, self.function, parameters, 0))
 
 
-def encode_map(matrix: Matrix, address: int) -> Any:
-    """A tensor map that copies 64 rows by 64 of the reduction into 128-byte swizzled lines."""
+class TensorMaps:
+    """An array of `length` tensor maps in host memory. Each use points them at that call's matrices."""
+
+    def __init__(self, matrices: Sequence[Matrix], length: int) -> None:
+        self.memory = ctypes.create_string_buffer((length + 1) * _MAP_BYTES)
+        self.address = -(-ctypes.addressof(self.memory) // _MAP_BYTES) * _MAP_BYTES
+        self.matrices = matrices
+        self.maps: list[Any] = []
+
+    def point_at(self, starts: Sequence[int]) -> None:
+        for matrix in self.matrices[len(self.maps) :]:
+            encoded, place = _encode_map(matrix, starts[len(self.maps)]), self.address + len(self.maps) * _MAP_BYTES
+            ctypes.memmove(place, encoded.getPtr(), _MAP_BYTES)
+            self.maps.append(driver.CUtensorMap(_ptr=place))
+        for tensor_map, start in zip(self.maps, starts, strict=False):
+            checked(driver.cuTensorMapReplaceAddress(tensor_map, start))
+
+
+def _encode_map(matrix: Matrix, address: int) -> Any:
+    """Copies 64 rows by 64 of the reduction into swizzled lines. L2 fetches no more than those lines: weights are
+    marked to be evicted first, so a longer fetch is often lost before its turn."""
     order = (1, 2, 0) if matrix.transposed else (2, 1, 0)
     return checked(
         driver.cuTensorMapEncodeTiled(
@@ -77,15 +98,7 @@ def encode_map(matrix: Matrix, address: int) -> Any:
             [driver.cuuint32_t(1) for _ in order],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
-
-
-def map_at(address: int) -> Any:
-    """A view of the tensor map that lies at this host address."""
-    return driver.CUtensorMap(_ptr=address)
-
-
-point_map_at = driver.cuTensorMapReplaceAddress

@@ -31,7 +31,7 @@ class Matrix(NamedTuple):
         return dense != 1 or any(step == 0 or step % 8 for step in (experts, other)) or tensor.data_ptr() % 16 != 0
 
 
-def matrices_of(p: Problem) -> list[Matrix]:
+def matrices_of(p: Problem) -> tuple[Matrix, ...]:
     """Gate, up and down, then the shared expert's. An ungated expert's first matrix stands twice."""
     gate = up = _whole(p, "gate_up")
     if p.activation.gated and not (p.interleaved and gate.transposed):
@@ -39,9 +39,9 @@ def matrices_of(p: Problem) -> list[Matrix]:
         gate = gate._replace(shape=(experts, p.width, depth), strides=(per_expert, per_row << p.interleaved, per_k))
         up = gate._replace(offset=per_row if p.interleaved else p.width * per_row)
     if p.shared_down is None:
-        return [gate, up, _whole(p, "down")]
+        return gate, up, _whole(p, "down")
     shared = ("shared_activated", "shared_linear" if p.activation.gated else "shared_activated", "shared_down")
-    return [gate, up, *(_whole(p, name) for name in ("down", *shared))]
+    return gate, up, *(_whole(p, name) for name in ("down", *shared))
 
 
 def transposed_mask(p: Problem) -> int:

@@ -1,6 +1,6 @@
 """The two headers that are written for each variant: its constants, and wgmma in each width."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ _C_TYPES = {
 }
 
 
-def experts_shared_bytes(schedule: Schedule) -> int:
-    """With few tokens, 6 KiB of the SM's 228 are left for the router's kernel to finish in."""
+def pipeline_bytes(schedule: Schedule) -> int:
+    """With few tokens, room is left for the top-k's lists, and for `few_logits` to finish on the same SM."""
     return (217 if schedule.few_tokens else 227) * 1024
 
 
@@ -30,15 +30,22 @@ def logit_count(p: Problem) -> int:
     return p.experts + (p.shared_gate is not None)
 
 
-def generated_headers(p: Problem, schedule: Schedule, processors: int = 132) -> dict[str, str]:
-    widths = sorted({*range(8, schedule.tile_tokens + 1, 8), ROUTER_TILE})
-    element = "bf16" if p.x.dtype == torch.bfloat16 else "f16"
-    wgmma = ["template <int TOKENS> struct Wgmma;", *(_wgmma(width, element) for width in widths)]
-    headers = {"variant.cuh": _variant(p, schedule, processors), "wgmma.cuh": wgmma}
-    return {name: "\n".join(["#pragma once", *lines, ""]) for name, lines in headers.items()}
+class Variant(NamedTuple):
+    """All that the kernels are compiled for. T is no part of it."""
+
+    schedule: Schedule
+    routes: bool
+    element: str  # as PTX names it
+    declarations: tuple[str, ...]
+
+    def headers(self) -> dict[str, str]:
+        widths = sorted({*range(8, self.schedule.tile_tokens + 1, 8), ROUTER_TILE})
+        wgmma = ("template <int TOKENS> struct Wgmma;", *(_wgmma(width, self.element) for width in widths))
+        headers = {"variant.cuh": self.declarations, "wgmma.cuh": wgmma}
+        return {name: "\n".join(["#pragma once", *lines, ""]) for name, lines in headers.items()}
 
 
-def _variant(p: Problem, schedule: Schedule, processors: int) -> list[str]:
+def variant_of(p: Problem, schedule: Schedule, processors: int) -> Variant:
     routing, activation, hidden = p.routing or Routing(p.top_k), p.activation, p.x.shape[1]
     matrices = matrices_of(p)
     types: dict[str, Tensor | None] = {
@@ -75,7 +82,7 @@ def _variant(p: Problem, schedule: Schedule, processors: int) -> list[str]:
         "processors": processors,
         "few_splits": few_token_splits(hidden, logit_count(p)),
         "logits_shared_bytes": LOGITS_SHARED_BYTES,
-        "experts_shared_bytes": experts_shared_bytes(schedule),
+        "pipeline_bytes": pipeline_bytes(schedule),
         **schedule._asdict(),
     }
     macros = {
@@ -89,11 +96,12 @@ def _variant(p: Problem, schedule: Schedule, processors: int) -> list[str]:
         "SCORING": routing.scoring,
         "CURVE": activation.curve,
     }
-    return [
+    declarations = (
         *(f"#define {name} {value}" for name, value in macros.items()),
         *(f"using {name} = {'Absent' if like is None else _C_TYPES[like.dtype]};" for name, like in types.items()),
         *(f"constexpr {type(v).__name__} {name.upper()} = {str(v).lower()};" for name, v in constants.items()),
-    ]
+    )
+    return Variant(schedule, p.routing is not None, "bf16" if p.x.dtype == torch.bfloat16 else "f16", declarations)
 
 
 def _wgmma(tokens: int, element: str) -> str:

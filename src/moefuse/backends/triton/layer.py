@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ...problem import Problem, Routed, present
 from ...tuning.triton import schedule
-from ..layout import with_contiguous_vectors
+from ..layout import not_dense, with_dense_copies
 from .device import target_of
 from .gemm import grouped_gemm, sum_slots
 from .gemv import stream_down, stream_up
@@ -14,7 +14,7 @@ from .router import route_tokens
 
 
 def forward(problem: Problem, out: Tensor, routed: Routed | None) -> None:
-    p = with_contiguous_vectors(problem)
+    p = with_dense_copies(problem, not_dense(problem))
     tiles, (tokens, hidden), top_k = schedule(p, target_of(out.device).shared_memory), out.shape, p.top_k
     if p.routing is None:
         weights, ids, shared_scores = present(p.weights), present(p.ids), None

@@ -35,20 +35,16 @@ def _outer_kernel(
 
 
 def grouped_matmul(rows: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
-    out = rows.new_zeros(*ids.shape, weight.shape[1])
-    if ids.numel():
-        height = token_tile(ids.numel(), len(weight))
-        tile = gemm_tile(height, rows.shape[2], rows.itemsize, target_of(rows.device).shared_memory)
-        plan = make_plan(Choice.of(ids.contiguous(), None, len(weight)), height)
-        projection = Projection.of(rows.contiguous(), out, weight)
-        grouped_gemm(projection, None, plan, tile, slots_per_row=ids.shape[1] // rows.shape[1], scatter=True)
+    out, height = rows.new_zeros(*ids.shape, weight.shape[1]), token_tile(ids.shape[0], ids.shape[1], len(weight))
+    tile = gemm_tile(height, rows.shape[2], rows.itemsize, target_of(rows.device).shared_memory)
+    plan = make_plan(Choice.of(ids.contiguous(), None, len(weight)), height)
+    projection = Projection.of(rows.contiguous(), out, weight)
+    grouped_gemm(projection, None, plan, tile, slots_per_row=ids.shape[1] // rows.shape[1], scatter=True)
     return out
 
 
 def grouped_outer(left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:
     n, k, target = left.shape[2], right.shape[2], target_of(left.device)
-    if not ids.numel():
-        return left.new_zeros(experts, n, k)
     out, tile = left.new_empty(experts, n, k), outer_tile(left.itemsize, target.shared_memory)
     plan = make_plan(Choice.of(ids.contiguous(), None, experts), 128)
     sharing = (ids.shape[1] // operand.shape[1] for operand in (left, right))

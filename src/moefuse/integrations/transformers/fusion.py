@@ -166,7 +166,9 @@ def _fused(block: Any, hidden_states: Tensor, experts: Arguments, router: Argume
     recorders = logit_recorders(module) if module._forward_hooks and _recording_logits() else []
     keep_routing = bool(recorders) or kind.also_returns is not None
     parts = {**experts, **router} if isinstance(shared, str) else {**experts, **router, **shared}
-    result: Any = fused_moe(as_dtype_of(hidden_states, experts["down"]), return_routing=keep_routing, **parts)
+    result: Any = fused_moe(
+        as_dtype_of(hidden_states, experts["down"]), return_routing=keep_routing, counts=False, **parts
+    )
     y, extra = result, None
     if keep_routing:
         y, (logits, weights, _, _) = result

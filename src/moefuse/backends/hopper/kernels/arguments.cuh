@@ -36,8 +36,8 @@ constexpr i64 run_stride(Matrix matrix) {
 
 struct Arguments {
   const Element* matrices[MATRICES];
-  const Element* x;
   Element* out;
+  const Element* x;
   const GateUpBias* gate_up_bias;
   const DownBias* down_bias;
 

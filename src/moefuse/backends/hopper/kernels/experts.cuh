@@ -6,7 +6,7 @@
 #include "sum.cuh"
 #include "warm.cuh"
 
-static_assert(sizeof(Pipeline) <= EXPERTS_SHARED_BYTES);
+static_assert(sizeof(Pipeline) <= PIPELINE_BYTES);
 
 // With few tokens the accumulators are small, and the block leaves registers for `few_logits` to finish beside it.
 constexpr int ENTRY_REGISTERS = FEW_TOKENS ? 80 : 128;

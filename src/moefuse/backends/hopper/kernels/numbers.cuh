@@ -15,7 +15,6 @@ template <class T> constexpr bool given = !same<T, Absent>;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
-constexpr int greater(int a, int b) { return a > b ? a : b; }
 
 inline float widen(float value) { return value; }
 inline float widen(Absent) { return 0; }

@@ -5,21 +5,16 @@
 #pragma once
 #include "pipeline.cuh"
 
-// Tickets run through segments: all up tiles of one group, or all its down tiles. After `lag` up segments the two kinds
-// alternate. A group's down tiles then find their rows finished, and still in L2.
+// Tickets run through segments: the up tiles of each group in turn, then the down tiles of each.
 struct Segment {
   int end = 0;  // its tickets are those from the end of the segment before
   int group = 0;
   bool down = false;
 
   Segment() = default;
-  Segment(const Group* groups, int count, int lag, int index) {
-    const auto downs_among = [&](int segments) { return max(max(segments - lag, 0) / 2, segments - count); };
-    index = min(index, 2 * count - 1);
-    const int downs = downs_among(index + 1), ups = index + 1 - downs;
-    down = downs > downs_among(index);
-    group = (down ? downs : ups) - 1;
-    end = groups[ups].up_tickets_before + groups[downs].down_tickets_before;
+  Segment(const Group* groups, int count, int index) : down(index >= count) {
+    group = min(down ? index - count : index, count - 1);
+    end = groups[down ? count : group + 1].up_tickets_before + groups[down ? group + 1 : 0].down_tickets_before;
   }
 };
 
@@ -60,8 +55,7 @@ inline int spread_ticket(Pipeline& pipeline, Cursor<HANDOVERS>& handover, int ti
 // One warp. Each lane holds one of 32 consecutive segments.
 inline void schedule_tiles(const Arguments& a, Pipeline& pipeline, const Tables& tables, int ticket) {
   const int count = *tables.group_count, lane = lane_id();
-  const int up_tickets = tables.groups[count].up_tickets_before, tickets = up_tickets + tables.groups[count].down_tickets_before;
-  const int lag = FEW_TOKENS ? count : min(count, ceil_div(LAG_WAVES * gridDim.x / CLUSTER * count, max(up_tickets, 1)));
+  const int tickets = tables.groups[count].up_tickets_before + tables.groups[count].down_tickets_before;
   Segment segment;
   Group group;
   int next_segment = lane;
@@ -73,7 +67,7 @@ inline void schedule_tiles(const Arguments& a, Pipeline& pipeline, const Tables&
     if (ticket < tickets) {
       u32 later;
       while (!(later = __ballot_sync(WHOLE_WARP, ticket < segment.end))) {
-        segment = Segment(tables.groups, count, lag, next_segment);
+        segment = Segment(tables.groups, count, next_segment);
         group = tables.groups[segment.group];
         next_segment += 32;
       }

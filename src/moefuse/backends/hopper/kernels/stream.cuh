@@ -7,6 +7,7 @@
 #include "warm.cuh"
 
 constexpr int SPAN = 256;  // elements that a warp loads with one instruction
+constexpr int LOADS = 8;   // that a thread has in flight; more would only delay the signal between the GEMMs
 
 struct Stream {
   float sums[WARPS][THREADS];  // by warp and by row of the share
@@ -17,8 +18,8 @@ struct Stream {
 
 // A unit is PAIRS low and PAIRS high weight rows. A warp loads a chunk of it at a time: SPANS spans of each row.
 template <int DEPTH> struct Cut {
-  static constexpr int SPANS = lesser(MOST_SPANS, DEPTH >= 8 * SPAN ? 4 : DEPTH % (2 * SPAN) == 0 ? 2 : 1);
-  static constexpr int PAIRS = lesser(STREAM_LOADS / 2 / SPANS, (HIDDEN | WIDTH | SHARED_WIDTH) % 16 ? 4 : 8), ROWS = 2 * PAIRS, LENGTH = SPANS * SPAN;
+  static constexpr int SPANS = DEPTH >= 8 * SPAN ? 4 : DEPTH % (2 * SPAN) == 0 ? 2 : 1;
+  static constexpr int PAIRS = LOADS / 2 / SPANS, ROWS = 2 * PAIRS, LENGTH = SPANS * SPAN;
 };
 
 struct Chunk {
@@ -94,8 +95,7 @@ struct DownPhase : Cut<WIDTH> {
 
 // A phase's units in equal shares, which fill whole waves of blocks.
 template <class Phase> struct Shares {
-  static constexpr int UNIT_BYTES = Phase::CHUNKS * STREAM_LOADS * SPAN * 2;
-  static constexpr int MOST = lesser(THREADS / Phase::ROWS, greater(1, (SHARE_KIB << 10) / UNIT_BYTES));
+  static constexpr int MOST = THREADS / Phase::ROWS;  // a thread finishes a row
   static constexpr int EACH = ceil_div(Phase::UNITS, PROCESSORS * ceil_div(Phase::UNITS, PROCESSORS * MOST));
   static constexpr int COUNT = ceil_div(Phase::UNITS, EACH);
 

@@ -1,0 +1,46 @@
+"""Four layers of Qwen3-30B-A3B with random weights, generating with a static cache under CUDA graphs.
+
+python benchmarks/generation.py [stock|moefuse]
+"""
+
+import statistics
+import sys
+import time
+
+import torch
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+import moefuse
+
+PROMPT, NEW = 2048, 129
+
+
+def measure(fused: bool) -> None:
+    torch.manual_seed(0)
+    config = Qwen3MoeConfig(num_hidden_layers=4, head_dim=128, norm_topk_prob=True)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        prompt = torch.randint(config.vocab_size, (1, PROMPT))
+    if fused:
+        moefuse.enable(model)
+
+    def seconds(new: int) -> float:
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        model.generate(prompt, min_new_tokens=new, max_new_tokens=new, do_sample=False, cache_implementation="static")
+        torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    for _ in range(2):  # Transformers compiles the decode step, then captures it
+        seconds(NEW)
+    prefill, whole = (statistics.median(seconds(new) for _ in range(5)) for new in (1, NEW))
+    skipped = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    print(
+        f"{'moefuse' if fused else 'stock':8} prefill of {PROMPT}: {1e3 * prefill:.1f} ms; "
+        f"decode: {1e6 * (whole - prefill) / (NEW - 1):.0f} µs a token; graphs skipped: {skipped}"
+    )
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ("stock", "moefuse"):
+        measure(name == "moefuse")

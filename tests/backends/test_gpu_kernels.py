@@ -1,0 +1,74 @@
+"""Each schedule of the GPU kernels on layers of many tiles: results, bits, overlap and memory errors."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import ragged_layers
+import torch
+from ragged_layers import LAYERS, TOKENS, ragged_case
+from support import assert_right, assert_same_bits, for_tokens, layer_case, poison, run
+
+import moefuse
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_ragged_layers(gpu_target, name, tokens):
+    case = ragged_case(gpu_target, name, tokens)
+    poison("cuda")
+    assert_right(gpu_target, case)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 300])
+@pytest.mark.parametrize("distinct", [1, 7, 600], ids=["all tie", "many tie", "none tie"])
+def test_the_layer_ranks_many_experts_as_the_reference_does(gpu_target, tokens, distinct):
+    case = layer_case(gpu_target, tokens, hidden=64, width=8, experts=600, routing=moefuse.Routing(10))
+    case["router"] = case["router"][torch.arange(600) % distinct]
+    logits, weights, ids, _ = run(case, return_routing=True)[1]
+    with moefuse.options(backend="reference"):
+        expected_weights, expected_ids = moefuse.route(logits, case["routing"])
+    assert torch.equal(ids, expected_ids)
+    torch.testing.assert_close(weights, expected_weights)
+
+
+@pytest.mark.parametrize("name", ["grouped", "given"])
+def test_batch_invariant_bits_hold_across_schedules(gpu_target, name):
+    case = ragged_case(gpu_target, name, 8192)
+    with moefuse.options(batch_invariant=True):
+        whole = run(case)
+        for tokens in (1, 17, 300):
+            assert_same_bits(run(for_tokens(case, slice(-tokens, None))), whole[-tokens:])
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_two_streams_overlap_for_a_thousand_rounds(gpu_target, tokens):
+    case = ragged_case(gpu_target, "grouped", tokens)
+    inputs, streams = (case["x"], -case["x"]), (torch.cuda.Stream(), torch.cuda.Stream())
+    serial, graphs, differences = [run(case, x=x) for x in inputs], [], torch.zeros(2, device="cuda")
+    for index, x in enumerate(inputs):
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):  # a graph, since the host alone is too slow to keep both streams busy
+            for _ in range(20):
+                differences[index] += (run(case, x=x) != serial[index]).sum()
+    torch.cuda.synchronize()
+    for _ in range(50):
+        for graph, stream in zip(graphs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+    torch.cuda.synchronize()
+    assert differences.tolist() == [0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_sanitizer_finds_nothing(gpu_target, name):
+    # Without torch's cache each tensor is its own allocation, so that a read past its end shows.
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = ["compute-sanitizer", "--padding=4096", sys.executable, ragged_layers.__file__, gpu_target.backend, name]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stdout[:3000] + result.stderr[-3000:]
+    assert "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout[:3000]
