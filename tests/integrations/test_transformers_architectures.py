@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from tiny_models import (
     EXPERTS_ONLY,
     HIDDEN,
@@ -26,6 +25,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import moefuse
 from moefuse.integrations.transformers.blocks import BLOCKS
+
+transformers = pytest.importorskip("transformers")
 
 _BY_PARTS = {
     WHOLE: """afmoe axk1 cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 dots1 ernie4_5_moe exaone_moe

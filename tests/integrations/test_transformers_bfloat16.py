@@ -1,27 +1,20 @@
 """Models in bfloat16, measured against their float32 selves. The GPU's cases also run on the CPU."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from tiny_models import HIDDEN, NO_SHARED, assert_match, blocks_of, fused_calls, tiny_model, tokens
 
 import moefuse
 
+transformers = pytest.importorskip("transformers")
+
 EPS = torch.finfo(torch.bfloat16).eps
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PASSAGE = """\
-A lighthouse keeper had three duties: to keep the lamp burning from dusk to dawn, to wind the clockwork that
-turned the lens, and to write down the weather every four hours. When electricity reached the coast, the first two
-went to machines. The third survived for decades, since nobody trusted a machine to say whether it was foggy.
-
-def mean(values):
-    if not values:
-        raise ValueError("there are no values")
-    return sum(values) / len(values)
-
-Question: a train leaves at 9:40 and arrives at 11:15. How long is the journey? Answer: one hour and 35 minutes."""
+PASSAGES = Path(__file__).with_name("passages.txt").read_text(encoding="utf-8").split("\n---\n")
+PASSAGE_TOKENS = 88  # of each, to stay under five minutes on one core
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -85,35 +78,42 @@ def test_generate_with_a_static_cache(device):
 @pytest.mark.slow
 @torch.no_grad()
 def test_granite_is_as_close_to_float32_as_stock_bfloat16():
-    """Each sampled MoE block must be closer. The logits' error is mostly attention's, and tokens that rounding
-    sends to other experts make it noisy: on one passage, two stock implementations differ by up to 23%."""
+    """The logits' error is mostly attention's, and tokens that rounding sends to other experts make it noisy.
+    So it is taken over many kinds of text at once: on a single passage either model may come out ahead."""
     try:
-        ids = transformers.AutoTokenizer.from_pretrained(GRANITE)(PASSAGE, return_tensors="pt").input_ids
+        tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
         model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"cannot download {GRANITE}: {error}")
-    inputs = []
-    hooks = [b.register_forward_pre_hook(lambda _, args: inputs.append(args[0].bfloat16())) for b in blocks_of(model)]
-    exact_logits = model(ids).logits
+    passages = [tokenizer(passage, return_tensors="pt").input_ids[:, :PASSAGE_TOKENS] for passage in PASSAGES]
+    inputs = {block: [] for block in blocks_of(model)[::4]}
+    hooks = [b.register_forward_pre_hook(lambda b, args: inputs[b].append(args[0].bfloat16())) for b in inputs]
+    exact_logits = [model(ids).logits for ids in passages]
     for hook in hooks:
         hook.remove()
+    inputs = [torch.cat(seen, 1)[:, ::4] for seen in inputs.values()]
 
     def block_outputs(model):
-        return [block(x.to(model.dtype)) for block, x in list(zip(blocks_of(model), inputs, strict=True))[::4]]
+        return [block(x.to(model.dtype)) for block, x in zip(blocks_of(model)[::4], inputs, strict=True)]
+
+    def norms(tensors):
+        return torch.stack([tensor.double().norm() for tensor in tensors])
 
     exact_blocks = block_outputs(model)
     model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
 
     def errors(name):
-        pairs = zip([model(ids).logits, *block_outputs(model)], [exact_logits, *exact_blocks], strict=True)
-        found = torch.stack([(actual.float() - exact).norm() / exact.norm() for actual, exact in pairs])
-        print(f"{name}: relative error of the logits {found[0]:.4f}, of the blocks {found[1:].numpy().round(4)}")
-        return found
+        misses = norms(model(ids).logits - exact for ids, exact in zip(passages, exact_logits, strict=True))
+        overall, each = misses.norm() / norms(exact_logits).norm(), misses / norms(exact_logits)
+        blocks = norms(map(torch.sub, block_outputs(model), exact_blocks)) / norms(exact_blocks)
+        print(f"{name}: relative error over {torch.cat(passages, 1).shape[1]} tokens of the logits {overall:.4f}")
+        print(f"  by passage {each.numpy().round(4)}\n  of the blocks {blocks.numpy().round(4)}")
+        return overall, blocks
 
-    stock = errors("stock")
+    stock_logits, stock_blocks = errors("stock")
     moefuse.enable(model)
     with fused_calls() as calls:
-        fused = errors("moefuse")
-    assert calls == [NO_SHARED] * (len(inputs) + len(exact_blocks))
-    assert (fused[1:] <= stock[1:]).all()
-    assert fused[0] <= 1.1 * stock[0]
+        fused_logits, fused_blocks = errors("moefuse")
+    assert calls == [NO_SHARED] * (len(passages) * len(blocks_of(model)) + len(inputs))
+    assert (fused_blocks <= stock_blocks).all()
+    assert fused_logits <= stock_logits

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from tiny_models import (
     EXPERTS_ONLY,
     NO_SHARED,
@@ -26,6 +25,8 @@ from tiny_models import (
 
 import moefuse
 import moefuse.integrations.transformers
+
+transformers = pytest.importorskip("transformers")
 
 
 def enabled(model_type, implementation="eager", **changes):

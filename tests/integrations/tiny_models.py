@@ -5,11 +5,12 @@ import dataclasses
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
-import transformers
-from transformers import AutoModelForCausalLM
 
 from moefuse import ops
+
+transformers = pytest.importorskip("transformers")  # skips each module that imports this one
 
 HIDDEN, EXPERTS, VOCABULARY = 64, 8, 96
 
@@ -71,9 +72,8 @@ def tiny_model(model_type, implementation="eager", **changes):
     """Two MoE layers, in evaluation mode. The weights depend on the type and the changes alone."""
     torch.manual_seed(0)
     config = tiny_config(model_type, **changes)
-    build = (
-        transformers.Mistral4ForCausalLM._from_config if model_type == "mistral4" else AutoModelForCausalLM.from_config
-    )
+    automatic = transformers.AutoModelForCausalLM.from_config
+    build = transformers.Mistral4ForCausalLM._from_config if model_type == "mistral4" else automatic
     model = build(config, experts_implementation=implementation)
     for block in blocks_of(model):
         randomize(block)
