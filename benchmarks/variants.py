@@ -1,8 +1,9 @@
 """What real models' features cost on a GPU, against a plain layer of the same shape, and what batch invariance costs.
 
-python benchmarks/variants.py
+python benchmarks/variants.py [part of a row's name]
 """
 
+import sys
 from collections.abc import Callable, Iterator
 
 import torch
@@ -90,6 +91,8 @@ def main() -> None:
     timer = Timer(torch.device("cuda"))
     print(f"{torch.cuda.get_device_name()}: time over the plain layer's, at {TOKENS} tokens")
     for name, layer, vary in cases():
+        if not all(word in name for word in sys.argv[1:]):
+            continue
         variant, ratios = vary(layer), []
         for tokens in TOKENS:  # in turns, since a GPU slows as it warms
             times = [timer.measure(way, batches(layer, tokens)).seconds for way in (layer, variant, variant, layer)]

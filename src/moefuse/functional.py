@@ -124,9 +124,7 @@ def _layer_problem(
     if len(halves) != 2:
         raise ValueError(f"shared_gate_up is a tuple of {len(halves)}; expected a tensor or a pair (gate, up)")
     if activation.gated and shared_down is not None and not isinstance(shared_gate_up, tuple):
-        check_tensor("shared_down", shared_down, ("H", "Is"), FLOATS, None)
-        check_tensor("shared_gate_up", shared_gate_up, (2 * shared_down.shape[1], shared_down.shape[0]), FLOATS, None)
-        halves = halves[0].chunk(2)
+        halves = _gate_and_up(shared_gate_up, shared_down)
     return _autocast(
         Problem(
             x,
@@ -148,6 +146,15 @@ def _layer_problem(
             options=current_options(),
         )
     )
+
+
+def _gate_and_up(gate_up: Any, down: Any) -> tuple[Tensor, ...]:
+    tensors = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
+    shape = down.shape if tensors else ()
+    if len(shape) != 2 or gate_up.shape != (2 * shape[1], shape[0]):  # decide quickly, then explain
+        check_tensor("shared_down", down, ("H", "Is"), FLOATS, None)
+        check_tensor("shared_gate_up", gate_up, (2 * down.shape[1], down.shape[0]), FLOATS, None)
+    return gate_up.split_with_sizes((shape[1], shape[1]))
 
 
 def _autocast(problem: Problem) -> Problem:

@@ -108,13 +108,13 @@ EXPERTS_ONLY, NO_SHARED, WHOLE = ("experts",), ("router", "experts"), ("router",
 @contextmanager
 def fused_calls():
     """The parts that each call inside the block handed to a backend."""
-    calls, forward = [], ops._forward
+    calls, prepare = [], ops.prepare
 
-    def record(problem, *rest):
+    def record(problem):
         calls.append(EXPERTS_ONLY if problem.router is None else NO_SHARED if problem.shared_down is None else WHOLE)
-        return forward(problem, *rest)
+        return prepare(problem)
 
-    with mock.patch.object(ops, "_forward", record):
+    with mock.patch.object(ops, "prepare", record):
         yield calls
 
 

@@ -1,6 +1,7 @@
 """The few CUDA driver calls that load and launch a kernel."""
 
 import ctypes
+import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -11,6 +12,7 @@ from .matrices import Matrix
 
 _MAP_BYTES = 128
 _BOX = (64, 64, 1)
+_thread = threading.local()
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -21,8 +23,10 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 def ensure_context(device: int) -> None:
     """torch gives a thread its context only at that thread's first CUDA call, which cached memory puts off."""
-    if not int(driver.cuCtxGetCurrent()[1]):
-        checked(driver.cuCtxSetCurrent(_primary_context(device)))
+    if not hasattr(_thread, "has_context"):
+        if not int(checked(driver.cuCtxGetCurrent())):
+            checked(driver.cuCtxSetCurrent(_primary_context(device)))
+        _thread.has_context = True
 
 
 @cache
@@ -54,14 +58,13 @@ class Kernel:
         self.config = config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [overlap], 1
-        self.stream: int | None = None
+        self.place: tuple[Any, ...] = ()
 
     def launch(self, grid: tuple[int, int, int], stream: int, parameters: int) -> None:
         """`parameters` is the address of an array with each parameter's address."""
         config = self.config
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        if stream != self.stream:
-            config.hStream = self.stream = stream
+        if (grid, stream) != self.place:
+            (config.gridDimX, config.gridDimY, config.gridDimZ), config.hStream = self.place = grid, stream
         checked(driver.cuLaunchKernelEx(config, self.function, parameters, 0))
 
 

@@ -1,23 +1,33 @@
-// `Activation` in float32. Comparisons are written so that a NaN passes through.
+// `Activation` in float32. A NaN passes through.
 #pragma once
 #include "arguments.cuh"
 
-inline float sigmoid(float z) {
+// Of `slope * z`. A constant slope costs nothing.
+inline float sigmoid(float slope, float z) {
   float power, result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-1.4426950408889634f * z));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-1.4426950408889634f * slope * z));
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
   return result;
 }
 
-inline float silu(float g) { return g * sigmoid(ALPHA * g); }
+inline float at_most(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+inline float at_least(float value, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+inline float silu(float g) { return g * sigmoid(ALPHA, g); }
 inline float gelu(float g) { return g * fmaf(0.5f, erff(0.7071067811865476f * g), 0.5f); }
-inline float gelu_tanh(float g) { return g * sigmoid(1.5957691216057308f * g * fmaf(0.044715f * g, g, 1)); }
-inline float relu(float g) { return g < 0 ? 0 : g; }
+inline float gelu_tanh(float g) { return g * sigmoid(1.5957691216057308f, g * fmaf(0.044715f * g, g, 1)); }
+inline float relu(float g) { return at_least(g, 0); }
 inline float relu2(float g) { return relu(g) * relu(g); }
 
-inline float activate(float g) { return CURVE(LIMITED && g > LIMIT ? LIMIT : g); }
+inline float activate(float g) { return CURVE(LIMITED ? at_most(g, LIMIT) : g); }
 
 inline float activate(float gate, float up) {
-  if constexpr (LIMITED) up = up > LIMIT ? LIMIT : up < -LIMIT ? -LIMIT : up;
+  if constexpr (LIMITED) up = at_least(at_most(up, LIMIT), -LIMIT);
   return activate(gate) * (UP_OFFSET != 0 ? up + UP_OFFSET : up);
 }

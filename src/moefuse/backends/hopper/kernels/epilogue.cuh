@@ -5,20 +5,25 @@
 
 enum class Finish { DOWN, UNGATED, PAIRED, ALTERNATING };
 
-// A thread's four biases, as [block][half].
-template <Finish FINISH> void load_biases(const Arguments& a, const Tile& tile, int consumer, float (&biases)[2][2]) {
-  const int line = threadIdx.x % 128 / 32 * 16 + lane_id() / 4;
-  constexpr int ROWS = FINISH == Finish::DOWN ? HIDDEN : FINISH == Finish::UNGATED ? WIDTH : 2 * WIDTH;
+// A thread's biases, as [block][half]. They load before the main loop and stay untouched until it ends, so that it
+// hides their latency. Rows that do not exist, and the shared expert, get some other row's.
+struct Biases {
+  GateUpBias gate_up[2][2];
+  DownBias down[2][2];
+
+  Biases(const Arguments& a, const Tile& tile, int consumer) {
+    const int line = threadIdx.x % 128 / 32 * 16 + lane_id() / 4, rows = tile.down ? HIDDEN : (GATED ? 2 : 1) * WIDTH;
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
-    const int block = i / 2, half = i % 2, output = tile.first_output(consumer) + line + 8 * half;
-    int row = tile.first_weight + 128 * consumer + 64 * block + line + 8 * half;
-    if constexpr (FINISH == Finish::PAIRED) row = output >= WIDTH ? ROWS : INTERLEAVED ? 2 * output + block : block * WIDTH + output;
-    const i64 index = i64(tile.expert) * ROWS + row;
-    if (tile.shared() || row >= ROWS) biases[block][half] = 0;
-    else biases[block][half] = FINISH == Finish::DOWN ? load_float(a.down_bias, index) : load_float(a.gate_up_bias, index);
+    for (int i = 0; i < 4; i++) {
+      const int block = i / 2, half = i % 2, output = tile.first_output(consumer) + line + 8 * half;
+      int row = tile.first_weight + 128 * consumer + 64 * block + line + 8 * half;
+      if (tile.paired()) row = INTERLEAVED ? 2 * output + block : block * WIDTH + output;
+      const i64 index = i64(max(tile.expert, 0)) * rows + min(row, rows - 1);
+      if constexpr (given<GateUpBias>) gate_up[block][half] = a.gate_up_bias[tile.down ? 0 : index];
+      if constexpr (given<DownBias>) down[block][half] = a.down_bias[tile.down ? index : 0];
+    }
   }
-}
+};
 
 // `low` and `high` are this thread's two of a warp's 16 alternating rows. Returns output lane / 4 of the warp's 8.
 inline float activate_alternating(float low, float high) {
@@ -26,18 +31,16 @@ inline float activate_alternating(float low, float high) {
   const bool holds_up = lane & 4, wants_high = lane & 16;
   const float first = __shfl_sync(WHOLE_WARP, holds_up ? high : low, source + (wants_high ? 4 : 0));
   const float second = __shfl_sync(WHOLE_WARP, holds_up ? low : high, source + (wants_high ? 0 : 4));
-  return wants_high ? activate(second, first) : activate(first, second);
+  return activate(wants_high ? second : first, wants_high ? first : second);
 }
 
 // `round` counts over all of a consumer's tiles, and picks one of its two buffers.
 template <Finish FINISH>
 void store_tile(const Arguments& a, const Tables& tables, const Tile& tile, const int* slots, const Sums& sums,
-                Pipeline& pipeline, int consumer, u32& round) {
+                const Biases& biases, Pipeline& pipeline, int consumer, u32& round) {
   constexpr bool DOWN = FINISH == Finish::DOWN, BIASED = DOWN ? given<DownBias> : given<GateUpBias>;
   constexpr int BLOCKS = DOWN || FINISH == Finish::UNGATED ? 2 : 1;  // of 64 outputs
   const int thread = threadIdx.x % 128, warp = thread / 32, lane = lane_id();
-  float biases[2][2];
-  if constexpr (BIASED) load_biases<FINISH>(a, tile, consumer, biases);
 
   // Each 8 x 8 matrix of results is 16 bytes of 8 tokens' lines. A lane names one such piece, and later copies another.
   const int half = lane / 8 % 2, piece = FINISH == Finish::ALTERNATING ? 4 * half + warp : 2 * warp + half;
@@ -54,7 +57,8 @@ void store_tile(const Arguments& a, const Tables& tables, const Tile& tile, cons
         const int token = first + 8 * eight + lane % 4 * 2 + odd;
         if (token < tile.rows && !tile.shared()) value *= tables.weights[slots[token]];
       }
-      return BIASED ? value + biases[block][half] : value;
+      const float bias = DOWN ? widen(biases.down[block][half]) : widen(biases.gate_up[block][half]);
+      return BIASED ? value + (tile.shared() ? 0 : bias) : value;
     };
     const auto result = [&](int block, int half, int eight, int odd) {
       if constexpr (DOWN) return projected(block, half, eight, odd);
@@ -91,12 +95,13 @@ inline void consume_tiles(const Arguments& a, Pipeline& pipeline, const Tables& 
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE> entry) {
     if (__any_sync(WHOLE_WARP, tile.employs(consumer))) {
       Sums sums;
+      const Biases biases(a, tile, consumer);
       multiply_tile(tile, sums, pipeline, stage, consumer);
       const int* slots = pipeline.slots[entry.index];
-      if (tile.down) store_tile<Finish::DOWN>(a, tables, tile, slots, sums, pipeline, consumer, round);
-      else if (!GATED) store_tile<Finish::UNGATED>(a, tables, tile, slots, sums, pipeline, consumer, round);
-      else if (tile.alternating()) store_tile<Finish::ALTERNATING>(a, tables, tile, slots, sums, pipeline, consumer, round);
-      else store_tile<Finish::PAIRED>(a, tables, tile, slots, sums, pipeline, consumer, round);
+      if (tile.down) store_tile<Finish::DOWN>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
+      else if (!GATED) store_tile<Finish::UNGATED>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
+      else if (tile.alternating()) store_tile<Finish::ALTERNATING>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
+      else store_tile<Finish::PAIRED>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
     } else {
       skip_tile(tile, pipeline, stage);
     }

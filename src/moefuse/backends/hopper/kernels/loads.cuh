@@ -7,7 +7,7 @@ inline void load_weights(const Matrices& matrices, Pipeline& pipeline) {
   Cursor<STAGES> stage;
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE>) {
     const int steps = tile.steps(), expert = max(tile.expert, 0), consumers = tile.employs(CONSUMERS - 1) ? CONSUMERS : tile.employs(0);
-    const bool paired = tile.gated() && !tile.alternating(), transposed = tile.transposed(), twinned = CLUSTER > 1 && tile.twinned;
+    const bool paired = tile.paired(), transposed = tile.transposed(), twinned = CLUSTER > 1 && tile.twinned;
     const TensorMap* maps = &matrices.maps[tile.matrix()];
     const u64 policy = cache_policy(tile.reads_weights_once);
     for (int step = 0; step < steps; step++, stage.advance()) {

@@ -21,6 +21,7 @@ struct Tile {
   bool gated() const { return GATED && !down; }
   // Gate and up rows alternate in the tile, because no tensor map can part them: they are neighbours in memory.
   bool alternating() const { return gated() && !shared() && INTERLEAVED && (TRANSPOSED >> GATE & 1); }
+  bool paired() const { return gated() && !alternating(); }
 
   // A consumer multiplies two blocks of 64 weight rows: gate and up rows of the same outputs, or 128 rows in a run.
   int first_output(int consumer) const { return (first_weight + 128 * consumer) / (gated() ? 2 : 1); }
