@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import parallel
 from .activations import Activation
 from .functional import fused_experts, fused_moe, route
 from .layer import MoE
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from .integrations.transformers import enable as enable
 
 # Without `enable` and `disable`: `import *` must work where Transformers is not installed.
-__all__ = ["Activation", "MoE", "Routing", "fused_experts", "fused_moe", "options", "route", "set_options"]
+__all__ = ["Activation", "MoE", "Routing", "fused_experts", "fused_moe", "options", "parallel", "route", "set_options"]
 
 
 def __getattr__(name: str) -> Any:

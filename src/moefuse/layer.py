@@ -12,10 +12,11 @@ from .activations import Activation, as_activation
 from .backends import Dispatch, dispatch
 from .checks import FLOATS, check_tensor
 from .functional import fused_moe, layer_problem
+from .parallel.placement import STACKS, Placement, held_experts
 from .problem import Problem
 from .routing import Routing
 
-_PARAMETERS = (
+PARAMETERS = (
     *("router", "gate_up", "down", "router_bias", "gate_up_bias", "down_bias"),
     *("shared_gate_up", "shared_down", "shared_gate"),
 )
@@ -38,6 +39,7 @@ class MoE(nn.Module):
     shared_down: nn.Parameter | None
     shared_gate: nn.Parameter | None
     selection_bias: Tensor | None  # a buffer: load balancing sets it, not a gradient
+    placement: Placement | None = None  # if the stacks hold only one rank's experts
 
     def __init__(
         self,
@@ -97,12 +99,16 @@ class MoE(nn.Module):
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         weight_on_input: bool = False,
+        placement: Placement | None = None,
     ) -> Self:
-        """A layer that shares these tensors' storage. Matrices are `[out, in]`; pass others as `.mT` views."""
+        """A layer that shares these tensors' storage. Matrices are `[out, in]`; pass others as `.mT` views.
+
+        With a `placement`, the experts' stacks hold its `local_experts` alone, for `parallel.ExpertParallel`.
+        """
         given = (router, gate_up, down, router_bias, gate_up_bias, down_bias, shared_gate_up, shared_down, shared_gate)
-        tensors = dict(zip(_PARAMETERS, given, strict=True), selection_bias=selection_bias)
+        tensors = dict(zip(PARAMETERS, given, strict=True), selection_bias=selection_bias)
         layer = cls.__new__(cls)
-        layer._adopt(tensors, routing, activation, interleaved, weight_on_input)
+        layer._adopt(tensors, routing, activation, interleaved, weight_on_input, placement)
         return layer
 
     @classmethod
@@ -121,18 +127,22 @@ class MoE(nn.Module):
         layer: int,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        placement: Placement | None = None,
     ) -> Self:
         """The MoE block of one decoder layer of a safetensors checkpoint, from only the shards that hold it.
 
-        By default it is on the CPU, in the dtype that it is stored in.
+        By default it is on the CPU, in the dtype that it is stored in. With a `placement`, only that rank's experts
+        are read, for `parallel.ExpertParallel`.
         """
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"dtype is {dtype!r}; expected {' or '.join(map(str, FLOATS))}")
         spec = checkpoints.describe(checkpoints.read_config(folder_or_hub_id))
         checkpoints.refuse_quantised(spec.quantization)  # before any weight is downloaded
         tensors, prefix = checkpoints.open_layer(folder_or_hub_id, layer)
-        arguments = checkpoints.layer_arguments(tensors, spec, prefix, device=device, dtype=dtype, copy=True)
-        return cls.from_weights(**arguments)
+        arguments = checkpoints.layer_arguments(
+            tensors, spec, prefix, device=device, dtype=dtype, copy=True, placement=placement
+        )
+        return cls.from_weights(**arguments, placement=placement)
 
     def _adopt(
         self,
@@ -141,14 +151,16 @@ class MoE(nn.Module):
         activation: str | Activation,
         interleaved: bool,
         weight_on_input: bool,
+        placement: Placement | None = None,
     ) -> None:
         super().__init__()
+        self.placement = placement
         self.routing, self.activation = routing, as_activation(activation)
         self.interleaved, self.weight_on_input = interleaved, weight_on_input
         for name, given in tensors.items():
             if given is not None:
                 check_tensor(name, given, getattr(given, "shape", ()), FLOATS, None)
-        for name in _PARAMETERS:
+        for name in PARAMETERS:
             tensor: Any = tensors.get(name)
             bare = tensor is not None and not isinstance(tensor, nn.Parameter)
             self.register_parameter(name, nn.Parameter(tensor) if bare else tensor)
@@ -166,6 +178,11 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, *, return_routing: bool = False) -> Any:
         """y `[..., H]`; with `return_routing`, `y, (logits, weights, ids, counts)` over the flattened tokens."""
+        if self.placement is not None and self.placement.ranks > 1:
+            raise ValueError(
+                f"this layer holds the experts of one rank in {self.placement.ranks}; "
+                "expected a call through moefuse.parallel.ExpertParallel"
+            )
         return fused_moe(x, return_routing=return_routing, **self._arguments())
 
     def explain(self, tokens: int = 1) -> Dispatch:
@@ -181,7 +198,7 @@ class MoE(nn.Module):
     def _arguments(self) -> dict[str, Any]:
         held = self._parameters  # a parametrisation or a wrapper may have moved a name out of here
         return {
-            **{name: held[name] if name in held else getattr(self, name) for name in _PARAMETERS},
+            **{name: held[name] if name in held else getattr(self, name) for name in PARAMETERS},
             "selection_bias": self.selection_bias,
             "routing": self.routing,
             "activation": self.activation,
@@ -191,4 +208,11 @@ class MoE(nn.Module):
 
     def _problem(self, tokens: int) -> Problem:
         check_tensor("down", self.down, ("E", "H", "I"), FLOATS, None)
-        return layer_problem(self.down.new_empty(self.down.shape[1]).expand(tokens, -1), **self._arguments())
+        arguments = self._arguments()
+        if self.placement is not None:  # checked as a whole layer, whose experts all look like the first
+            held = len(held_experts(self.placement))
+            for name in STACKS:
+                if (stack := arguments[name]) is not None:
+                    check_tensor(name, stack, (held, *stack.shape[1:]), FLOATS, None)
+                    arguments[name] = stack[:1].expand(self.placement.experts, *stack.shape[1:])
+        return layer_problem(self.down.new_empty(self.down.shape[1]).expand(tokens, -1), **arguments)

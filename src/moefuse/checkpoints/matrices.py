@@ -1,7 +1,7 @@
 """How one stored matrix becomes a weight. A quantised format differs from this reader, and nowhere else."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,13 +28,18 @@ class DenseReader:
     def has(self, matrix: str) -> bool:
         return self._name_of(matrix) in self.tensors
 
+    def skip(self, matrices: Iterable[str]) -> None:
+        """Count these as used, whether or not they are read."""
+        self.used.update(map(self._name_of, matrices))
+
     def shape(self, matrix: str, dims: int, transposed: bool = False) -> tuple[int, ...]:
         tensor = self._read(self._name_of(matrix), ("E", "out", "in")[-dims:], FLOATS)
         return tuple((tensor.mT if transposed else tensor).shape)
 
-    def matrix(self, matrix: str, shape: tuple[int, ...], transposed: bool) -> Tensor:
-        """One of the experts' matrices, or a stack of them, laid out as it is stored."""
-        return self._placed(self._stored_matrix(matrix, shape, transposed))
+    def matrix(self, matrix: str, shape: tuple[int, ...], transposed: bool, only: list[int] | None = None) -> Tensor:
+        """A stack of the experts' matrices, laid out as it is stored. `only` names the experts to read."""
+        stack = self._stored_matrix(matrix, shape, transposed)
+        return self._placed(stack if only is None else stack[only])
 
     def stack(self, experts: Sequence[Sequence[str]], shape: tuple[int, int], transposed: bool) -> Tensor:
         """`[experts, rows, in]`: each expert's matrices of that shape, one below the other."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..parallel.placement import Placement, held_experts
 from .matrices import DenseReader, refuse_quantised
 from .spec import LayerSpec
 
@@ -47,8 +48,12 @@ def layer_arguments(
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
     copy: bool = False,
+    placement: Placement | None = None,
 ) -> dict[str, Any]:
-    """The arguments of `MoE.from_weights` for the block under `prefix`. `copy` forbids sharing storage."""
+    """The arguments of `MoE.from_weights` for the block under `prefix`.
+
+    `copy` forbids sharing storage. With a `placement`, other ranks' experts are not read.
+    """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors is a {type(tensors).__name__}; expected a dict of tensors by name")
     if not isinstance(prefix, str):
@@ -60,7 +65,7 @@ def layer_arguments(
     names = [name for name in tensors if name.startswith((prefix, *shared_homes))]
     refuse_quantised(spec.quantization, names)
     block = _Block(DenseReader(tensors, device, dtype, copy), spec, prefix, names)
-    weights = block.routed()
+    weights = block.routed(placement)
     weights |= block.shared(shared_homes) | block.router()
     # Transformers gives a block without a shared expert one of no width.
     ignored = (name for name in names if name not in block.reader.used)
@@ -83,17 +88,24 @@ class _Block:
         experts, hidden = reader.shape(self.router_name, 2)
         self.experts, self.hidden = spec.experts or experts, spec.hidden or hidden
 
-    def routed(self) -> dict[str, Tensor]:
+    def routed(self, placement: Placement | None) -> dict[str, Tensor]:
+        held = None if placement is None else held_experts(placement)
+        if placement is not None and placement.experts != self.experts:
+            raise ValueError(f"the placement has experts={placement.experts}; expected the layer's {self.experts}")
         stacks = [(_FUSED if self.halves == 2 else _UNGATED[0]).under(f"{self.prefix}experts.")]
         if stacked := self._present([*stacks, _GRANITE.under(self.prefix)]):
-            return self._stacked(stacked)
+            return self._stacked(stacked, held)
         homes = [f"{self.prefix}experts.{expert}." for expert in range(self.experts)]
         naming = next((mlp for home in homes for mlp in self.namings if self._has_first(mlp.under(home))), None)
         if self.family.biases:
             raise self._missing(stacks[0].first[0])
         if naming is None:
             raise self._missing(f"{stacks[0].first[0]} or {homes[0]}{self.namings[0].first[0]}.weight")
-        gate_up, down = self._separate([naming.under(home) for home in homes], self.spec.width)
+        mlps = [naming.under(home) for home in homes]
+        if held is not None:
+            self.reader.skip(matrix for mlp in mlps for matrix in (*mlp.first, mlp.down))
+            mlps = [mlps[expert] for expert in held]
+        gate_up, down = self._separate(mlps, self.spec.width)
         return {"gate_up": gate_up, "down": down}
 
     def shared(self, homes: Sequence[str]) -> dict[str, Tensor]:
@@ -129,19 +141,20 @@ class _Block:
             raise ValueError(f"the block under the prefix {self.prefix!r} is a dense MLP: it has no router or experts")
         raise self._missing(f"the router, {self.prefix}gate.weight or {self.prefix}router.weight")
 
-    def _stacked(self, mlp: _Mlp) -> dict[str, Tensor]:
+    def _stacked(self, mlp: _Mlp, held: list[int] | None) -> dict[str, Tensor]:
         (first,), reader, experts = mlp.first, self.reader, self.experts
         transposed = self.family.transposed in ("stacks", "all")
         if self.family.transposed == "by_shape":  # 2I against I, or H against H: unambiguous even if one is square
             transposed = reader.shape(first, 3)[1] == reader.shape(mlp.down, 3)[2]
         width = self.spec.width or reader.shape(mlp.down, 3, transposed)[2]
         weights = {
-            "gate_up": reader.matrix(first, (experts, self.halves * width, self.hidden), transposed),
-            "down": reader.matrix(mlp.down, (experts, self.hidden, width), transposed),
+            "gate_up": reader.matrix(first, (experts, self.halves * width, self.hidden), transposed, held),
+            "down": reader.matrix(mlp.down, (experts, self.hidden, width), transposed, held),
         }
         if self.family.biases:
-            weights["gate_up_bias"] = reader.plain(f"{first}_bias", (experts, self.halves * width))
-            weights["down_bias"] = reader.plain(f"{mlp.down}_bias", (experts, self.hidden))
+            own = slice(None) if held is None else held
+            weights["gate_up_bias"] = reader.plain(f"{first}_bias", (experts, self.halves * width))[own]
+            weights["down_bias"] = reader.plain(f"{mlp.down}_bias", (experts, self.hidden))[own]
         return weights
 
     def _separate(self, mlps: Sequence[_Mlp], width: int | None) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,133 @@
+"""Communication that autograd can follow. Sums are in float32."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .ranks import Axis
+
+
+def sum_over(axis: Axis, part: Tensor, *, in_rank_order: bool) -> Tensor:
+    """The sum of the ranks' float32 parts, for a loss that they have in common.
+
+    An all-reduce adds in an order that depends on an element's position. `in_rank_order` gathers the parts instead.
+    """
+    return _Sum.apply(axis, in_rank_order, part)
+
+
+def completing_gradients(axis: Axis, tensors: dict[str, Tensor], *, from_row: int = 0) -> dict[str, Tensor]:
+    """The same tensors, of which each rank uses a part. Backward, one all-reduce sums their gradients' rows."""
+    trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+    if axis.size == 1 or not trained or not torch.is_grad_enabled():
+        return tensors
+    return {**tensors, **dict(zip(trained, _SumGradients.apply(axis, from_row, *trained.values()), strict=True))}
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, axis: Axis, in_rank_order: bool, part: Tensor) -> Tensor:
+        if in_rank_order:
+            parts = [torch.empty_like(part) for _ in range(axis.size)]
+            dist.all_gather(parts, part, group=axis.group)
+            return sum(parts, torch.zeros_like(part))
+        total = part.clone()
+        dist.all_reduce(total, group=axis.group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, grad
+
+
+class _SumGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, axis: Axis, from_row: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.group, ctx.from_row = axis.group, from_row
+        return tuple(tensor.view_as(tensor) for tensor in tensors)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        parts = [grad[ctx.from_row :] for grad in grads]
+        flat = torch.cat([part.flatten().float() for part in parts])
+        dist.all_reduce(flat, group=ctx.group)
+        totals = flat.split([part.numel() for part in parts])
+        whole = [
+            torch.cat([grad[: ctx.from_row], total.view(part.shape).to(grad.dtype)])
+            for grad, part, total in zip(grads, parts, totals, strict=True)
+        ]
+        return None, None, *whole
+
+
+class Exchange:
+    """One call's journey: each token goes once to each rank that `wanted` `[T, ranks]` marks, and a row comes back.
+
+    Building it waits for the device, to read the sizes. `trains` says whether this rank's tokens need gradients.
+    """
+
+    def __init__(self, axis: Axis, wanted: Tensor, trains: bool) -> None:
+        counts = wanted.sum(0)
+        mine = torch.stack([counts, torch.full_like(counts, trains)], 1)
+        theirs = torch.empty_like(mine)
+        dist.all_to_all_single(theirs, mine, group=axis.group)
+        self.sent, _, self.received, training = torch.cat([mine, theirs], 1).T.tolist()
+        self.group, self.tokens, self.trains = axis.group, len(wanted), any(training)
+        self.rows = wanted.T.nonzero_static(size=sum(self.sent))[:, 1]  # by rank, then by token
+        self._in_flight: list[Any] = []
+
+    def dispatch(self, x: Tensor, choice: Tensor) -> tuple[Tensor, Tensor]:
+        """Start sending each token's row of both. The rows that come here may be read after `wait`."""
+        if self.trains and not x.requires_grad:  # another rank will wait for this one's backward pass
+            x = x.detach().requires_grad_()
+        return _Dispatch.apply(self, x, choice)
+
+    def wait(self) -> None:
+        while self._in_flight:
+            self._in_flight.pop().wait()
+
+    def combine(self, results: Tensor) -> Tensor:
+        """float32 `[T, H]`: the sum of what the ranks made of each token."""
+        return _Combine.apply(self, results)
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        arriving = tensor.new_empty(sum(self.received), tensor.shape[1])
+        leaving = tensor.index_select(0, self.rows)
+        self._in_flight.append(dist.all_to_all_single(arriving, leaving, self.received, self.sent, self.group, True))
+        return arriving
+
+    def _bring_back(self, tensor: Tensor) -> Tensor:
+        returned = tensor.new_empty(len(self.rows), tensor.shape[1])
+        dist.all_to_all_single(returned, tensor.contiguous(), self.sent, self.received, self.group)
+        total = tensor.new_zeros(self.tokens, tensor.shape[1], dtype=torch.float32)
+        for rows, part in zip(self.rows.split(self.sent), returned.split(self.sent), strict=True):
+            total.index_add_(0, rows, part.float())  # one rank's rows are distinct, so the order is fixed
+        return total
+
+
+class _Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, exchange: Exchange, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.exchange = exchange
+        return tuple(map(exchange._send, tensors))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(ctx.exchange._bring_back(grad).to(grad.dtype) for grad in grads)
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, exchange: Exchange, results: Tensor) -> Tensor:
+        ctx.exchange, ctx.dtype = exchange, results.dtype
+        return exchange._bring_back(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        arriving = ctx.exchange._send(grad.to(ctx.dtype))
+        ctx.exchange.wait()
+        return None, arriving

@@ -1,0 +1,226 @@
+"""The layer with its experts spread over ranks."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..checks import FLOATS, check_tensor
+from ..functional import fused_experts, fused_moe, route
+from ..layer import PARAMETERS, MoE
+from ..problem import Routed
+from ..reference import linear
+from ..routing import Routing, count_tokens
+from ..settings import current_options
+from .collectives import Exchange, completing_gradients, sum_over
+from .placement import STACKS, Placement, check_placement, fuse_shared_experts
+from .ranks import agree, gather, ranks_of
+from .shares import share_of
+
+_GATE = Routing(1, scoring="sigmoid")  # a shared expert's gate is a router with one choice
+
+
+class ExpertParallel(nn.Module):
+    """This rank's share of `moe`, with parameters of the same names. Every rank builds it and calls it together.
+
+    group: a process group, or a DeviceMesh whose dimension "ep" deals out the experts and "tp" cuts their width.
+    tokens: "replicated" if every rank passes the same x, or "sharded" if each passes its own.
+    placement: by default the one that `moe` was loaded with, or else contiguous.
+    """
+
+    router: nn.Parameter
+    gate_up: nn.Parameter
+    down: nn.Parameter
+    router_bias: nn.Parameter | None
+    gate_up_bias: nn.Parameter | None
+    down_bias: nn.Parameter | None
+    shared_gate_up: nn.Parameter | None
+    shared_down: nn.Parameter | None
+    shared_gate: nn.Parameter | None
+    selection_bias: Tensor | None
+
+    def __init__(
+        self,
+        moe: MoE,
+        group: ProcessGroup | DeviceMesh | None = None,
+        *,
+        tokens: str = "replicated",
+        placement: Placement | None = None,
+    ) -> None:
+        super().__init__()
+        self._ranks, self.tokens = ranks_of(group), tokens
+        settings: dict[str, Any] | Exception
+        try:
+            self.placement = self._checked_placement(moe, placement)
+            settings = self._adopt(moe)
+        except Exception as error:
+            settings = error
+        agree(settings, self._ranks.everyone)
+        self._expert_ranks = gather(self.placement.rank, self._ranks.everyone)
+        self._build_tables(self.down.device)
+        # DistributedDataParallel reads this from the module that it wraps, and spells the names in both ways.
+        self._ddp_params_and_buffers_to_ignore = [dot + name for name in STACKS for dot in ("", ".")]
+
+    def forward(self, x: Tensor, *, return_routing: bool = False) -> Any:
+        """As `MoE.forward`. The routing is that of this rank's x, with ids and counts over all the experts."""
+        rows = self._checked_rows(x)
+        if self._holders.device != rows.device:
+            self._build_tables(rows.device)
+        routed = _decide(rows, self.router, self.routing, self.router_bias, self.selection_bias)
+        shared: dict[str, Tensor] = {}
+        if self.shared_gate_up is not None and self.shared_down is not None:
+            shared.update(shared_gate_up=self.shared_gate_up, shared_down=self.shared_down)
+        if self.shared_gate is not None:
+            shared["score"] = _decide(rows, self.shared_gate[None], _GATE).weights
+        run = self._replicated if self.tokens == "replicated" else self._sharded
+        y = run(rows, routed, shared).view(x.shape).to(rows.dtype)
+        return (y, (*routed, count_tokens(routed.ids, self.placement.experts))) if return_routing else y
+
+    def expert_parameters(self) -> list[nn.Parameter]:
+        """Those that differ from rank to rank. Data parallelism over the same ranks must leave them alone."""
+        return [parameter for name, parameter in self.named_parameters() if name in STACKS]
+
+    def extra_repr(self) -> str:
+        _, hidden, width = self.down.shape
+        held = f"{len(self.placement.local_experts)} of {self.placement.experts}"
+        return f"{hidden=}, {width=}, experts={held}, top_k={self.routing.top_k}, tokens={self.tokens}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 sets its shards this way. Over this layer's own ranks it would mix up different experts, silently."""
+        if name in STACKS and hasattr(value, "device_mesh"):
+            peers = set(dist.get_process_group_ranks(self._ranks.everyone.group))
+            if len(both := sorted(peers.intersection(value.device_mesh.mesh.flatten().tolist()))) > 1:
+                raise ValueError(
+                    f"{name} is being sharded over ranks {both}, which hold different parts of the layer; "
+                    "expected fully_shard(..., ignored_params=set(layer.expert_parameters()))"
+                )
+        super().__setattr__(name, value)
+
+    def _replicated(self, x: Tensor, routed: Routed, shared: dict[str, Tensor]) -> Tensor:
+        everyone, invariant = self._ranks.everyone, current_options().batch_invariant
+        # The router lies upstream of this sum. So its gradient is whole, and an auxiliary loss counts once.
+        shared = completing_gradients(everyone, {"x": x, "weights": routed.weights, **shared})
+        x, weights, ids = shared.pop("x"), shared.pop("weights"), routed.ids
+        stacks: dict[str, Tensor] = {"gate_up": self.gate_up, "down": self.down}
+        if self.placement.shared:
+            if invariant:
+                raise ValueError("batch_invariant is True; expected False, since the placement fuses shared experts")
+            weights, ids = fuse_shared_experts(weights, ids, self.placement, score=shared.get("score", 1.0))
+            own = self.down.shape[0] - self.placement.shared
+            stacks = completing_gradients(self._ranks.experts, stacks, from_row=own)
+        part = self._experts(x, weights, ids, **stacks).float()
+        if "shared_down" in shared:
+            turn = slice(everyone.rank, None, everyone.size)
+            if invariant:  # a token's place in the batch must not decide which part it is added to
+                turn = slice(0 if everyone.rank else None)
+            part[turn] += self._shared_expert(x, turn, **shared)
+        return sum_over(everyone, part, in_rank_order=invariant)
+
+    def _sharded(self, x: Tensor, routed: Routed, shared: dict[str, Tensor]) -> Tensor:
+        choice = torch.cat([routed.weights, routed.ids.float()], 1)  # one message: every id is exact in float32
+        trains = torch.is_grad_enabled() and x.requires_grad
+        exchange = Exchange(self._ranks.everyone, self._holders[routed.ids].any(1), trains)
+        rows, choice = exchange.dispatch(x, choice)
+        own = self._shared_expert(x, slice(None), **shared) if shared else None
+        exchange.wait()
+        weights, ids = choice.chunk(2, 1)
+        y = exchange.combine(self._experts(rows, weights, ids.int(), self.gate_up, self.down))
+        return y if own is None else y + own
+
+    def _experts(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        return fused_experts(
+            x,
+            gate_up,
+            down,
+            weights,
+            ids,
+            activation=self.activation,
+            interleaved=self.interleaved,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            weight_on_input=self.weight_on_input,
+            expert_map=self._expert_map,
+        )
+
+    def _shared_expert(
+        self, x: Tensor, rows: slice, shared_gate_up: Tensor, shared_down: Tensor, score: Tensor | None = None
+    ) -> Tensor:
+        x = x[rows]
+        ids = x.new_zeros(x.shape[0], 1, dtype=torch.int32)
+        weights = torch.ones_like(ids, dtype=torch.float32) if score is None else score[rows]
+        return fused_experts(x, shared_gate_up[None], shared_down[None], weights, ids, activation=self.activation)
+
+    def _checked_rows(self, x: Tensor) -> Tensor:
+        """x as `[T, H]`, refused or cast before anything is sent."""
+        check_tensor("x", x, getattr(x, "shape", ()), FLOATS, self.down.device)
+        if x.dim() == 0 or x.shape[-1] != self.down.shape[1]:
+            raise ValueError(f"x has shape {list(x.shape)}; expected [..., {self.down.shape[1]}]")
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        elif x.dtype != self.down.dtype:
+            raise TypeError(f"x has dtype {x.dtype}; expected {self.down.dtype}")
+        return x.reshape(-1, x.shape[-1])
+
+    def _checked_placement(self, moe: MoE, placement: Placement | None) -> Placement:
+        if not isinstance(moe, MoE):
+            raise TypeError(f"moe is a {type(moe).__name__}; expected a MoE")
+        if self.tokens not in ("replicated", "sharded"):
+            raise ValueError(f"tokens is {self.tokens!r}; expected 'replicated' or 'sharded'")
+        axis, experts = self._ranks.experts, moe.router.shape[0]
+        if placement is None:
+            placement = moe.placement or Placement(experts=experts, ranks=axis.size, rank=axis.rank)
+        check_placement(placement)
+        for name, expected in (("experts", experts), ("ranks", axis.size), ("rank", axis.rank)):
+            if (given := getattr(placement, name)) != expected:
+                raise ValueError(f"the placement has {name}={given}; expected {expected}, as the layer and group do")
+        if moe.placement is not None and (held := moe.placement.local_experts) != placement.local_experts:
+            raise ValueError(f"moe holds the experts {held}; expected the placement's {placement.local_experts}")
+        if placement.shared and self.tokens == "sharded":
+            raise ValueError(f"the placement has shared={placement.shared}; expected 0 with sharded tokens")
+        return placement
+
+    def _adopt(self, moe: MoE) -> dict[str, Any]:
+        """Take this rank's share, and give what the ranks must agree on."""
+        self.routing, self.activation = moe.routing, moe.activation
+        self.interleaved, self.weight_on_input = moe.interleaved, moe.weight_on_input
+        settings = {name: getattr(self, name) for name in ("tokens", "routing", "activation", "interleaved")}
+        settings |= {"weight_on_input": self.weight_on_input, "the number of ranks along tp": self._ranks.width.size}
+        share = share_of(moe, self.placement, self._ranks.width)
+        for name in PARAMETERS:
+            whole = getattr(moe, name)
+            trained = whole is not None and whole.requires_grad
+            self.register_parameter(name, nn.Parameter(share[name], trained) if name in share else None)
+            settings[name] = _described(whole, self.placement.experts if name in STACKS else None)
+        self.register_buffer("selection_bias", share.get("selection_bias"))
+        self.train(moe.training)
+        settings["selection_bias"] = _described(moe.selection_bias, None)
+        return settings | {"placement.owners": self.placement.owners, "placement.shared": self.placement.shared}
+
+    def _build_tables(self, device: torch.device) -> None:
+        """Not buffers, since `to_empty` would wipe them and DistributedDataParallel would copy rank 0's."""
+        with torch.inference_mode(False), torch.device(device):
+            self._expert_map = self.placement.expert_map
+            self._holders = torch.tensor(self.placement.owners)[:, None] == torch.tensor(self._expert_ranks)
+
+
+def _described(tensor: Tensor | None, experts: int | None) -> str:
+    if tensor is None:
+        return "absent"
+    shape = [experts or tensor.shape[0], *tensor.shape[1:]]
+    return f"{tensor.dtype} {shape}{'' if tensor.requires_grad else ', frozen'}"
+
+
+def _decide(
+    x: Tensor, router: Tensor, routing: Routing, bias: Tensor | None = None, selection_bias: Tensor | None = None
+) -> Routed:
+    if current_options().batch_invariant:
+        # Torch's GEMM rounds a row according to its batch. A backend's router does not, so run it on idle experts.
+        idle = x.new_zeros(1, 1, x.shape[1]).expand(router.shape[0], -1, -1)
+        layer = {"routing": routing, "router_bias": bias, "selection_bias": selection_bias, "activation": "relu"}
+        return Routed(*fused_moe(x, router, idle, idle.mT, return_routing=True, counts=False, **layer)[1][:3])
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        logits = linear(x, router) if bias is None else linear(x, router) + bias
+    return Routed(logits, *route(logits, routing, selection_bias=selection_bias))

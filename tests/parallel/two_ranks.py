@@ -1,0 +1,89 @@
+"""Partial layers, DDP, FSDP2 and the compiler."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from comparison import EXPERTS, MODES, STACKS, backward_through, own_rows, small_case, whole_results
+from layer_checks import *  # noqa: F403
+from layer_checks import placed
+from support import allowance, assert_close, exact, gradients, module_of, widened
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from moefuse.parallel import ExpertParallel
+
+ALLOWED = 2 * allowance(torch.float32)
+
+
+def assert_averaged(layer, case, whole):
+    """Data parallelism averages the ranks' gradients. An expert's is their sum, on its owner."""
+    grads, own = whole_results(case)[2], layer.placement.local_experts
+    for name, parameter in layer.named_parameters():
+        if name in STACKS:
+            assert_close(parameter.grad, grads[name][own], ALLOWED, name)
+        else:
+            assert_close(whole(parameter.grad), grads[name] / 2, ALLOWED, name)
+
+
+def check_a_layer_that_holds_only_its_experts(_):
+    case, placement = small_case(shared_width=12), placed(owners="round_robin", shared=1)
+    own = {name: case[name][placement.local_experts] for name in ("gate_up", "down")}
+    moe = module_of({**case, **own, "placement": placement})
+    assert_close(ExpertParallel(moe)(case["x"]), exact(case), allowance(torch.float32))
+    assert ExpertParallel(moe, placement=placed(owners="round_robin")).down.data_ptr() == own["down"].data_ptr()
+    with pytest.raises(ValueError, match="moe holds the experts"):
+        ExpertParallel(moe, placement=placed())
+
+
+def check_distributed_data_parallel(_):
+    case = small_case(shared_width=8, selection_bias=True)
+    layer = ExpertParallel(module_of(case), tokens="sharded")
+    backward_through(wrapped := DistributedDataParallel(layer), case, own_rows(23, "sharded"))
+    assert_averaged(wrapped.module, case, lambda grad: grad)
+
+    model = torch.nn.Sequential(layer := ExpertParallel(module_of(case), tokens="sharded"))
+    experts = set(layer.expert_parameters())
+    names = [name for name, parameter in model.named_parameters() if parameter in experts]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+    wrapped, rows = DistributedDataParallel(model), own_rows(23, "sharded")
+    wrapped(case["x"][rows]).sum().backward()
+    expected = gradients(exact, widened(case), torch.ones_like(case["x"]))
+    assert_close(layer.router.grad, expected["router"] / 2, ALLOWED)
+    assert_close(layer.down.grad, expected["down"][layer.placement.local_experts], ALLOWED)
+
+
+def check_fsdp2_beside_expert_parallelism(_):
+    case, mesh = small_case(shared_width=8, shared_gate=True), init_device_mesh("cpu", (2,))
+    layer = ExpertParallel(module_of(case), mesh, tokens="sharded")
+    fully_shard(layer, mesh=mesh, ignored_params=set(layer.expert_parameters()))
+    backward_through(layer, case, own_rows(23, "sharded"))
+    assert_averaged(layer, case, lambda grad: grad.full_tensor())
+    for mode in MODES:
+        with pytest.raises(ValueError, match=r"gate_up is being sharded over ranks \[0, 1\]"):
+            fully_shard(ExpertParallel(module_of(case), tokens=mode), mesh=mesh)
+
+
+def check_fsdp2_on_a_whole_layer(_):
+    case = small_case(shared_width=8, bias=True, selection_bias=True)
+    moe, rows = fully_shard(module_of(case), mesh=init_device_mesh("cpu", (2,))), own_rows(23, "sharded")
+    _, y, _ = backward_through(moe, case, rows)
+    whole_y, _, grads = whole_results(case)
+    assert_close(y, whole_y[rows], allowance(y.dtype))
+    assert len(moe.down.to_local()) == (EXPERTS + 1) // 2 - dist.get_rank()
+    for name, parameter in moe.named_parameters():
+        assert_close(parameter.grad.full_tensor(), grads[name] / 2, ALLOWED, name)
+
+
+def check_replicated_tokens_compile_into_one_graph(_):
+    """So no value is read on the host, forward or backward."""
+    for shared in (0, 1):
+        case = small_case(shared_width=12, shared_gate=True)
+        layer = ExpertParallel(module_of(case), placement=placed(shared=shared))
+        compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+        x, y, _ = backward_through(compiled, case, own_rows(23, "replicated"))
+        whole_y, _, grads = whole_results(case)
+        assert_close(y, whole_y, allowance(y.dtype))
+        assert_close(x.grad, grads["x"], ALLOWED)
+        assert_close(layer.router.grad, grads["router"], ALLOWED)
+    dist.barrier()
