@@ -149,8 +149,7 @@ def _layer_problem(
 
 
 def _gate_and_up(gate_up: Any, down: Any) -> tuple[Tensor, ...]:
-    tensors = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
-    shape = down.shape if tensors else ()
+    shape: Any = down.shape if isinstance(gate_up, Tensor) and isinstance(down, Tensor) else ()
     if len(shape) != 2 or gate_up.shape != (2 * shape[1], shape[0]):  # decide quickly, then explain
         check_tensor("shared_down", down, ("H", "Is"), FLOATS, None)
         check_tensor("shared_gate_up", gate_up, (2 * down.shape[1], down.shape[0]), FLOATS, None)

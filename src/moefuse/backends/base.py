@@ -12,6 +12,7 @@ from ..routing import Routing
 Forward = Callable[[Problem, Tensor, Routed | None], None]
 
 SCRATCH_BYTES = 3 * 2**29  # of one `forward`; leaves room under 2 GiB for tables and copies of strided inputs
+MOST_TOKENS = 2**22  # their tiles must fit a launch grid's second dimension
 
 
 class Backend(ABC):
@@ -31,7 +32,8 @@ class Backend(ABC):
         """The most tokens that `forward` is given at once."""
         p = problem
         rows = (p.top_k + 1) * p.x.shape[1] + p.top_k * p.width + p.shared_width
-        return max(1, SCRATCH_BYTES // (rows * p.x.itemsize + 4 * p.experts + 32 * p.top_k))
+        tables = 16 * p.experts + 32 * p.top_k  # logits in up to four partial sums, and the sort
+        return max(1, min(MOST_TOKENS, SCRATCH_BYTES // (rows * p.x.itemsize + tables)))
 
     @abstractmethod
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:

@@ -25,6 +25,7 @@ struct Counters {
   int up_tiles_done[1];  // one for each group
 };
 
+// As matrices.py lists them. Without a gate, GATE and UP are the same.
 enum Matrix { GATE, UP, DOWN, SHARED_GATE, SHARED_UP, SHARED_DOWN, MATRICES };
 
 // In elements. A run is a row, or a column where the matrix is transposed.
@@ -73,7 +74,9 @@ inline const Element* run_at(const Arguments& a, Matrix matrix, int expert, int 
   return a.matrices[matrix] + expert * expert_stride(matrix) + run * run_stride(matrix);
 }
 
-struct Matrices { TensorMap maps[MATRICES]; };
+struct Matrices {
+  TensorMap maps[MATRICES];
+};
 
 // The routing as the experts kernel reads it: in global memory, or for a few tokens in each block's shared memory.
 struct Tables {

@@ -63,7 +63,8 @@ void store_tile(const Arguments& a, const Tables& tables, const Tile& tile, cons
     const auto result = [&](int block, int half, int eight, int odd) {
       if constexpr (DOWN) return projected(block, half, eight, odd);
       else if constexpr (FINISH == Finish::UNGATED) return activate(projected(block, half, eight, odd));
-      else if constexpr (FINISH == Finish::PAIRED) return activate(projected(0, half, eight, odd), projected(1, half, eight, odd));
+      else if constexpr (FINISH == Finish::PAIRED)
+        return activate(projected(0, half, eight, odd), projected(1, half, eight, odd));
       else return activate_alternating(projected(half, 0, eight, odd), projected(half, 1, eight, odd));
     };
 
@@ -72,7 +73,8 @@ void store_tile(const Arguments& a, const Tables& tables, const Tile& tile, cons
     for (int block = 0; block < BLOCKS; block++) {
       u32 matrices[4];
 #pragma unroll
-      for (int i = 0; i < 4; i++) matrices[i] = pack<Element>(result(block, i % 2, i / 2, 0), result(block, i % 2, i / 2, 1));
+      for (int i = 0; i < 4; i++)
+        matrices[i] = pack<Element>(result(block, i % 2, i / 2, 0), result(block, i % 2, i / 2, 1));
       store_transposed(shared_address(buffers[block]) + written, matrices);
     }
     const int line = first + thread / 8;
@@ -100,7 +102,8 @@ inline void consume_tiles(const Arguments& a, Pipeline& pipeline, const Tables& 
       const int* slots = pipeline.slots[entry.index];
       if (tile.down) store_tile<Finish::DOWN>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
       else if (!GATED) store_tile<Finish::UNGATED>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
-      else if (tile.alternating()) store_tile<Finish::ALTERNATING>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
+      else if (tile.alternating())
+        store_tile<Finish::ALTERNATING>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
       else store_tile<Finish::PAIRED>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
     } else {
       skip_tile(tile, pipeline, stage);

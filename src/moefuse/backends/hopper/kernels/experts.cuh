@@ -23,7 +23,7 @@ constexpr bool TRADES_REGISTERS = !FEW_TOKENS;
 //   1     gathers activations
 //   2, 3  multiply and store (only the first, if CONSUMERS is 1), and at the end add up the slots
 extern "C" __global__ void __maxnreg__(ENTRY_REGISTERS) CLUSTERED
-experts(const __grid_constant__ Arguments a, const __grid_constant__ Matrices matrices) {
+    experts(const __grid_constant__ Arguments a, const __grid_constant__ Matrices matrices) {
   extern __shared__ __align__(1024) char memory[];
   Pipeline& pipeline = *reinterpret_cast<Pipeline*>(memory);
   const int warp = warp_id();

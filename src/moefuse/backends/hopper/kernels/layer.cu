@@ -1,5 +1,5 @@
 // The layer on Hopper. Its launches overlap, and are one of:
-//   few_logits, stream              one token, or a few that share no experts
+//   few_logits, stream              one token
 //   few_logits, experts             up to 16 tokens
 //   logits, select, sort, experts   more
 // With given ids, `clear` stands in for the logits.

@@ -6,7 +6,8 @@
 inline void load_weights(const Matrices& matrices, Pipeline& pipeline) {
   Cursor<STAGES> stage;
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE>) {
-    const int steps = tile.steps(), expert = max(tile.expert, 0), consumers = tile.employs(CONSUMERS - 1) ? CONSUMERS : tile.employs(0);
+    const int steps = tile.steps(), expert = max(tile.expert, 0),
+              consumers = tile.employs(CONSUMERS - 1) ? CONSUMERS : tile.employs(0);
     const bool paired = tile.paired(), transposed = tile.transposed(), twinned = CLUSTER > 1 && tile.twinned;
     const TensorMap* maps = &matrices.maps[tile.matrix()];
     const u64 policy = cache_policy(tile.reads_weights_once);
@@ -20,7 +21,8 @@ inline void load_weights(const Matrices& matrices, Pipeline& pipeline) {
         for (int slice = 0; slice < SLICES; slice++) {
           const int k = (step * SLICES + slice) * LINE;
           const u32 target = shared_address(pipeline.stages[stage.index].weights[slice]) + block * BLOCK_BYTES;
-          copy_box(target, maps[paired ? block % 2 : 0], transposed ? int3{row, k, expert} : int3{k, row, expert}, loaded, policy, twinned);
+          copy_box(target, maps[paired ? block % 2 : 0], transposed ? int3{row, k, expert} : int3{k, row, expert},
+                   loaded, policy, twinned);
         }
       }
       if (step == max(steps - LEAD_STEPS, 0)) pipeline.hungry.arrive();

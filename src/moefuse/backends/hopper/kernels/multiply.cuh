@@ -17,8 +17,6 @@ inline void release(Pipeline& pipeline, int stage) {
 template <int TOKENS, bool WEIGHTS_TRANSPOSED>
 void multiply(Sums& sums, Pipeline& pipeline, Cursor<STAGES>& stage, int consumer, int steps) {
   constexpr int WEIGHT_STRIDE = (WEIGHTS_TRANSPOSED ? 16 * LINE_BYTES : 32) / 16;  // of an operand, over 16 of k
-  constexpr bool OVERLAPS = CONSUMERS > 1;  // where memory is the limit, a stage is better given back at once
-  int previous = 0;
 #pragma unroll 1
   for (int step = 0; step < steps; step++, stage.advance()) {
     const Stage& operands = pipeline.stages[stage.index];
@@ -33,17 +31,13 @@ void multiply(Sums& sums, Pipeline& pipeline, Cursor<STAGES>& stage, int consume
       for (int k = 0; k < 4; k++)
 #pragma unroll
         for (int block = 0; block < 2; block++)
-          Wgmma<TOKENS>::template run<WEIGHTS_TRANSPOSED>(
-              sums[block], weights + block * BLOCK_BYTES / 16 + k * WEIGHT_STRIDE, tokens + 2 * k, step + slice + k > 0);
+          Wgmma<TOKENS>::template run<WEIGHTS_TRANSPOSED>(sums[block],
+                                                          weights + block * BLOCK_BYTES / 16 + k * WEIGHT_STRIDE,
+                                                          tokens + 2 * k, step + slice + k > 0);
     }
     commit_products();
-    await_products<OVERLAPS>();
-    if (!OVERLAPS || step > 0) release(pipeline, OVERLAPS ? previous : stage.index);
-    previous = stage.index;
-  }
-  if constexpr (OVERLAPS) {
-    await_products<0>();
-    release(pipeline, previous);
+    await_products<0>();  // the other consumer fills the gap, and the stage is free a step sooner
+    release(pipeline, stage.index);
   }
 }
 
@@ -52,14 +46,16 @@ template <bool WEIGHTS_TRANSPOSED, int FEWEST = 1, int MOST = TILE_TOKENS / 8>
 void multiply_rows(int rows, Sums& sums, Pipeline& pipeline, Cursor<STAGES>& stage, int consumer, int steps) {
   constexpr int MIDDLE = (FEWEST + MOST) / 2;
   if constexpr (FEWEST == MOST) multiply<8 * MOST, WEIGHTS_TRANSPOSED>(sums, pipeline, stage, consumer, steps);
-  else if (rows <= 8 * MIDDLE) multiply_rows<WEIGHTS_TRANSPOSED, FEWEST, MIDDLE>(rows, sums, pipeline, stage, consumer, steps);
+  else if (rows <= 8 * MIDDLE)
+    multiply_rows<WEIGHTS_TRANSPOSED, FEWEST, MIDDLE>(rows, sums, pipeline, stage, consumer, steps);
   else multiply_rows<WEIGHTS_TRANSPOSED, MIDDLE + 1, MOST>(rows, sums, pipeline, stage, consumer, steps);
 }
 
 inline void multiply_tile(const Tile& tile, Sums& sums, Pipeline& pipeline, Cursor<STAGES>& stage, int consumer) {
   constexpr int ALL = SHARED ? 1 << GATE | 1 << DOWN | 1 << SHARED_GATE | 1 << SHARED_DOWN : 1 << GATE | 1 << DOWN;
   const int rows = __shfl_sync(WHOLE_WARP, tile.rows, 0), steps = __shfl_sync(WHOLE_WARP, tile.steps(), 0);
-  if constexpr (TRANSPOSED == 0 || TRANSPOSED == ALL) multiply_rows<TRANSPOSED != 0>(rows, sums, pipeline, stage, consumer, steps);
+  if constexpr (TRANSPOSED == 0 || TRANSPOSED == ALL)
+    multiply_rows<TRANSPOSED != 0>(rows, sums, pipeline, stage, consumer, steps);
   else if (__any_sync(WHOLE_WARP, tile.transposed())) multiply_rows<true>(rows, sums, pipeline, stage, consumer, steps);
   else multiply_rows<false>(rows, sums, pipeline, stage, consumer, steps);
   pin(sums[0]);

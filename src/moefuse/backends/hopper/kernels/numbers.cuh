@@ -5,8 +5,12 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-struct Bfloat16 { unsigned short bits; };
-struct Float16 { unsigned short bits; };
+struct Bfloat16 {
+  unsigned short bits;
+};
+struct Float16 {
+  unsigned short bits;
+};
 struct Absent {};  // the element type of an optional tensor that was not given
 
 template <class A, class B> constexpr bool same = false;

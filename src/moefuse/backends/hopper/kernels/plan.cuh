@@ -25,7 +25,8 @@ struct Totals {
 
 inline Totals totals_of(int rows, bool shared) {
   const int tiles = ceil_div(rows, TILE_TOKENS);
-  return {shared ? 0 : rows, ceil_div(rows, GROUP_ROWS), tickets_for(tiles, up_columns(shared)), tickets_for(tiles, DOWN_COLUMNS)};
+  return {shared ? 0 : rows, ceil_div(rows, GROUP_ROWS), tickets_for(tiles, up_columns(shared)),
+          tickets_for(tiles, DOWN_COLUMNS)};
 }
 
 inline Totals sum_below_lane(Totals own) {
@@ -133,7 +134,7 @@ struct LocalPlan {
   void build(const Arguments&) {}
 };
 
-// A warp for each token. Ranks are counted within the block first, so that a popular expert's counter is not fought over.
+// A warp for each token. Ranks are counted within the block first, to spare a popular expert's counter.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) select(const __grid_constant__ Arguments a) {
   __shared__ int rows[EXPERTS];
   start_next_kernel();

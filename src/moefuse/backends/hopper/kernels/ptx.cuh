@@ -46,7 +46,9 @@ struct Barrier {
   // Stores to another block's `target`, and counts the 4 bytes on that block's copy of this barrier.
   void send(int rank, int* target, int value) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-                     address_in_block(rank, target)), "r"(value), "r"(address_in_block(rank, this)) : "memory");
+                     address_in_block(rank, target)),
+                 "r"(value), "r"(address_in_block(rank, this))
+                 : "memory");
   }
   void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
@@ -58,12 +60,15 @@ struct Barrier {
   }
   // A new barrier has passed parity 1.
   void wait(u32 parity) {
-    while (!passed(parity)) {}
+    while (!passed(parity)) {
+    }
   }
   bool passed(u32 parity) {
     u32 done;
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
-                 : "=r"(done) : "r"(shared_address(this)), "r"(parity) : "memory");
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
     return done;
   }
 };
@@ -78,7 +83,8 @@ inline int load_acquire(const int* counter) {
   return count;
 }
 inline void await_count(const int* counter, int count) {
-  while (load_acquire(counter) < count) {}
+  while (load_acquire(counter) < count) {
+  }
 }
 
 inline void prefetch_run(const void* address, int bytes) {
@@ -97,7 +103,8 @@ inline uint4 load_once(const void* source, bool real) {
   uint4 v = {};
   if (real)
     asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(source), "l"(cache_policy(true)));
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(source), "l"(cache_policy(true)));
   return v;
 }
 
@@ -112,7 +119,9 @@ template <int PENDING> void await_copies() { asm volatile("cp.async.wait_group %
 // Orders ordinary accesses to shared memory before those of TMA and the tensor cores.
 inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
 inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
@@ -120,8 +129,9 @@ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 inline void copy_box(u32 target, const TensorMap& map, int3 corner, Barrier& landed, u64 policy, bool to_both) {
 #define COPY(multicast, mask)                                                                                    \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast           \
-               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], " mask "%6;" ::"r"(target), "l"(&map),           \
-               "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(&landed)), "l"(policy) : "memory")
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], " mask "%6;" ::"r"(target),                      \
+               "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(&landed)), "l"(policy) \
+               : "memory")
   if (to_both) COPY(".multicast::cluster", "3, ");
   else COPY("", "");
 #undef COPY
@@ -147,9 +157,10 @@ template <int COUNT> void pin(float (&sums)[COUNT]) {
 
 // sums[16 x 8] += a[16 x 16] * b[16 x 8], from registers.
 template <class T> void warp_product(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-#define MMA(type)                                                                                                \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "      \
-      "{%0,%1,%2,%3};" : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                              \
+#define MMA(type)                                                                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, " \
+      "{%0,%1,%2,%3};"                                                                                      \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                          \
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
   if constexpr (same<T, Bfloat16>) MMA("bf16");
   else MMA("f16");
@@ -159,5 +170,6 @@ template <class T> void warp_product(float (&sums)[4], u32 a0, u32 a1, u32 a2, u
 // Four 8 x 8 matrices, transposed. Lane l gives the address of row l % 8 of matrix l / 8.
 inline void store_transposed(u32 address, const u32 (&matrices)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3]) : "memory");
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
 }

@@ -28,8 +28,15 @@ inline Tile tile_of(const Group& group, int index, bool down, int remaining) {
   const int start = 8 * (eights * token_tile / token_tiles), end = 8 * (eights * (token_tile + 1) / token_tiles);
   const int first_weight = place / token_tiles * TILE_WEIGHTS;
   const bool twinned = CLUSTER > 1 && token_tile != (block_rank() ? 0 : token_tiles - 1);
-  return {min(end, group.rows) - start, group.first_row + start, first_weight, group.expert, index,
-          down ? up_tickets * CLUSTER : 0, down, token_tiles == 1 || (twinned && token_tiles == 2), twinned};
+  return {min(end, group.rows) - start,
+          group.first_row + start,
+          first_weight,
+          group.expert,
+          index,
+          down ? up_tickets * CLUSTER : 0,
+          down,
+          token_tiles == 1 || (twinned && token_tiles == 2),
+          twinned};
 }
 
 inline int take_ticket(const Arguments& a) {
@@ -81,7 +88,7 @@ inline void schedule_tiles(const Arguments& a, Pipeline& pipeline, const Tables&
 #pragma unroll
     for (int i = 0; i < ceil_div(TILE_TOKENS, 32); i++)
       if (32 * i + lane < tile.rows && !tile.shared()) slots[i] = tables.slots[tile.first_row + 32 * i + lane];
-    // Looking now spares the gather a trip to L2. With few tokens the rows are seldom ready, and the weights must not wait.
+    // Looking now spares the gather a trip to L2. With few tokens it would only hold up the weights.
     if (!FEW_TOKENS && tile.down && lane == 0 && load_acquire(&a.counters->up_tiles_done[tile.group]) >= tile.awaited)
       tile.awaited = 0;
 #pragma unroll

@@ -61,7 +61,8 @@ struct Scorer {
       if constexpr (RENORMALIZE && !given<SelectionBias> && !BEST_TWO) {  // the divisor cancels, unless it is NaN
         if (__any_sync(WHOLE_WARP, isnan(fold([&](int i) { return logits[i]; }, add)))) inverse = __int_as_float(-1);
       } else {
-        inverse = __fdividef(1, warp_sum(fold([&](int i) { return expert_at(i) < EXPERTS ? expf(logits[i] - top) : 0; }, add)));
+        inverse = __fdividef(
+            1, warp_sum(fold([&](int i) { return expert_at(i) < EXPERTS ? expf(logits[i] - top) : 0; }, add)));
       }
     }
   }
@@ -147,7 +148,9 @@ inline Choice choose(const Arguments& a, const float (&logits)[PER_LANE]) {
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++) {
     if (expert_at(i) >= EXPERTS) keys[i] = EXCLUDED;
-    else keys[i] = key_of(given<SelectionBias> ? score(logits[i]) + load_float(a.selection_bias, expert_at(i)) : logits[i]);
+    else
+      keys[i] =
+          key_of(given<SelectionBias> ? score(logits[i]) + load_float(a.selection_bias, expert_at(i)) : logits[i]);
   }
   if constexpr (GROUPS > 1) exclude_losing_groups(keys, [&](int i) { return score(logits[i]); });
 
@@ -181,7 +184,9 @@ inline Choice route(const Arguments& a, int token, float* shared_scores, bool ke
       if (expert_at(i) < LOGITS) sums[i] += __ldcg(partial + split * LOGITS + expert_at(i));
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++)
-    logits[i] = expert_at(i) >= EXPERTS ? 0 : given<RouterBias> ? sums[i] + load_float(a.router_bias, expert_at(i)) : sums[i];
+    logits[i] = expert_at(i) >= EXPERTS ? 0
+                : given<RouterBias>     ? sums[i] + load_float(a.router_bias, expert_at(i))
+                                        : sums[i];
   if (given<SharedGate> && lane == EXPERTS % 32) shared_scores[token] = exact_sigmoid(sums[WORDS - 1]);
   const Choice mine = choose(a, logits);
   if (!keeps) return mine;

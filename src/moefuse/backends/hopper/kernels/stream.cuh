@@ -38,8 +38,13 @@ struct UpPhase : Cut<HIDDEN> {
   static Chunk chunk(const Arguments& a, const Stream& s, u32 unit, u32 place) {
     const int k = place * LENGTH;
     const auto rows = [&](Matrix low, Matrix high, int expert, int row, float factor) {
-      return Chunk{run_at(a, low, expert, row) + k, run_at(a, high, expert, GATED ? row : row + PAIRS) + k, a.x + k,
-                   int(run_stride(low)), int(run_stride(high)), expert < 0 ? 0 : HIDDEN - k, factor};
+      return Chunk{run_at(a, low, expert, row) + k,
+                   run_at(a, high, expert, GATED ? row : row + PAIRS) + k,
+                   a.x + k,
+                   int(run_stride(low)),
+                   int(run_stride(high)),
+                   expert < 0 ? 0 : HIDDEN - k,
+                   factor};
     };
     if (SHARED && int(unit) < SHARED_UNITS) return rows(SHARED_GATE, SHARED_UP, 0, unit * OUTPUTS, 1);
     const u32 output = (unit - SHARED_UNITS) * OUTPUTS, slot = output / WIDTH;
@@ -72,7 +77,8 @@ struct DownPhase : Cut<WIDTH> {
     const auto rows = [&](Matrix matrix, int expert, const Element* input, int k, int depth, float factor) {
       const Element* const low = run_at(a, matrix, expert, unit * ROWS) + k;
       const int stride = run_stride(matrix);
-      return Chunk{low, low + PAIRS * run_stride(matrix), input + k, stride, stride, expert < 0 ? 0 : depth - k, factor};
+      return Chunk{low,    low + PAIRS * run_stride(matrix), input + k, stride,
+                   stride, expert < 0 ? 0 : depth - k,       factor};
     };
     if (SHARED && place >= TOP_K * SLOT_CHUNKS) {
       const int k = (place - TOP_K * SLOT_CHUNKS) * LENGTH;
@@ -87,7 +93,8 @@ struct DownPhase : Cut<WIDTH> {
     float total = sum_of_row(row);
     if constexpr (given<DownBias>) {
       for (int slot = 0; slot < TOP_K; slot++)
-        if (s.experts[slot] >= 0) total += weight_of(s, slot) * load_float(a.down_bias, s.experts[slot] * HIDDEN + output);
+        if (s.experts[slot] >= 0)
+          total += weight_of(s, slot) * load_float(a.down_bias, s.experts[slot] * HIDDEN + output);
     }
     a.out[output] = narrow<Element>(total);
   }
@@ -96,7 +103,7 @@ struct DownPhase : Cut<WIDTH> {
 // A phase's units in equal shares, which fill whole waves of blocks.
 template <class Phase> struct Shares {
   static constexpr int MOST = THREADS / Phase::ROWS;  // a thread finishes a row
-  static constexpr int EACH = ceil_div(Phase::UNITS, PROCESSORS * ceil_div(Phase::UNITS, PROCESSORS * MOST));
+  static constexpr int EACH = ceil_div(Phase::UNITS, PROCESSORS* ceil_div(Phase::UNITS, PROCESSORS* MOST));
   static constexpr int COUNT = ceil_div(Phase::UNITS, EACH);
 
   static int size(int share) { return min(EACH, Phase::UNITS - share * EACH); }
@@ -107,11 +114,11 @@ template <class Phase> struct Shares {
 inline float2 diagonal_sums(const float (&products)[4]) {
   const bool odd = lane_id() & 4;
   float2 sums = {odd ? products[1] : products[0], odd ? products[3] : products[2]};
-#pragma unroll
-  for (int distance = 4; distance <= 18; distance = distance == 4 ? 9 : 2 * distance) {
-    sums.x += __shfl_xor_sync(WHOLE_WARP, sums.x, distance);
-    sums.y += __shfl_xor_sync(WHOLE_WARP, sums.y, distance);
-  }
+  const auto add_lane = [&](int flipped_bits) {
+    sums.x += __shfl_xor_sync(WHOLE_WARP, sums.x, flipped_bits);
+    sums.y += __shfl_xor_sync(WHOLE_WARP, sums.y, flipped_bits);
+  };
+  add_lane(4), add_lane(9), add_lane(18);  // term g is in lane 4g + g / 2
   return sums;
 }
 

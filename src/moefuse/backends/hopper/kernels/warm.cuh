@@ -4,6 +4,7 @@
 
 // Up to `budget` bytes of a gate and an up matrix, a dense run a thread. Returns what is left of the budget.
 template <Matrix FIRST> int warm_pair(const Arguments& a, int experts, int budget) {
+  // JOINED: gate and up alternate within each run.
   constexpr bool BY_DEPTH = TRANSPOSED >> FIRST & 1, JOINED = GATED && FIRST == GATE && BY_DEPTH && INTERLEAVED;
   constexpr int HALVES = GATED && !JOINED ? 2 : 1, ROWS = (FIRST == GATE ? WIDTH : SHARED_WIDTH) * (JOINED ? 2 : 1);
   constexpr int RUNS = BY_DEPTH ? HIDDEN : ROWS, RUN_BYTES = 2 * (BY_DEPTH ? ROWS : HIDDEN);
