@@ -6,13 +6,14 @@ python benchmarks/generation.py [stock|moefuse]
 import statistics
 import sys
 import time
+from collections.abc import Callable
 
 import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import moefuse
 
-PROMPT, NEW = 2048, 129
+PROMPT, NEW = 2048, 65
 
 
 def measure(fused: bool) -> None:
@@ -34,11 +35,22 @@ def measure(fused: bool) -> None:
     for _ in range(2):  # Transformers compiles the decode step, then captures it
         seconds(NEW)
     prefill, whole = (statistics.median(seconds(new) for _ in range(5)) for new in (1, NEW))
-    skipped = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    (before, _), (busy, graphs) = (on_device(lambda new=new: seconds(new)) for new in (1, NEW))
     print(
-        f"{'moefuse' if fused else 'stock':8} prefill of {PROMPT}: {1e3 * prefill:.1f} ms; "
-        f"decode: {1e6 * (whole - prefill) / (NEW - 1):.0f} µs a token; graphs skipped: {skipped}"
+        f"{'moefuse' if fused else 'stock':8} prefill: {1e3 * prefill:.1f} ms, GPU busy {before / 1e3:.1f}; "
+        f"decode: {1e6 * (whole - prefill) / (NEW - 1):.0f} µs a token, GPU busy {(busy - before) / (NEW - 1):.0f}; "
+        f"{graphs} graph launches"
     )
+
+
+def on_device(run: Callable[[], object]) -> tuple[float, int]:
+    """The microseconds in which some kernel ran, and the number of CUDA graphs launched."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+    events, busy, reached = profile.events(), 0.0, 0.0
+    for start, end in sorted((e.time_range.start, e.time_range.end) for e in events if e.device_type.name == "CUDA"):
+        busy, reached = busy + max(0.0, end - max(start, reached)), max(reached, end)
+    return busy, sum("cudaGraphLaunch" in event.name for event in events)
 
 
 if __name__ == "__main__":

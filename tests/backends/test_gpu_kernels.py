@@ -68,7 +68,9 @@ def test_two_streams_overlap_for_a_thousand_rounds(gpu_target, tokens):
 def test_the_sanitizer_finds_nothing(gpu_target, name):
     # Without torch's cache each tensor is its own allocation, so that a read past its end shows.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = ["compute-sanitizer", "--padding=4096", sys.executable, ragged_layers.__file__, gpu_target.backend, name]
+    # cuda-bindings asks the driver for functions that it may lack, which would count as errors. Our calls are checked.
+    sanitizer = ["compute-sanitizer", "--padding=4096", "--report-api-errors=no"]
+    command = [*sanitizer, sys.executable, ragged_layers.__file__, gpu_target.backend, name]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout[:3000] + result.stderr[-3000:]
     assert "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout[:3000]
