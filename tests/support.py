@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 
 import moefuse
-from moefuse import Activation, Routing, reference
+from moefuse import Activation, QuantizedWeight, Routing, reference
 from moefuse.activations import as_activation
 from moefuse.problem import Problem
 
 GPT_OSS = Activation("swiglu", limit=1.5, alpha=1.702, up_offset=1.0)  # with a limit that these cases reach
+FORMATS = ("fp8", "int8", "nvfp4", "mxfp4", "int4")
 TOP_2 = Routing(2, renormalize=True)
 
 
@@ -108,6 +109,12 @@ def _matrix(shape, transposed, seed):
     return weight.mT.contiguous().mT if transposed else weight
 
 
+def quantized(case, format=None, **by_name):
+    """With every expert matrix in `format`, but for those that are given a format of their own, or None."""
+    formats = {**dict.fromkeys(("gate_up", "down", "shared_gate_up", "shared_down"), format), **by_name}
+    return {name: moefuse.quantize(v, formats[name]) if formats.get(name) else v for name, v in case.items()}
+
+
 def run(case, **changes):
     return (moefuse.fused_moe if "router" in case else moefuse.fused_experts)(**{**case, **changes})
 
@@ -126,6 +133,8 @@ def is_float(value):
 
 def widened(case):
     """On the CPU, in float64."""
+    packed = {name: value for name, value in case.items() if isinstance(value, QuantizedWeight)}
+    case = {**case, **{name: weight.dequantize(torch.float64) for name, weight in packed.items()}}
     on_cpu = {name: value.cpu() if isinstance(value, torch.Tensor) else value for name, value in case.items()}
     return {name: value.double() if is_float(value) else value for name, value in on_cpu.items()}
 

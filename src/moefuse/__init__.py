@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import parallel
 from .activations import Activation
+from .formats import QuantizedWeight, quantize
 from .functional import fused_experts, fused_moe, route
 from .layer import MoE
 from .routing import Routing
@@ -15,7 +16,19 @@ if TYPE_CHECKING:
     from .integrations.transformers import enable as enable
 
 # Without `enable` and `disable`: `import *` must work where Transformers is not installed.
-__all__ = ["Activation", "MoE", "Routing", "fused_experts", "fused_moe", "options", "parallel", "route", "set_options"]
+__all__ = [
+    "Activation",
+    "MoE",
+    "QuantizedWeight",
+    "Routing",
+    "fused_experts",
+    "fused_moe",
+    "options",
+    "parallel",
+    "quantize",
+    "route",
+    "set_options",
+]
 
 
 def __getattr__(name: str) -> Any:

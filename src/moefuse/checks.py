@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .formats.weight import QuantizedWeight, checked_group_size, has_two_global_scales
 from .problem import Problem
 from .routing import MAX_EXPERTS, MAX_TOP_K, Routing
 
@@ -32,6 +33,20 @@ def check_tensor(
         raise ValueError(f"{name} is on {tensor.device}; expected {device}, like the other tensors")
 
 
+def check_weight(
+    name: str, weight: Any, shape: tuple[int | str, ...], dtypes: tuple[torch.dtype, ...], device: torch.device | None
+) -> None:
+    """As `check_tensor`, for a matrix that may be quantised."""
+    if not isinstance(weight, QuantizedWeight):
+        return check_tensor(name, weight, shape, dtypes, device)
+    checked_group_size(weight, weight.group_size)  # its tensors can be replaced after it is made
+    if not _fits(weight.shape, shape):
+        expected = ", ".join(str(size) for size in shape)
+        raise ValueError(f"{name} has shape {list(weight.shape)} once unpacked; expected [{expected}]")
+    if device is not None and weight.device != device:
+        raise ValueError(f"{name} is on {weight.device}; expected {device}, like the other tensors")
+
+
 def _fits(actual: tuple[int, ...], shape: tuple[int | str, ...]) -> bool:
     if len(actual) != len(shape):
         return False
@@ -51,12 +66,15 @@ def check_routing(routing: Routing, experts: int, selection_bias: Tensor | None,
 
 def check_problem(problem: Problem) -> None:
     p = problem
-    check_tensor("down", p.down, ("E", "H", "I"), FLOATS, None)
-    (experts, hidden, width), device, like_down = p.down.shape, p.down.device, (p.down.dtype,)
+    check_weight("down", p.down, ("E", "H", "I"), FLOATS, None)
+    (experts, hidden, width), device = p.down.shape, p.down.device
+    if isinstance(p.down, QuantizedWeight):
+        check_tensor("x", p.x, ("T", hidden), FLOATS, device)
+    like_down = (p.x.dtype if isinstance(p.down, QuantizedWeight) else p.down.dtype,)
     if not 1 <= experts <= MAX_EXPERTS or hidden == 0 or width == 0:
         raise ValueError(f"down has shape {list(p.down.shape)}; expected 1 to {MAX_EXPERTS} experts, none empty")
     projected = 2 * width if p.activation.gated else width
-    check_tensor("gate_up", p.gate_up, (experts, projected, hidden), like_down, device)
+    check_weight("gate_up", p.gate_up, (experts, projected, hidden), like_down, device)
     check_tensor("x", p.x, ("T", hidden), like_down, device)
     if p.gate_up_bias is not None:
         check_tensor("gate_up_bias", p.gate_up_bias, (experts, projected), FLOATS, device)
@@ -70,6 +88,7 @@ def check_problem(problem: Problem) -> None:
         if p.router_bias is not None:
             check_tensor("router_bias", p.router_bias, (experts,), FLOATS, device)
     _check_shared(p, hidden, like_down, device)
+    _check_global_scales(p)
     check_pairs("x", p.x.shape[0], p.top_k)
     for name, flag in (("interleaved", p.interleaved), ("weight_on_input", p.weight_on_input)):
         if flag not in (False, True):
@@ -88,6 +107,19 @@ def check_pairs(name: str, tokens: int, top_k: int) -> None:
         raise ValueError(f"{name} has {tokens} tokens with {top_k} experts each; expected fewer than 2^31 pairs")
 
 
+def _check_global_scales(p: Problem) -> None:
+    gated = p.activation.gated
+    matrices = (
+        ("gate_up", p.gate_up, gated and not p.interleaved),
+        ("down", p.down, False),
+        ("shared_gate_up", p.shared_activated, gated),
+        ("shared_down", p.shared_down, False),
+    )
+    for name, weight, in_halves in matrices:
+        if isinstance(weight, QuantizedWeight) and has_two_global_scales(weight) and not in_halves:
+            raise ValueError(f"{name} has two global scales; expected one, since it is not gate rows, then up rows")
+
+
 def _check_choice(p: Problem, device: torch.device) -> None:
     check_tensor("ids", p.ids, (p.x.shape[0], "k"), INTEGERS, device)
     if not 1 <= p.top_k <= MAX_TOP_K:
@@ -104,11 +136,14 @@ def _check_shared(p: Problem, hidden: int, dtypes: tuple[torch.dtype, ...], devi
         if p.shared_gate is not None:
             raise ValueError("shared_gate came without a shared expert; expected shared_gate_up and shared_down too")
         return
-    check_tensor("shared_down", p.shared_down, (hidden, "Is"), dtypes, device)
+    check_weight("shared_down", p.shared_down, (hidden, "Is"), dtypes, device)
     shape = (p.shared_width, hidden)
     if shape[0] == 0:
         raise ValueError("shared_down has no columns; expected None where there is no shared expert")
-    if p.activation.gated:
+    if isinstance(p.shared_activated, QuantizedWeight) and p.shared_linear is None:
+        rows = p.shared_width * (2 if p.activation.gated else 1)
+        check_weight("shared_gate_up", p.shared_activated, (rows, hidden), dtypes, device)
+    elif p.activation.gated:
         check_tensor("shared_gate_up's gate half", p.shared_activated, shape, dtypes, device)
         check_tensor("shared_gate_up's up half", p.shared_linear, shape, dtypes, device)
     elif p.shared_linear is not None:

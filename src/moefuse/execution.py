@@ -10,6 +10,7 @@ from torch import Tensor
 from . import backends
 from .backends.base import Backend, Forward
 from .checks import check_problem
+from .formats.weight import QuantizedWeight, layout_of
 from .problem import TENSOR_FIELDS, Problem, Routed
 
 _MOST_SIGNATURES = 4096
@@ -20,7 +21,14 @@ _prepared: dict[Hashable, Forward] = {}
 def prepare(problem: Problem) -> Forward:
     """Check a problem whose tensors are plain and dense, and return the function that computes it."""
     signature = (
-        *[None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in problem.tensors],
+        *[
+            None
+            if t is None
+            else layout_of(t)
+            if isinstance(t, QuantizedWeight)
+            else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16)
+            for t in problem.tensors
+        ],
         *problem[TENSOR_FIELDS:],
     )
     try:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .activations import Activation, as_activation
-from .checks import FLOATS, check_pairs, check_problem, check_routing, check_tensor
+from .checks import FLOATS, check_pairs, check_problem, check_routing, check_tensor, check_weight
+from .formats import QuantizedWeight, Weight
 from .ops import run_layer, run_route
 from .problem import Problem
 from .routing import Routing, count_tokens
@@ -29,8 +30,8 @@ def route(logits: Tensor, routing: Routing, *, selection_bias: Tensor | None = N
 
 def fused_experts(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     weights: Tensor,
     ids: Tensor,
     *,
@@ -68,8 +69,8 @@ def fused_experts(
 def fused_moe(
     x: Tensor,
     router: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     *,
     return_routing: bool = False,
     counts: bool = True,
@@ -97,14 +98,14 @@ def layer_problem(x: Tensor, **layer: Any) -> Problem:
 def _layer_problem(
     x: Tensor,
     router: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     *,
     routing: Routing,
     router_bias: Tensor | None = None,
     selection_bias: Tensor | None = None,
-    shared_gate_up: Tensor | tuple[Tensor, Tensor] | None = None,
-    shared_down: Tensor | None = None,
+    shared_gate_up: Weight | tuple[Tensor, Tensor] | None = None,
+    shared_down: Weight | None = None,
     shared_gate: Tensor | None = None,
     activation: str | Activation = "swiglu",
     interleaved: bool = False,
@@ -115,7 +116,7 @@ def _layer_problem(
     if routing is None:
         raise TypeError("routing is None; expected a Routing")
     if isinstance(x, Tensor) and x.dim() != 2:
-        check_tensor("down", down, ("E", "H", "I"), FLOATS, None)
+        check_weight("down", down, ("E", "H", "I"), FLOATS, None)
         if x.dim() == 0 or x.shape[-1] != down.shape[1]:
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {down.shape[1]}]")
         x = x.flatten(0, -2) if x.dim() > 2 else x[None]
@@ -148,10 +149,12 @@ def _layer_problem(
     )
 
 
-def _gate_and_up(gate_up: Any, down: Any) -> tuple[Tensor, ...]:
-    shape: Any = down.shape if isinstance(gate_up, Tensor) and isinstance(down, Tensor) else ()
+def _gate_and_up(gate_up: Any, down: Any) -> tuple[Any, ...]:
+    shape: Any = down.shape if isinstance(gate_up, Tensor) and isinstance(down, (Tensor, QuantizedWeight)) else ()
     if len(shape) != 2 or gate_up.shape != (2 * shape[1], shape[0]):  # decide quickly, then explain
-        check_tensor("shared_down", down, ("H", "Is"), FLOATS, None)
+        if isinstance(gate_up, QuantizedWeight):
+            return gate_up, None  # whole: a block of scales may span both halves
+        check_weight("shared_down", down, ("H", "Is"), FLOATS, None)
         check_tensor("shared_gate_up", gate_up, (2 * down.shape[1], down.shape[0]), FLOATS, None)
     return gate_up.split_with_sizes((shape[1], shape[1]))
 

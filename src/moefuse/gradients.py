@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .formats import Weight
 from .problem import Problem, Routed, present
 from .reference import local_ids
 from .routing import choose_backward
@@ -14,7 +15,7 @@ from .routing import choose_backward
 class Products(NamedTuple):
     """`Backend.grouped_matmul` and `Backend.grouped_outer`."""
 
-    matmul: Callable[[Tensor, Tensor, Tensor], Tensor]
+    matmul: Callable[[Tensor, Weight, Tensor, bool], Tensor]
     outer: Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
@@ -50,11 +51,11 @@ def _expert_gradients(p: Problem, grad_y: Tensor, wanted: Container[str], produc
     def summed(left: Tensor, right: Tensor) -> Tensor:
         return products.outer(left.to(dtype), right.to(dtype), ids, p.experts)
 
-    product = products.matmul(x, p.gate_up, ids)
+    product = products.matmul(x, p.gate_up, ids, False)
     projected = weighted(product.float(), inner)
     if p.gate_up_bias is not None:
         projected = projected + p.gate_up_bias[ids]
-    h, grad_h = p.activation(projected, p.interleaved), products.matmul(grad_y, p.down.mT, ids).float()
+    h, grad_h = p.activation(projected, p.interleaved), products.matmul(grad_y, p.down, ids, True).float()
     grad_projected = p.activation.backward(weighted(grad_h, outer), projected, p.interleaved)
     grad_product = weighted(grad_projected, inner).to(dtype)
 
@@ -63,7 +64,7 @@ def _expert_gradients(p: Problem, grad_y: Tensor, wanted: Container[str], produc
         grad_weights = grad_weights + (grad_y.float() * p.down_bias[ids]).sum(-1)
     grads = {"weights": grad_weights.masked_fill(ids < 0, 0)}
     if "x" in wanted:
-        grads["x"] = products.matmul(grad_product, p.gate_up.mT, ids).sum(1, dtype=torch.float32)
+        grads["x"] = products.matmul(grad_product, p.gate_up, ids, True).sum(1, dtype=torch.float32)
     if "gate_up" in wanted:
         grads["gate_up"] = summed(grad_product, x)
     if "down" in wanted:
@@ -80,7 +81,9 @@ def _shared_gradients(p: Problem, grad_y: Tensor, wanted: Container[str], produc
     ids = p.x.new_zeros(p.x.shape[0], 1, dtype=torch.int32)
     gate = None if p.shared_gate is None else p.shared_gate.float()[:, None]
     score = torch.ones_like(ids, dtype=torch.float32) if gate is None else (p.x.float() @ gate).sigmoid()
-    gate_up = torch.cat([half for half in (p.shared_activated, p.shared_linear) if half is not None])
+    gate_up = present(p.shared_activated)
+    if isinstance(gate_up, Tensor):
+        gate_up = torch.cat([half for half in (gate_up, p.shared_linear) if half is not None])
     alone = Problem(p.x, gate_up[None], present(p.shared_down)[None], weights=score, ids=ids, activation=p.activation)
     renamed = {"x": "x", "shared_activated": "gate_up", "shared_linear": "gate_up", "shared_down": "down"}
     own = _expert_gradients(alone, grad_y, {new for old, new in renamed.items() if old in wanted}, products)

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from . import checkpoints
 from .activations import Activation, as_activation
 from .backends import Dispatch, dispatch
-from .checks import FLOATS, check_tensor
+from .checks import FLOATS, check_tensor, check_weight
+from .formats import QuantizedWeight, Weight
+from .formats.module import HeldWeight
 from .functional import fused_moe, layer_problem
 from .parallel.placement import STACKS, Placement, held_experts
 from .problem import Problem
@@ -20,6 +22,7 @@ PARAMETERS = (
     *("router", "gate_up", "down", "router_bias", "gate_up_bias", "down_bias"),
     *("shared_gate_up", "shared_down", "shared_gate"),
 )
+MATRICES = ("down", "gate_up", "shared_down", "shared_gate_up")  # those that may be quantised
 
 
 class MoE(nn.Module):
@@ -85,14 +88,14 @@ class MoE(nn.Module):
     def from_weights(
         cls,
         router: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: Weight,
+        down: Weight,
         *,
         routing: Routing,
         router_bias: Tensor | None = None,
         selection_bias: Tensor | None = None,
-        shared_gate_up: Tensor | None = None,
-        shared_down: Tensor | None = None,
+        shared_gate_up: Weight | None = None,
+        shared_down: Weight | None = None,
         shared_gate: Tensor | None = None,
         activation: str | Activation = "swiglu",
         interleaved: bool = False,
@@ -103,6 +106,7 @@ class MoE(nn.Module):
     ) -> Self:
         """A layer that shares these tensors' storage. Matrices are `[out, in]`; pass others as `.mT` views.
 
+        A `QuantizedWeight` is frozen, and held as buffers: `down.data`, `down.scale` and so on.
         With a `placement`, the experts' stacks hold its `local_experts` alone, for `parallel.ExpertParallel`.
         """
         given = (router, gate_up, down, router_bias, gate_up_bias, down_bias, shared_gate_up, shared_down, shared_gate)
@@ -157,11 +161,17 @@ class MoE(nn.Module):
         self.placement = placement
         self.routing, self.activation = routing, as_activation(activation)
         self.interleaved, self.weight_on_input = interleaved, weight_on_input
+        quantized = [name for name in MATRICES if isinstance(tensors.get(name), QuantizedWeight)]
+        if quantized and placement is not None:
+            raise ValueError(f"{quantized[0]} is quantised; expected a tensor, since there is a placement")
         for name, given in tensors.items():
-            if given is not None:
+            if given is not None and name not in quantized:
                 check_tensor(name, given, getattr(given, "shape", ()), FLOATS, None)
         for name in PARAMETERS:
             tensor: Any = tensors.get(name)
+            if name in quantized:
+                self.add_module(name, HeldWeight(tensor))
+                continue
             bare = tensor is not None and not isinstance(tensor, nn.Parameter)
             self.register_parameter(name, nn.Parameter(tensor) if bare else tensor)
         self.register_buffer("selection_bias", tensors.get("selection_bias"))
@@ -169,8 +179,8 @@ class MoE(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Weights of unit gain, and zero biases."""
-        for name, tensor in (*self.named_parameters(), *self.named_buffers()):
+        """Weights of unit gain, and zero biases. Quantised weights stay as they are."""
+        for name, tensor in (*self.named_parameters(), *self.named_buffers(recurse=False)):
             if name.endswith("bias"):
                 tensor.zero_()
             else:
@@ -207,7 +217,7 @@ class MoE(nn.Module):
         }
 
     def _problem(self, tokens: int) -> Problem:
-        check_tensor("down", self.down, ("E", "H", "I"), FLOATS, None)
+        check_weight("down", self.down, ("E", "H", "I"), FLOATS, None)
         arguments = self._arguments()
         if self.placement is not None:  # checked as a whole layer, whose experts all look like the first
             held = len(held_experts(self.placement))
@@ -215,4 +225,6 @@ class MoE(nn.Module):
                 if (stack := arguments[name]) is not None:
                     check_tensor(name, stack, (held, *stack.shape[1:]), FLOATS, None)
                     arguments[name] = stack[:1].expand(self.placement.experts, *stack.shape[1:])
-        return layer_problem(self.down.new_empty(self.down.shape[1]).expand(tokens, -1), **arguments)
+        dense = (arguments[name] for name in (*MATRICES, "router") if isinstance(arguments[name], Tensor))
+        x = torch.empty(self.down.shape[1], dtype=next(dense, torch.empty(0)).dtype, device=self.down.device)
+        return layer_problem(x.expand(tokens, -1), **arguments)

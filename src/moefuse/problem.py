@@ -3,11 +3,12 @@
 Shapes: T tokens, H hidden size, I expert width, Is shared width, E experts, k experts per token.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from .activations import Activation
+from .formats import QuantizedWeight, Weight
 from .routing import Routing
 from .settings import Options
 
@@ -16,8 +17,8 @@ class Problem(NamedTuple):
     """Checked arguments. Either `router` and `routing` choose the experts, or `weights` and `ids` give them."""
 
     x: Tensor  # [T, H]
-    gate_up: Tensor  # [E, 2I, H], or [E, I, H] if ungated
-    down: Tensor  # [E, H, I]
+    gate_up: Weight  # [E, 2I, H], or [E, I, H] if ungated
+    down: Weight  # [E, H, I]
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
     weights: Tensor | None = None  # [T, k]
@@ -26,9 +27,9 @@ class Problem(NamedTuple):
     router: Tensor | None = None  # [E, H]
     router_bias: Tensor | None = None
     selection_bias: Tensor | None = None
-    shared_activated: Tensor | None = None  # [Is, H]: the shared expert's gate rows, or all its rows if ungated
+    shared_activated: Weight | None = None  # [Is, H]: the shared expert's gate rows; all rows if ungated or quantised
     shared_linear: Tensor | None = None  # [Is, H]: its up rows
-    shared_down: Tensor | None = None  # [H, Is]
+    shared_down: Weight | None = None  # [H, Is]
     shared_gate: Tensor | None = None  # [H]
     interleaved: bool = False
     weight_on_input: bool = False
@@ -37,8 +38,14 @@ class Problem(NamedTuple):
     options: Options = Options()
 
     @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        return self[:TENSOR_FIELDS]  # type: ignore[return-value]
+    def tensors(self) -> tuple[Any, ...]:
+        """Each is a tensor, a `QuantizedWeight` or None."""
+        return self[:TENSOR_FIELDS]
+
+    @property
+    def quantized(self) -> bool:
+        """Whether any matrix is."""
+        return any(isinstance(getattr(self, name), QuantizedWeight) for name in QUANTIZABLE)
 
     @property
     def experts(self) -> int:
@@ -68,6 +75,8 @@ class Problem(NamedTuple):
 
 
 TENSOR_FIELDS = Problem._fields.index("interleaved")
+QUANTIZABLE = ("gate_up", "down", "shared_activated", "shared_down")
+_Field = TypeVar("_Field")
 
 
 class Routed(NamedTuple):
@@ -78,7 +87,7 @@ class Routed(NamedTuple):
     ids: Tensor
 
 
-def present(tensor: Tensor | None) -> Tensor:
+def present(tensor: _Field | None) -> _Field:
     """A field that the checks guarantee, given another."""
     assert tensor is not None
     return tensor

@@ -1,6 +1,7 @@
 """The specification, in plain differentiable torch, for any device.
 
 Sums are in float32 (float64 if x is). Between the two GEMMs the activation is rounded to x's dtype.
+Quantised weights are widened to the dtype of the sums, one expert at a time.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,18 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .formats.weight import Weight, widened
 from .problem import Problem, Routed, present
 from .routing import choose
 
-Linear = Callable[[Tensor, Tensor], Tensor]
+Linear = Callable[[Tensor, Weight], Tensor]
 RoutedExperts = Callable[[Problem, Tensor, Tensor], Tensor]
 
 
-def linear(rows: Tensor, weight: Tensor) -> Tensor:
+def linear(rows: Tensor, weight: Weight) -> Tensor:
     """`rows @ weight.T` in float32 or wider."""
     wide = torch.promote_types(rows.dtype, torch.float32)
     # Always a copy: BLAS rounds differently according to its operands' alignment.
-    return rows.to(wide, copy=True, memory_format=torch.contiguous_format) @ weight.to(wide).T
+    return rows.to(wide, copy=True, memory_format=torch.contiguous_format) @ widened(weight, wide).T
 
 
 def in_whole_tiles(rows: Tensor) -> Tensor:

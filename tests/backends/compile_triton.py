@@ -39,7 +39,7 @@ def pretend(backend, arch):
 
 
 def launch(layer, tokens):
-    x = torch.empty(tokens, layer.down.shape[1], dtype=layer.down.dtype)
+    x = torch.empty(tokens, layer.down.shape[1], dtype=layer.router.dtype)
     load("triton").forward(layer_problem(x, **layer._arguments()), torch.empty_like(x), None)
 
 
@@ -55,6 +55,22 @@ def launch_every_kernel():
     load("triton").grouped_outer(rows, rows, ids, 4)
 
 
+def launch_every_format():
+    """Every format meets both schedules, and the ways of sharing a scale are dealt out among them."""
+    dense = moefuse.MoE(1088, 192, 4, routing=moefuse.Routing(2), shared_width=128, dtype=torch.bfloat16)._arguments()
+
+    def layer_in(**formats):
+        packed = {name: moefuse.quantize(dense[name], format) for name, format in formats.items()}
+        return moefuse.MoE.from_weights(**{**dense, **packed})
+
+    for tokens in (1, 16):
+        launch(layer_in(gate_up="nvfp4", down="fp8", shared_gate_up="int8", shared_down="mxfp4"), tokens)
+    for tokens in (1, 4096):
+        launch(layer_in(gate_up="int4", down="nvfp4"), tokens)
+    rows, ids = torch.empty(64, 1, 1088, dtype=torch.float16), torch.empty(64, 2, dtype=torch.int32)
+    load("triton").grouped_matmul(rows, layer_in(down="mxfp4").down, ids, True)
+
+
 def sweep_token_counts():
     layer = moefuse.MoE(1024, 512, 32, routing=moefuse.Routing(8), shared_width=512, dtype=torch.bfloat16)
     for tokens in (*range(1, 300), *range(1000, 1101), 2048, 4097, 8191, 8192):
@@ -64,7 +80,7 @@ def sweep_token_counts():
 if __name__ == "__main__":
     backend, arch, job = sys.argv[1:]
     kernels = pretend(backend, arch)
-    {"every": launch_every_kernel, "sweep": sweep_token_counts}[job]()
+    {"every": launch_every_kernel, "formats": launch_every_format, "sweep": sweep_token_counts}[job]()
     for kernel in kernels.values():
         narrow_loads = kernel.asm.get("ptx", "").count("ld.global.b16")
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "narrow_loads": narrow_loads}))

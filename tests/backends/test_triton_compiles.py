@@ -30,6 +30,13 @@ def test_every_kernel_compiles(backend, arch):
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[arch]
 
 
+@pytest.mark.parametrize(("backend", "arch"), [("cuda", "80"), ("cuda", "90"), ("hip", "gfx942")])
+def test_every_format_compiles(backend, arch):
+    kernels = compiled(backend, arch, "formats")
+    assert {kernel["name"] for kernel in kernels} >= {"_up_kernel", "_down_kernel", "_gemm_kernel"}
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[arch]
+
+
 def test_token_counts_share_a_few_variants_that_load_whole_vectors():
     kernels = compiled("cuda", "90", "sweep")
     assert len(kernels) <= 20  # over nine kernels

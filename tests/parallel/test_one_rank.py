@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from processes import LOOPBACK
-from support import assert_right, assert_right_gradients, layer_case, module_of, normal
+from support import assert_right, assert_right_gradients, layer_case, module_of, normal, quantized
 
 import moefuse
 from moefuse.parallel import ExpertParallel
@@ -36,3 +36,8 @@ def test_batch_invariant(target, case):
         y = layer(case["x"])
         assert torch.equal(layer(case["x"][2]), y[2])
     assert_right(target, case, y)
+
+
+def test_quantised_weights_are_refused(case):
+    with pytest.raises(ValueError, match=r"moe\.shared_down is quantised; expected a tensor"):
+        ExpertParallel(module_of(quantized(case, shared_down="fp8")))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..formats import Weight
 from ..problem import Problem, Routed
 from ..routing import Routing
 
@@ -25,7 +26,10 @@ class Backend(ABC):
     def declines(self, problem: Problem) -> str | None:
         """Why this problem cannot run on a device that is available, or None."""
         if problem.options.precision not in ("auto", "a16"):
-            return f"precision={problem.options.precision!r} needs quantised weights"
+            reason = (
+                "is not implemented: activations stay in x's dtype" if problem.quantized else "needs quantised weights"
+            )
+            return f"precision={problem.options.precision!r} {reason}"
         return "it does not run in partitions" if problem.options.partitions != 1 else None
 
     def tokens_per_call(self, problem: Problem) -> int:
@@ -53,8 +57,11 @@ class Backend(ABC):
     # An operand is [T, k, width], or [T, 1, width] if a token's slots share it.
 
     @abstractmethod
-    def grouped_matmul(self, rows: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
-        """`[T, k, N]`: each slot's row times its expert's `weight[e].T`; zeros where it has none."""
+    def grouped_matmul(self, rows: Tensor, weight: Weight, ids: Tensor, transposed: bool = False) -> Tensor:
+        """`[T, k, N]`: each slot's row times its expert's `weight[e].T`; zeros where it has none.
+
+        `transposed` leaves out the `.T`. It is for quantised weights, which have no transposed view.
+        """
 
     @abstractmethod
     def grouped_outer(self, left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:

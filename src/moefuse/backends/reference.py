@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from ..formats.weight import Weight, widened
 from ..problem import Problem, Routed
 from ..routing import Routing, choose
 from .base import SCRATCH_BYTES, Backend
@@ -16,7 +17,7 @@ class ReferenceBackend(Backend):
     def layer(self, problem: Problem) -> tuple[Tensor, Routed | None]:
         return reference.layer(problem)
 
-    def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
+    def linear(self, rows: Tensor, weight: Weight) -> Tensor:
         return reference.linear(rows, weight)
 
     def tokens_per_call(self, problem: Problem) -> int:
@@ -42,10 +43,11 @@ class ReferenceBackend(Backend):
         weights, ids = zip(*(choose(row, routing, selection_bias) for row in logits.split(1)), strict=True)
         return torch.cat(weights), torch.cat(ids)
 
-    def grouped_matmul(self, rows: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
-        out = rows.new_zeros(*ids.shape, weight.shape[1])
+    def grouped_matmul(self, rows: Tensor, weight: Weight, ids: Tensor, transposed: bool = False) -> Tensor:
+        out = rows.new_zeros(*ids.shape, weight.shape[2 if transposed else 1])
         for expert, slots in reference.slots_by_expert(ids):
-            out.flatten(0, 1)[slots] = self.linear(_rows_at(rows, slots, ids), weight[expert]).to(out.dtype)
+            matrix = widened(weight[expert], torch.float32).T if transposed else weight[expert]
+            out.flatten(0, 1)[slots] = self.linear(_rows_at(rows, slots, ids), matrix).to(out.dtype)
         return out
 
     def grouped_outer(self, left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:

@@ -9,8 +9,9 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..checks import FLOATS, check_tensor
+from ..formats import QuantizedWeight
 from ..functional import fused_experts, fused_moe, route
-from ..layer import PARAMETERS, MoE
+from ..layer import MATRICES, PARAMETERS, MoE
 from ..problem import Routed
 from ..reference import linear
 from ..routing import Routing, count_tokens
@@ -167,6 +168,9 @@ class ExpertParallel(nn.Module):
     def _checked_placement(self, moe: MoE, placement: Placement | None) -> Placement:
         if not isinstance(moe, MoE):
             raise TypeError(f"moe is a {type(moe).__name__}; expected a MoE")
+        for name in MATRICES:
+            if isinstance(getattr(moe, name), QuantizedWeight):
+                raise ValueError(f"moe.{name} is quantised; expected a tensor, since only those are spread over ranks")
         if self.tokens not in ("replicated", "sharded"):
             raise ValueError(f"tokens is {self.tokens!r}; expected 'replicated' or 'sharded'")
         axis, experts = self._ranks.experts, moe.router.shape[0]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ..formats import QuantizedWeight, Weight
 from ..problem import Problem
 
 INVARIANT_ROWS = 64  # the one token tile of `batch_invariant`: other heights use other MMA instructions
@@ -37,10 +38,9 @@ def schedule(problem: Problem, shared_memory: int) -> Schedule:
     router = _router_tile(512 if invariant else tokens, hidden, p.experts)
     router = _fitted(router, max(size, 0 if p.router is None else p.router.itemsize), shared_memory)
     if not invariant and tokens == 1:
-        up = _streaming_tile(hidden, p.gate_up.stride(1) == 1)
-        return Schedule(router, up, _streaming_tile(p.width, p.down.stride(1) == 1))
+        return Schedule(router, _streaming_tile(p.gate_up), _streaming_tile(p.down))
     rows = INVARIANT_ROWS if invariant else token_tile(tokens, p.top_k, p.global_experts)
-    return Schedule(router, *(gemm_tile(rows, depth, size, shared_memory) for depth in (hidden, p.width)))
+    return Schedule(router, *(gemm_tile(rows, depth, size, shared_memory, p.quantized) for depth in (hidden, p.width)))
 
 
 def token_tile(tokens: int, top_k: int, experts: int) -> int:
@@ -49,8 +49,10 @@ def token_tile(tokens: int, top_k: int, experts: int) -> int:
     return 16 if tokens <= 16 or average <= 4 else 64 if average <= 64 else 128
 
 
-def gemm_tile(rows: int, depth: int, itemsize: int, shared_memory: int) -> Tile:
-    if rows == 16:
+def gemm_tile(rows: int, depth: int, itemsize: int, shared_memory: int, quantized: bool) -> Tile:
+    if quantized:  # the widened weights take registers, beside the accumulator
+        tile = Tile(rows, 64, 128) if rows == 16 else Tile(rows, 128, 64 if rows == 128 else 128, warps=8, stages=3)
+    elif rows == 16:
         tile = Tile(rows, 64, 256, stages=3)
     elif rows == 64:
         tile = Tile(rows, 128, 128 if depth >= 2048 else 64)
@@ -64,8 +66,11 @@ def outer_tile(itemsize: int, shared_memory: int) -> Tile:
     return _fitted(Tile(128, 128, 32, warps=8), itemsize, shared_memory)
 
 
-def _streaming_tile(depth: int, transposed: bool) -> Tile:
-    if transposed:
+def _streaming_tile(weight: Weight) -> Tile:
+    depth = weight.shape[2]
+    if isinstance(weight, QuantizedWeight):  # 32 weights a thread: 16 bytes at four bits
+        return Tile(1, 8, 512, stages=1) if depth > 256 else Tile(1, 16, 256, stages=1)
+    if weight.stride(1) == 1:
         return Tile(1, 32, 128, stages=3)
     return Tile(1, 4, 1024, stages=1) if depth > 512 else Tile(1, 16, 256)
 

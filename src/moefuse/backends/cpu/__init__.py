@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ... import reference
+from ...formats import Weight
 from ...problem import Problem, Routed
 from ..reference import ReferenceBackend
 from .experts import routed_experts
@@ -17,7 +18,7 @@ class CpuBackend(ReferenceBackend):
     def layer(self, problem: Problem) -> tuple[Tensor, Routed | None]:
         return reference.layer(problem, routed_experts, self.linear)
 
-    def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
+    def linear(self, rows: Tensor, weight: Weight) -> Tensor:
         return linear(rows, weight, rows.shape[0]).float()
 
 

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...formats import Weight
 from ...problem import Problem
 from .gemm import has_narrow_gemv, linear
 
@@ -44,7 +45,7 @@ def _batches(ordered: Tensor) -> Iterator[tuple[slice, dict[int, int]]]:
             start, counts = end, {}
 
 
-def _terms(p: Problem, x: Tensor, ids: Tensor, weights: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def _terms(p: Problem, x: Tensor, ids: Tensor, weights: Tensor, product: Callable[[Tensor, Weight], Tensor]) -> Tensor:
     """Each row's weighted float32 output. `product` multiplies each row by its own expert of a stack."""
     projected = product(x, p.gate_up).float()
     if p.weight_on_input:
@@ -61,7 +62,7 @@ def _by_row(experts: list[int], rows: Tensor, weight: Tensor) -> Tensor:
     return torch.stack([torch.mv(weight[expert], row) for expert, row in zip(experts, rows.unbind(), strict=True)])
 
 
-def _by_group(counts: dict[int, int], typical_rows: float, rows: Tensor, weight: Tensor) -> Tensor:
+def _by_group(counts: dict[int, int], typical_rows: float, rows: Tensor, weight: Weight) -> Tensor:
     groups = zip(counts, rows.split_with_sizes(list(counts.values())), strict=True)
     products = [linear(own, weight[expert], typical_rows) for expert, own in groups]
     return torch.cat(products) if len(products) > 1 else products[0]

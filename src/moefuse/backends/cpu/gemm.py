@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import reference
+from ...formats import QuantizedWeight, Weight
 
 # Without such instructions, torch's 16-bit GEMM is one GEMV per row: several times slower than widening the weight.
 HAS_BFLOAT16_UNITS = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
@@ -12,17 +13,19 @@ GEMV_ROWS = 2  # up to here, a GEMV per row wins
 WIDENED_PER_THREAD = 2**18  # elements at once: the float32 copy stays in cache, and malloc keeps its pages
 
 
-def has_narrow_gemv(weight: Tensor) -> bool:
+def has_narrow_gemv(weight: Weight) -> bool:
     """Whether to use torch's 16-bit GEMV, which is ten times slower on `[in, out]` weights."""
-    return weight.dtype != torch.float32 and weight.stride(-1) == 1
+    return isinstance(weight, Tensor) and weight.dtype != torch.float32 and weight.stride(-1) == 1
 
 
-def linear(rows: Tensor, weight: Tensor, typical_rows: float) -> Tensor:
+def linear(rows: Tensor, weight: Weight, typical_rows: float) -> Tensor:
     """`rows @ weight.T`, summed in float32. The result is in float32, or rounded to the operands' dtype.
 
     The method follows `typical_rows`, not their actual number, so that where one token goes does not change how
     another is rounded.
     """
+    if isinstance(weight, QuantizedWeight):
+        weight = weight.dequantize(torch.float32)
     few = typical_rows <= GEMV_ROWS
     if (few and has_narrow_gemv(weight)) or (HAS_BFLOAT16_UNITS and weight.dtype == torch.bfloat16):
         return F.linear(rows.contiguous(), weight)

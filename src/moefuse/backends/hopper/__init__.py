@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ...formats import Weight
 from ...problem import Problem, Routed, present
 from ...routing import Routing
 from .. import reference, triton
@@ -37,8 +38,8 @@ class HopperBackend(Backend):
     ) -> tuple[Tensor, Tensor]:
         return _portable(logits.device).route(logits, routing, selection_bias, batch_invariant)
 
-    def grouped_matmul(self, rows: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
-        return _portable(rows.device).grouped_matmul(rows, weight, ids)
+    def grouped_matmul(self, rows: Tensor, weight: Weight, ids: Tensor, transposed: bool = False) -> Tensor:
+        return _portable(rows.device).grouped_matmul(rows, weight, ids, transposed)
 
     def grouped_outer(self, left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:
         return _portable(left.device).grouped_outer(left, right, ids, experts)
@@ -49,6 +50,8 @@ def _portable(device: torch.device) -> Backend:
 
 
 def _unsupported(p: Problem) -> str | None:
+    if p.quantized:
+        return "it does not read quantised weights"
     if p.x.dtype == torch.float32:
         return "x is float32, not bfloat16 or float16"
     if any(tensor is not None and tensor.dtype != p.x.dtype for tensor in (p.router, p.shared_gate)):

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from ...formats import Weight
 from ...problem import Problem, Routed
 from ...routing import Routing
 from ..base import Backend
@@ -28,10 +29,10 @@ class TritonBackend(Backend):
 
         return route(logits, routing, selection_bias)
 
-    def grouped_matmul(self, rows: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
+    def grouped_matmul(self, rows: Tensor, weight: Weight, ids: Tensor, transposed: bool = False) -> Tensor:
         from .products import grouped_matmul
 
-        return grouped_matmul(rows, weight, ids)
+        return grouped_matmul(rows, weight, ids, transposed)
 
     def grouped_outer(self, left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:
         from .products import grouped_outer

@@ -15,6 +15,7 @@ class Target(NamedTuple):
     shared_memory: int  # bytes for one program
     chained: bool  # programmatic dependent launch: a kernel is set up while the one before it runs
     nvidia: bool
+    e4m3: bool  # whether an instruction converts it
 
     def launch(self, warps: int, stages: int = 1) -> dict[str, Any]:
         """Keywords for a launch. Every kernel takes `CHAINED` and calls `await_inputs`."""
@@ -25,12 +26,12 @@ class Target(NamedTuple):
 @cache
 def target_of(device: torch.device) -> Target:
     if INTERPRETED:
-        return Target(2**18, chained=False, nvidia=False)
+        return Target(2**18, chained=False, nvidia=False, e4m3=False)
     driver = triton.runtime.driver.active
     target = driver.get_current_target()
     nvidia = target.backend == "cuda"
     shared_memory = driver.utils.get_device_properties(device.index)["max_shared_mem"]
-    return Target(shared_memory, nvidia and target.arch >= 90, nvidia)
+    return Target(shared_memory, nvidia and target.arch >= 90, nvidia, nvidia and target.arch >= 89)
 
 
 @triton.jit
@@ -58,9 +59,14 @@ def dot(left, right, total, TF32X3: tl.constexpr = False):
 
 
 @triton.jit
-def store_rounded(pointers, values, mask):
-    """Store float32 values, rounded to nearest even."""
-    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # the interpreter would truncate
+def rounded(values, DTYPE: tl.constexpr):
+    """From float32, to nearest even."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter would truncate
         bits = values.to(tl.uint32, bitcast=True)
         values = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
+    return values.to(DTYPE)
+
+
+@triton.jit
+def store_rounded(pointers, values, mask):
+    tl.store(pointers, rounded(values, pointers.dtype.element_ty), mask)

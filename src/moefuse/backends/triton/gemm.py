@@ -7,9 +7,10 @@ from torch import Tensor
 from ...activations import Activation
 from ...tuning.triton import Tile
 from .activations import activate
-from .device import accumulator, await_inputs, dot, store_rounded, target_of
+from .device import accumulator, await_inputs, dot, rounded, store_rounded, target_of
+from .formats import load_tile
 from .plan import Choice, Plan, expert_of
-from .projection import Projection, bias_of, weight_rows
+from .projection import Projection, bias_of, rows_of, weight_rows
 
 BAND = tl.constexpr(8)  # token tiles that sweep the weights together, so that both operands stay in L2
 
@@ -19,6 +20,42 @@ def _locate(program, row_tiles, column_tiles):
     band = program // (BAND * column_tiles) * BAND
     height, place = tl.minimum(row_tiles - band, BAND), program % (BAND * column_tiles)
     return band + place % height, place // height
+
+
+@triton.jit
+def _dense_product(p, expert, column_tile, sources, live, TILE: tl.constexpr):
+    starts, exists = weight_rows(p, expert, column_tile, TILE.columns)
+    k = tl.arange(0, TILE.depth)
+    rows = p.rows + sources.to(tl.int64)[:, None] * p.K + k[None, :]
+    weights = starts[None, :] + k[:, None].to(tl.int64) * p.stride_k
+    total = accumulator(TILE.rows, TILE.columns)
+    for done in range(0, p.K, TILE.depth):
+        row_mask, weight_mask = live[:, None], exists[None, :]
+        if p.K % TILE.depth != 0:
+            row_mask, weight_mask = row_mask & (k[None, :] < p.K - done), weight_mask & (k[:, None] < p.K - done)
+        total = dot(tl.load(rows, row_mask, 0.0), tl.load(weights, weight_mask, 0.0), total)
+        rows, weights = rows + TILE.depth, weights + TILE.depth * p.stride_k
+    return total
+
+
+@triton.jit
+def _packed_product(p, expert, column_tile, sources, live, TILE: tl.constexpr):
+    """The weights are the left operand, which is the one that Hopper's tensor cores take from registers."""
+    index, exists = rows_of(p, column_tile, TILE.columns)
+    k = tl.arange(0, TILE.depth)
+    rows = p.rows + sources.to(tl.int64)[None, :] * p.K + k[:, None]
+    total = accumulator(TILE.columns, TILE.rows)
+    for done in range(0, p.K, TILE.depth):
+        row_mask = live[None, :]
+        if p.K % TILE.depth != 0:
+            row_mask &= k[:, None] < p.K - done
+        if p.transposed:
+            weights = load_tile(p.packed, expert, done + k, k < p.K - done, column_tile * TILE.columns, TILE.columns).T
+        else:
+            weights = load_tile(p.packed, expert, index, exists, done, TILE.depth)
+        total = dot(rounded(weights, p.rows.dtype.element_ty), tl.load(rows, row_mask, 0.0), total)
+        rows += TILE.depth
+    return total.T
 
 
 @triton.jit
@@ -35,26 +72,20 @@ def _project(
     TILE: tl.constexpr,
 ):
     """Rows `sources` of the input, times one tile of an expert's weights, into rows `targets` of the output."""
-    starts, exists, bias_index = weight_rows(p, expert, column_tile, TILE.columns)
-    k = tl.arange(0, TILE.depth)
-    rows = p.rows + sources.to(tl.int64)[:, None] * p.K + k[None, :]
-    weights = starts[None, :] + k[:, None].to(tl.int64) * p.stride_k
-    total = accumulator(TILE.rows, TILE.columns)
-    for done in range(0, p.K, TILE.depth):
-        row_mask, weight_mask = live[:, None], exists[None, :]
-        if p.K % TILE.depth != 0:
-            row_mask, weight_mask = row_mask & (k[None, :] < p.K - done), weight_mask & (k[:, None] < p.K - done)
-        total = dot(tl.load(rows, row_mask, 0.0), tl.load(weights, weight_mask, 0.0), total)
-        rows, weights = rows + TILE.depth, weights + TILE.depth * p.stride_k
+    if p.weight is not None:
+        total = _dense_product(p, expert, column_tile, sources, live, TILE)
+    else:
+        total = _packed_product(p, expert, column_tile, sources, live, TILE)
 
     if before_bias is not None:
         total *= tl.load(before_bias, live, 0.0).to(tl.float32)[:, None]
     if p.bias is not None:
-        total += bias_of(p, expert, bias_index, exists)[None, :]
+        index, exists = rows_of(p, column_tile, TILE.columns)
+        total += bias_of(p, expert, index, exists)[None, :]
     if after_bias is not None:
         total *= tl.load(after_bias, live, 0.0).to(tl.float32)[:, None]
     if ACTIVATION is not None:
-        total = activate(total, ACTIVATION, p.up_weight is None)
+        total = activate(total, ACTIVATION, not p.split)
     column = column_tile * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
     store_rounded(p.out + targets.to(tl.int64)[:, None] * p.N + column, total, live[:, None] & (column < p.N))
 
@@ -134,7 +165,7 @@ def grouped_gemm(
         programs += triton.cdiv(tokens, tile.rows) * shared.column_tiles(tile.columns)
     _gemm_kernel[(programs,)](
         *(routed, shared, plan, before_bias, after_bias, tokens, most_tiles),
-        *(len(routed.weight), slots_per_row, scatter, shared is not None, activation, tile),
+        *(len(plan.starts) - 2, slots_per_row, scatter, shared is not None, activation, tile),
         **target_of(routed.rows.device).launch(tile.warps, tile.stages),
     )
 

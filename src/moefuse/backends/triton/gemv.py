@@ -8,31 +8,39 @@ from ...activations import Activation
 from ...tuning.triton import Tile
 from .activations import activate
 from .device import accumulator, await_inputs, store_rounded, target_of
+from .formats import load_tile
 from .plan import Choice, expert_of
-from .projection import Projection, bias_of, weight_rows
+from .projection import Projection, bias_of, rows_of, weight_rows
 
 
 @triton.jit
-def _products(p, starts, exists, row, live, done, TILE: tl.constexpr):
+def _products(p, expert, column_tile, row, live, done, TILE: tl.constexpr):
     """`[columns, depth]` elementwise products of weights and input row `row`, still to be summed."""
     k = done + tl.arange(0, TILE.depth)[None, :]
     mask = live & (k < p.K)
-    weights = tl.load(starts[:, None] + k.to(tl.int64) * p.stride_k, exists[:, None] & mask, 0.0)
-    return weights.to(tl.float32) * tl.load(p.rows + row * p.K + k, mask, 0.0).to(tl.float32)
+    if p.weight is not None:
+        starts, exists = weight_rows(p, expert, column_tile, TILE.columns)
+        weights = tl.load(starts[:, None] + k.to(tl.int64) * p.stride_k, exists[:, None] & mask, 0.0)
+        inputs = tl.load(p.rows + row * p.K + k, mask, 0.0)
+    else:
+        # In this order the compiler moves the one input row between threads, not the whole widened tile.
+        inputs = tl.load(p.rows + row * p.K + k, mask, 0.0)
+        index, exists = rows_of(p, column_tile, TILE.columns)
+        weights = load_tile(p.packed, expert, index, exists & live, done, TILE.depth)
+    return weights.to(tl.float32) * inputs.to(tl.float32)
 
 
 @triton.jit
 def _project(p, expert, column_tile, row, TILE: tl.constexpr):
-    starts, exists, _ = weight_rows(p, expert, column_tile, TILE.columns)
     total = accumulator(TILE.columns, TILE.depth)
     for done in tl.range(0, p.K, TILE.depth, num_stages=TILE.stages):
-        total += _products(p, starts, exists, row, True, done, TILE)
+        total += _products(p, expert, column_tile, row, True, done, TILE)
     return tl.sum(total, 1)
 
 
 @triton.jit
 def _store_activated(p, projected, row, column_tile, ACTIVATION: tl.constexpr):
-    h = activate(projected[None, :], ACTIVATION, p.up_weight is None)
+    h = activate(projected[None, :], ACTIVATION, not p.split)
     column = column_tile * h.shape[1] + tl.arange(0, h.shape[1])[None, :]
     store_rounded(p.out + row * p.N + column, h, column < p.N)
 
@@ -67,7 +75,7 @@ def _up_kernel(
         if before_bias is not None:
             total *= tl.load(before_bias + slot).to(tl.float32)
         if routed.bias is not None:
-            _, exists, index = weight_rows(routed, expert, column_tile, TILE.columns)
+            index, exists = rows_of(routed, column_tile, TILE.columns)
             total += bias_of(routed, expert, index, exists)
         _store_activated(routed, total, slot, column_tile, ACTIVATION)
 
@@ -84,8 +92,7 @@ def _down_kernel(
     for step in tl.range(steps * choice.top_k, num_stages=TILE.stages):
         slot = token * choice.top_k + step // steps
         expert = expert_of(choice, slot, True)
-        starts, exists, _ = weight_rows(routed, expert, column_tile, TILE.columns)
-        part = _products(routed, starts, exists, slot, expert >= 0, step % steps * TILE.depth, TILE)
+        part = _products(routed, expert, column_tile, slot, expert >= 0, step % steps * TILE.depth, TILE)
         products += part * _factor(after_bias, slot, expert)
     total = tl.sum(products, 1)
 

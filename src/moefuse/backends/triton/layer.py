@@ -25,8 +25,7 @@ def forward(problem: Problem, out: Tensor, routed: Routed | None) -> None:
 
     h = out.new_empty(tokens * top_k, p.width)
     gated = p.activation.gated
-    up_weight = p.gate_up[:, p.width :] if gated and not p.interleaved else None
-    up = Projection.of(p.x, h, p.gate_up, up_weight, p.gate_up_bias, gated)
+    up = Projection.of(p.x, h, p.gate_up, None, p.gate_up_bias, gated, p.interleaved)
     parts = out.new_empty(tokens * top_k, hidden) if tiles.sorts else out
     down = Projection.of(h, parts, p.down, bias=p.down_bias)
     shared_up = shared_down = None

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...formats import QuantizedWeight, Weight
 from ...tuning.triton import gemm_tile, outer_tile, token_tile
 from .device import accumulator, await_inputs, dot, store_rounded, target_of
 from .gemm import grouped_gemm
@@ -34,11 +35,13 @@ def _outer_kernel(
     store_rounded(out + (expert.to(tl.int64) * N + n) * K + k, total, (n < N) & (k < K))
 
 
-def grouped_matmul(rows: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
-    out, height = rows.new_zeros(*ids.shape, weight.shape[1]), token_tile(ids.shape[0], ids.shape[1], len(weight))
-    tile = gemm_tile(height, rows.shape[2], rows.itemsize, target_of(rows.device).shared_memory)
-    plan = make_plan(Choice.of(ids.contiguous(), None, len(weight)), height)
-    projection = Projection.of(rows.contiguous(), out, weight)
+def grouped_matmul(rows: Tensor, weight: Weight, ids: Tensor, transposed: bool) -> Tensor:
+    experts, packed = weight.shape[0], isinstance(weight, QuantizedWeight)
+    out = rows.new_zeros(*ids.shape, weight.shape[2 if transposed else 1])
+    height = token_tile(ids.shape[0], ids.shape[1], experts)
+    tile = gemm_tile(height, rows.shape[2], rows.itemsize, target_of(rows.device).shared_memory, packed)
+    plan = make_plan(Choice.of(ids.contiguous(), None, experts), height)
+    projection = Projection.of(rows.contiguous(), out, weight, transposed=transposed)
     grouped_gemm(projection, None, plan, tile, slots_per_row=ids.shape[1] // rows.shape[1], scatter=True)
     return out
 

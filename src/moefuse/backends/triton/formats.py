@@ -1,0 +1,136 @@
+"""How a tile of a quantised weight loads: packed bytes and one scale a group in, float32 registers out."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...formats.weight import FORMATS, QuantizedWeight, has_two_global_scales, rows_per_scale
+from .device import target_of
+
+
+class Grid(NamedTuple):
+    """A tensor that is indexed by expert, row and column. `Any` marks a constexpr."""
+
+    start: Tensor | None  # a kernel cannot ask whether a record is None, but can ask of a field
+    stride_e: Any
+    stride_n: Any
+    stride_k: Any
+
+    @classmethod
+    def of(cls, tensor: Tensor | None, stacked: bool) -> "Grid":
+        """An axis that it lacks has stride 0. e4m3 goes as bytes, since not every GPU has the type."""
+        if tensor is None:
+            return cls(None, *map(tl.constexpr, (0, 0, 0)))
+        strides = (*(() if stacked else (0,)), *tensor.stride(), 0, 0)[:3]
+        start = tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
+        return cls(start, *map(tl.constexpr, strides))
+
+
+class Packed(NamedTuple):
+    """A `QuantizedWeight` as kernels take it."""
+
+    data: Grid
+    scale: Grid
+    global_scale: Grid
+    zero: Grid
+    format: Any
+    per_byte: Any
+    rows: Any
+    columns: Any
+    group: Any
+    rows_per_scale: Any
+    rows_per_global_scale: Any
+    native_e4m3: Any
+
+    @classmethod
+    def of(cls, w: QuantizedWeight) -> "Packed":
+        *stack, rows, columns = w.shape
+        grids: list[Any] = [Grid.of(part, bool(stack)) for part in (w.data, w.scale, w.global_scale, w.zero)]
+        sharing = (w.group_size, rows_per_scale(w), rows // 2 if has_two_global_scales(w) else rows)
+        constants = (w.format, FORMATS[w.format].per_byte, rows, columns, *sharing, target_of(w.device).e4m3)
+        return cls(*grids, *map(tl.constexpr, constants))
+
+
+@triton.jit
+def load_tile(w, expert, row, exists, first, DEPTH: tl.constexpr):
+    """float32 `[rows, DEPTH]`, from column `first`, a multiple of DEPTH. Finite where there is no weight."""
+    # A run of columns lies within one group. `x & -x` is the largest power of two that divides x.
+    RUN: tl.constexpr = DEPTH if w.group >= w.columns else (w.group | DEPTH) & -(w.group | DEPTH)
+    row, exists = row[:, None], exists[:, None]
+    byte = tl.multiple_of(first // w.per_byte, DEPTH // w.per_byte) + tl.arange(0, DEPTH // w.per_byte)[None, :]
+    run = first // RUN + tl.arange(0, DEPTH // RUN)[None, :]
+    has_byte, has_run = exists, exists
+    if w.columns % DEPTH != 0:
+        has_byte, has_run = exists & (byte < w.columns // w.per_byte), exists & (run < (w.columns + RUN - 1) // RUN)
+    group = run * 0 if w.group >= w.columns else run // (w.group // RUN)
+    data = _load(w.data, expert, row, byte, has_byte)
+    scale = _load(w.scale, expert, row // w.rows_per_scale, group, has_run)
+
+    if w.format == "fp8":
+        values = _e4m3(data, w.native_e4m3)
+    elif w.format == "int8":
+        values = _plus_2_23(data.to(tl.uint8, bitcast=True) ^ 128) - (2.0**23 + 128)
+    elif w.format == "int4":
+        zero = (
+            2.0**23 + 8
+            if w.zero.start is None
+            else _spread(_plus_2_23(_load(w.zero, expert, row, group, has_run)), RUN)
+        )
+        values = tl.interleave(_plus_2_23(data & 15), _plus_2_23(data >> 4)) - zero
+    elif w.format == "nvfp4":
+        whole = _load(w.global_scale, expert, row // w.rows_per_global_scale, 0, exists)
+        values, scale = _e2m1_over_2_14(data), _e4m3(scale, w.native_e4m3) * (whole * 2.0**14)
+    else:
+        tl.static_assert(w.format == "mxfp4")
+        values, scale = _e2m1_over_2_14(data), _e8m0(scale) * 2.0**14
+    return values * _spread(scale.to(tl.float32), RUN)
+
+
+@triton.jit
+def _load(grid, expert, row, column, mask):
+    start = grid.start + (expert.to(tl.int64) * grid.stride_e + row.to(tl.int64) * grid.stride_n)
+    return tl.load(start + tl.cast(column, tl.int64) * grid.stride_k, mask, 0)
+
+
+@triton.jit
+def _spread(per_run, RUN: tl.constexpr):
+    rows: tl.constexpr = per_run.shape[0]
+    runs: tl.constexpr = per_run.shape[1]
+    if runs == 1:
+        return per_run
+    else:
+        return per_run[:, :, None].broadcast_to(rows, runs, RUN).reshape(rows, runs * RUN)
+
+
+@triton.jit
+def _plus_2_23(unsigned):
+    """2²³ plus a small integer, which is then the float's mantissa. A conversion instruction is far slower."""
+    return (unsigned.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _e2m1_over_2_14(data):
+    """An e2m1's magnitude at the foot of a float16's exponent means its value over 2¹⁴. One word makes two."""
+    pair = data.to(tl.uint32) * 0x1001 & 0x000F000F
+    pair = (pair << 9 | pair << 12) & 0x8E008E00
+    low, high = pair.to(tl.uint16), (pair >> 16).to(tl.uint16)
+    return tl.interleave(low, high).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _e4m3(data, NATIVE: tl.constexpr):
+    if NATIVE:
+        return data.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
+    else:  # as for e2m1
+        bits = data.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080  # 0xBF80
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 2.0**8
+        return tl.where(data & 127 == 127, float("nan"), values)
+
+
+@triton.jit
+def _e8m0(data):
+    bits = data.to(tl.int32) << 23
+    return tl.where((data == 0) | (data == 255), bits | 1 << 22, bits).to(tl.float32, bitcast=True)  # 2^-127 and NaN
