@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..problem import Problem
 
 FEW_TOKENS = 16  # up to here each block of the second kernel routes for itself, a warp a token
+BATCH_ROWS = 144  # while an average expert has no more, memory is the limit, and narrow tiles stream weights best
 ROUTER_TILE = 128
 INVARIANT_SPLITS = 4
 
@@ -37,9 +38,8 @@ def schedule(p: Problem, transposed: bool) -> Schedule:
         return STREAM
     if tokens <= FEW_TOKENS and not (invariant and p.routing is not None):
         return DECODE
-    # Narrow tiles stream weights best, while an average expert's rows fit one.
-    rows = tokens * (p.top_k + p.shared_width / p.width)
-    return BATCH if rows <= BATCH.tile_tokens * p.global_experts else PREFILL
+    shared = p.shared_width / p.width  # in experts
+    return BATCH if tokens * (p.top_k + shared) <= BATCH_ROWS * (p.global_experts + shared) else PREFILL
 
 
 def few_token_splits(hidden: int, logits: int) -> int:
