@@ -88,7 +88,8 @@ def check_problem(problem: Problem) -> None:
         if p.router_bias is not None:
             check_tensor("router_bias", p.router_bias, (experts,), FLOATS, device)
     _check_shared(p, hidden, like_down, device)
-    _check_global_scales(p)
+    if p.quantized:
+        _check_global_scales(p)
     check_pairs("x", p.x.shape[0], p.top_k)
     for name, flag in (("interleaved", p.interleaved), ("weight_on_input", p.weight_on_input)):
         if flag not in (False, True):

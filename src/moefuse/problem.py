@@ -43,9 +43,10 @@ class Problem(NamedTuple):
         return self[:TENSOR_FIELDS]
 
     @property
-    def quantized(self) -> bool:
-        """Whether any matrix is."""
-        return any(isinstance(getattr(self, name), QuantizedWeight) for name in QUANTIZABLE)
+    def quantized(self) -> list[QuantizedWeight]:
+        """The matrices that are."""
+        matrices = (self.gate_up, self.down, self.shared_activated, self.shared_down)
+        return [matrix for matrix in matrices if isinstance(matrix, QuantizedWeight)]
 
     @property
     def experts(self) -> int:

@@ -67,6 +67,8 @@ def launch_every_format():
         launch(layer_in(gate_up="nvfp4", down="fp8", shared_gate_up="int8", shared_down="mxfp4"), tokens)
     for tokens in (1, 4096):
         launch(layer_in(gate_up="int4", down="nvfp4"), tokens)
+    odd_groups = {name: moefuse.quantize(dense[name], "int8", group_size=47) for name in ("gate_up", "down")}
+    launch(moefuse.MoE.from_weights(dense["router"], **odd_groups, routing=dense["routing"]), 16)
     rows, ids = torch.empty(64, 1, 1088, dtype=torch.float16), torch.empty(64, 2, dtype=torch.int32)
     load("triton").grouped_matmul(rows, layer_in(down="mxfp4").down, ids, True)
 

@@ -83,6 +83,13 @@ def test_zeros_stay_zeros(format):
     assert not quantize(weight, format).dequantize(torch.float32)[weight == 0].any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_gpu_gives_the_same_bits(format):
+    on_cpu, on_gpu = (quantize(uneven().to(device), format) for device in ("cpu", "cuda"))
+    assert_same_bits(on_gpu.dequantize(torch.float32).cpu(), on_cpu.dequantize(torch.float32))
+
+
 THEIR_ARGUMENTS = {
     "fp8": {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128]},
     "int8": {"num_bits": 8, "type": "int", "strategy": "channel"},

@@ -43,6 +43,11 @@ def group_maxima(matrix: Tensor, group_size: int) -> Tensor:
     return F.pad(matrix.abs(), (0, -matrix.shape[1] % group_size)).unflatten(1, (-1, group_size)).amax(2)
 
 
+def over(tensor: Tensor, divisor: float) -> Tensor:
+    """A true division. Given a Python number, a GPU multiplies by its reciprocal, and gets other bits than a CPU."""
+    return tensor / tensor.new_full((), divisor)
+
+
 def spread(per_group: Tensor, group_size: int, columns: int) -> Tensor:
     """Something that broadcasts to `[N, K]`, from a value for each group."""
     return per_group if per_group.shape[1] == 1 else per_group.repeat_interleave(group_size, 1)[:, :columns]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .base import BLOCK, Format, divided, group_maxima
+from .base import BLOCK, Format, divided, group_maxima, over
 
 LARGEST = 448.0
 
@@ -14,7 +14,7 @@ class Fp8(Format):
     has_coarse_scales = True
 
     def quantize(self, matrix: Tensor, group_size: int | None, source: torch.dtype) -> dict[str, Tensor]:
-        scale = by_row = group_maxima(matrix, group_size or BLOCK) / LARGEST
+        scale = by_row = over(group_maxima(matrix, group_size or BLOCK), LARGEST)
         if group_size is None:
             scale = group_maxima(by_row.T, BLOCK).T.contiguous()
             by_row = scale.repeat_interleave(BLOCK, 0)[: len(matrix)]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .base import Format, divided, group_maxima, pack_nibbles, unpack_nibbles
+from .base import Format, divided, group_maxima, over, pack_nibbles, unpack_nibbles
 
 
 class Int4(Format):
@@ -17,7 +17,8 @@ class Int4(Format):
 
     def quantize(self, matrix: Tensor, group_size: int | None, source: torch.dtype) -> dict[str, Tensor]:
         assert group_size is not None
-        scale = (group_maxima(matrix, group_size) / 7.5).to(source if source in self.scale_dtypes else torch.bfloat16)
+        scale = over(group_maxima(matrix, group_size), 7.5)
+        scale = scale.to(source if source in self.scale_dtypes else torch.bfloat16)
         return {"data": pack_nibbles(divided(matrix, scale, group_size).round().clamp(-8, 7) + 8), "scale": scale}
 
     def values(self, data: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .base import Format, divided, group_maxima
+from .base import Format, divided, group_maxima, over
 
 
 class Int8(Format):
@@ -15,5 +15,5 @@ class Int8(Format):
 
     def quantize(self, matrix: Tensor, group_size: int | None, source: torch.dtype) -> dict[str, Tensor]:
         assert group_size is not None
-        scale = group_maxima(matrix, group_size) / 127.5
+        scale = over(group_maxima(matrix, group_size), 127.5)
         return {"data": divided(matrix, scale, group_size).round().clamp(-128, 127).to(torch.int8), "scale": scale}

@@ -49,9 +49,11 @@ def token_tile(tokens: int, top_k: int, experts: int) -> int:
     return 16 if tokens <= 16 or average <= 4 else 64 if average <= 64 else 128
 
 
-def gemm_tile(rows: int, depth: int, itemsize: int, shared_memory: int, quantized: bool) -> Tile:
+def gemm_tile(rows: int, depth: int, itemsize: int, shared_memory: int, quantized: list[QuantizedWeight]) -> Tile:
     if quantized:  # the widened weights take registers, beside the accumulator
         tile = Tile(rows, 64, 128) if rows == 16 else Tile(rows, 128, 64 if rows == 128 else 128, warps=8, stages=3)
+        if any(weight.group_size % 4 and weight.group_size < weight.shape[-1] for weight in quantized):
+            shared_memory //= 3  # such groups load a scale for each weight or two, and the pipeline holds those too
     elif rows == 16:
         tile = Tile(rows, 64, 256, stages=3)
     elif rows == 64:

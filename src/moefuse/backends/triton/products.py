@@ -36,7 +36,7 @@ def _outer_kernel(
 
 
 def grouped_matmul(rows: Tensor, weight: Weight, ids: Tensor, transposed: bool) -> Tensor:
-    experts, packed = weight.shape[0], isinstance(weight, QuantizedWeight)
+    experts, packed = weight.shape[0], [weight] if isinstance(weight, QuantizedWeight) else []
     out = rows.new_zeros(*ids.shape, weight.shape[2 if transposed else 1])
     height = token_tile(ids.shape[0], ids.shape[1], experts)
     tile = gemm_tile(height, rows.shape[2], rows.itemsize, target_of(rows.device).shared_memory, packed)
