@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.moefuse-ready
+OTHER := $(abspath $(VENV))/other-versions
+OLD_NVRTC := $(OTHER)/nvidia/cuda_nvrtc/lib
 
 # `===` passes over a "+cpu" build, which pip would otherwise prefer wherever it can see one.
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
@@ -17,8 +19,10 @@ run: $(READY)
 test: $(READY)
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: $(READY)
+test-all: $(READY) $(OTHER)
 	$(PYTEST) $(ARGS)
+	PYTHONPATH=$(OTHER) LD_LIBRARY_PATH=$(OLD_NVRTC) LD_PRELOAD=libnvrtc.so.12 \
+		$(PYTEST) -m "not slow" tests/backends/test_*_compiles.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -34,3 +38,7 @@ $(READY): pyproject.toml requirements/dev.txt requirements/cpu-torch.txt
 	$(BIN)/python -c "import sys, torch; sys.exit(not (torch.version.cuda or torch.version.hip))" \
 		|| $(BIN)/python -m pip install -r requirements/cpu-torch.txt
 	touch $@
+
+$(OTHER): requirements/other-versions.txt | $(READY)
+	rm -rf $@
+	$(BIN)/python -m pip install --target $@ -r $<

@@ -96,7 +96,7 @@ inline void consume_tiles(const Arguments& a, Pipeline& pipeline, const Tables& 
   u32 round = 0;
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE> entry) {
     if (__any_sync(WHOLE_WARP, tile.employs(consumer))) {
-      Sums sums;
+      Sums sums OVERWRITTEN;
       const Biases biases(a, tile, consumer);
       multiply_tile(tile, sums, pipeline, stage, consumer);
       const int* slots = pipeline.slots[entry.index];

@@ -83,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(256) logits(const __grid_constant__
   await_inputs();
   for (int step = 0; step < AHEAD; step++) load(step);
   clear_counters(a);
-  float sums[SIDE / 2];
+  float sums[SIDE / 2] OVERWRITTEN;
   for (int step = 0; step < steps; step++) {
     await_copies<AHEAD - 1>();
     fence_async_proxy();

@@ -144,6 +144,13 @@ inline u32 swizzled(int line, int piece) { return line * LINE_BYTES + (piece ^ l
 // Describes such an operand to wgmma: 128-byte swizzle, and 1,024 bytes from one group of 8 lines to the next.
 inline u64 operand_at(u32 address) { return u64(address >> 4 & 0x3FFF) | 1ull << 16 | 64ull << 32 | 1ull << 62; }
 
+// For accumulators that their first product overwrites. Unless they are set, CUDA 12 runs each wgmma to its end.
+#if __CUDACC_VER_MAJOR__ < 13
+#define OVERWRITTEN = {}
+#else
+#define OVERWRITTEN
+#endif
+
 inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> void await_products() {
