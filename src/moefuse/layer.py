@@ -140,11 +140,8 @@ class MoE(nn.Module):
         """
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"dtype is {dtype!r}; expected {' or '.join(map(str, FLOATS))}")
-        spec = checkpoints.describe(checkpoints.read_config(folder_or_hub_id))
-        checkpoints.refuse_quantised(spec.quantization)  # before any weight is downloaded
-        tensors, prefix = checkpoints.open_layer(folder_or_hub_id, layer)
-        arguments = checkpoints.layer_arguments(
-            tensors, spec, prefix, device=device, dtype=dtype, copy=True, placement=placement
+        arguments = checkpoints.pretrained_arguments(
+            folder_or_hub_id, layer, device=device, dtype=dtype, placement=placement
         )
         return cls.from_weights(**arguments, placement=placement)
 

@@ -216,7 +216,7 @@ def test_a_tensor_that_does_not_belong_is_named(tensors, name, tensor, message):
         ({"n_shared_experts": None}, "no use for .*shared_experts"),
         ({"n_shared_experts": 2}, "shared_experts.gate_proj.weight has shape"),
         ({"moe_latent_size": 8}, "moe_latent_size"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised .*awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method is .bitsandbytes"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused(tensors, changes, message):

@@ -18,7 +18,9 @@ def text_config(config: Any) -> dict[str, Any]:
         raise TypeError(f"config is a {type(config).__name__}; expected a dict, as in config.json")
     if config.get("text_config") is None:
         return dict(config)
-    inherited = {key: config[key] for key in ("model_type", "quantization_config") if config.get(key)}
+    inherited = {
+        key: config[key] for key in ("model_type", "quantization_config", "compression_config") if config.get(key)
+    }
     inner = text_config(config["text_config"])
     return inner | {key: value for key, value in inherited.items() if not inner.get(key)}
 

@@ -114,6 +114,12 @@ def read_config(location: Location) -> dict[str, Any]:
     return _read_json(found)
 
 
+def read_modelopt_config(location: Location) -> dict[str, Any] | None:
+    """ModelOpt may describe its quantisation in a file of its own."""
+    found = Files(location).find("hf_quant_config.json")
+    return None if found is None else _read_json(found)
+
+
 def open_layer(location: Location, layer: int) -> tuple[Mapping[str, Tensor], str]:
     """The checkpoint's tensors, and the prefix of that decoder layer's MoE block."""
     if not isinstance(layer, int) or isinstance(layer, bool):

@@ -1,15 +1,15 @@
-"""How one stored matrix becomes a weight. A quantised format differs from this reader, and nowhere else."""
+"""How one stored matrix becomes a weight. A quantised checkpoint differs in its reader, and nowhere else."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..checks import FLOATS, check_tensor
-
-Shape = tuple[int | str, ...]  # a string names a size that is free
+from ..formats import Weight
+from .stored import Shape, checked
 
 _QUANTISED = re.compile(r"[._](scales?|scale_inv|scale_2|packed|blocks|qweight|qzeros|absmax|SCB)$")
 
@@ -23,12 +23,12 @@ class DenseReader:
     def __init__(self, tensors: Mapping[str, Tensor], device: Any, dtype: torch.dtype | None, copy: bool) -> None:
         self.tensors, self.used = tensors, set[str]()
         self._device, self._dtype, self._copy = device, dtype, copy
-        self._stored_dtype: torch.dtype | None = None  # of the experts' matrices
+        self._stored_dtype: torch.dtype | None = None  # of the experts' matrices, if any is unquantised
 
     def has(self, matrix: str) -> bool:
         return self._name_of(matrix) in self.tensors
 
-    def skip(self, matrices: Iterable[str]) -> None:
+    def skip(self, matrices: Sequence[str]) -> None:
         """Count these as used, whether or not they are read."""
         self.used.update(map(self._name_of, matrices))
 
@@ -36,12 +36,12 @@ class DenseReader:
         tensor = self._read(self._name_of(matrix), ("E", "out", "in")[-dims:], FLOATS)
         return tuple((tensor.mT if transposed else tensor).shape)
 
-    def matrix(self, matrix: str, shape: tuple[int, ...], transposed: bool, only: list[int] | None = None) -> Tensor:
+    def matrix(self, matrix: str, shape: tuple[int, ...], transposed: bool, only: list[int] | None = None) -> Weight:
         """A stack of the experts' matrices, laid out as it is stored. `only` names the experts to read."""
         stack = self._stored_matrix(matrix, shape, transposed)
         return self._placed(stack if only is None else stack[only])
 
-    def stack(self, experts: Sequence[Sequence[str]], shape: tuple[int, int], transposed: bool) -> Tensor:
+    def stack(self, experts: Sequence[Sequence[str]], shape: tuple[int, int], transposed: bool) -> Weight:
         """`[experts, rows, in]`: each expert's matrices of that shape, one below the other."""
         first = self._stored_matrix(experts[0][0], shape, transposed)
         stack = first.new_empty(len(experts), len(experts[0]), *shape, device=self._device, dtype=self._dtype)
@@ -54,7 +54,8 @@ class DenseReader:
         """A router or a bias, read after the experts. A vector may be stored as one row."""
         row = len(shape) == 1 and isinstance(found := self.tensors.get(name), Tensor) and found.dim() == 2
         tensor = self._read(name, (1, *shape) if row else shape, FLOATS)
-        if dtype is None and tensor.dtype != self._stored_dtype:
+        apart = tensor.dtype != self._stored_dtype if self._stored_dtype else tensor.dtype == torch.float32
+        if dtype is None and apart:
             dtype = tensor.dtype  # its model keeps it in another dtype than the experts, on purpose
         return self._placed(tensor[0] if row else tensor, dtype)
 
@@ -69,26 +70,21 @@ class DenseReader:
         return tensor.mT if transposed else tensor
 
     def _read(self, name: str, shape: Shape, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-        if name not in self.tensors:
-            raise ValueError(f"the tensor {name} is missing")
-        tensor = self.tensors[name]
-        if isinstance(tensor, Tensor) and (tensor.itemsize == 1 or not tensor.is_floating_point()):
-            raise _quantised(f"{name} has dtype {tensor.dtype}")
+        tensor = checked(self.tensors, name, None, None)
+        if tensor.itemsize == 1 or not tensor.is_floating_point():
+            raise ValueError(f"{name} is quantised, with dtype {tensor.dtype}; expected bfloat16, float16 or float32")
         check_tensor(name, tensor, shape, dtypes, None)
         self.used.add(name)
-        return tensor.detach()
+        return tensor
 
     def _placed(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return tensor.to(device=self._device, dtype=dtype or self._dtype, copy=self._copy)
 
 
-def refuse_quantised(quantization: Any, names: Sequence[str] = ()) -> None:
-    if quantization:
-        method = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
-        raise _quantised(f"its config has a quantization_config{f' for {method}' if method else ''}")
+def refuse_scales(names: Sequence[str]) -> None:
+    """For a config that names no scheme: the same tensor means different things in different ones."""
     if evidence := next(filter(_QUANTISED.search, names), None):
-        raise _quantised(f"it has the tensor {evidence}")
-
-
-def _quantised(evidence: str) -> ValueError:
-    return ValueError(f"the checkpoint is quantised ({evidence}); expected bfloat16, float16 or float32 weights")
+        raise ValueError(
+            f"the checkpoint is quantised (it has the tensor {evidence}); "
+            "expected a quantization_config, or hf_quant_config.json, to say how"
+        )

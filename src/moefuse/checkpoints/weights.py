@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..formats import Weight
 from ..parallel.placement import Placement, held_experts
-from .matrices import DenseReader, refuse_quantised
+from .matrices import DenseReader, refuse_scales
+from .quantised import QuantisedReader
+from .schemes import scheme_of
 from .spec import LayerSpec
 
 
@@ -63,12 +66,16 @@ def layer_arguments(
     if spec.family.shared_beside:
         shared_homes = ["".join(prefix[:-1].rpartition(".")[:2]) + "shared_mlp."]
     names = [name for name in tensors if name.startswith((prefix, *shared_homes))]
-    refuse_quantised(spec.quantization, names)
-    block = _Block(DenseReader(tensors, device, dtype, copy), spec, prefix, names)
+    if (scheme := scheme_of(spec.quantization)) is None:
+        refuse_scales(names)
+        reader = DenseReader(tensors, device, dtype, copy)
+    else:
+        reader = QuantisedReader(tensors, device, dtype, copy, scheme)
+    block = _Block(reader, spec, prefix, names)
     weights = block.routed(placement)
     weights |= block.shared(shared_homes) | block.router()
     # Transformers gives a block without a shared expert one of no width.
-    ignored = (name for name in names if name not in block.reader.used)
+    ignored = (name for name in names if name not in reader.used)
     if unread := [name for name in ignored if not (name.startswith(tuple(shared_homes)) and _is_empty(tensors[name]))]:
         raise ValueError(f"the layer that the config describes has no use for {_some(unread)}")
     return weights | {
@@ -88,7 +95,7 @@ class _Block:
         experts, hidden = reader.shape(self.router_name, 2)
         self.experts, self.hidden = spec.experts or experts, spec.hidden or hidden
 
-    def routed(self, placement: Placement | None) -> dict[str, Tensor]:
+    def routed(self, placement: Placement | None) -> dict[str, Weight]:
         held = None if placement is None else held_experts(placement)
         if placement is not None and placement.experts != self.experts:
             raise ValueError(f"the placement has experts={placement.experts}; expected the layer's {self.experts}")
@@ -103,12 +110,12 @@ class _Block:
             raise self._missing(f"{stacks[0].first[0]} or {homes[0]}{self.namings[0].first[0]}.weight")
         mlps = [naming.under(home) for home in homes]
         if held is not None:
-            self.reader.skip(matrix for mlp in mlps for matrix in (*mlp.first, mlp.down))
+            self.reader.skip([matrix for mlp in mlps for matrix in (*mlp.first, mlp.down)])
             mlps = [mlps[expert] for expert in held]
         gate_up, down = self._separate(mlps, self.spec.width)
         return {"gate_up": gate_up, "down": down}
 
-    def shared(self, homes: Sequence[str]) -> dict[str, Tensor]:
+    def shared(self, homes: Sequence[str]) -> dict[str, Weight]:
         if self.spec.shared_width == 0:
             if self.family.shared_gate:  # it gates nothing
                 self.reader.used.add(f"{self.prefix}shared_expert_gate.weight")
@@ -122,8 +129,10 @@ class _Block:
             weights["shared_gate"] = self.reader.plain(f"{self.prefix}shared_expert_gate.weight", (self.hidden,))
         return weights
 
-    def router(self) -> dict[str, Tensor]:
-        weights = {"router": self.reader.plain(f"{self.router_name}.weight", (self.experts, self.hidden))}
+    def router(self) -> dict[str, Weight]:
+        weights: dict[str, Weight] = {
+            "router": self.reader.plain(f"{self.router_name}.weight", (self.experts, self.hidden))
+        }
         if self.family.biases:
             weights["router_bias"] = self.reader.plain(f"{self.router_name}.bias", (self.experts,))
         if self.spec.selection_bias:
@@ -141,7 +150,7 @@ class _Block:
             raise ValueError(f"the block under the prefix {self.prefix!r} is a dense MLP: it has no router or experts")
         raise self._missing(f"the router, {self.prefix}gate.weight or {self.prefix}router.weight")
 
-    def _stacked(self, mlp: _Mlp, held: list[int] | None) -> dict[str, Tensor]:
+    def _stacked(self, mlp: _Mlp, held: list[int] | None) -> dict[str, Weight]:
         (first,), reader, experts = mlp.first, self.reader, self.experts
         transposed = self.family.transposed in ("stacks", "all")
         if self.family.transposed == "by_shape":  # 2I against I, or H against H: unambiguous even if one is square
@@ -157,7 +166,7 @@ class _Block:
             weights["down_bias"] = reader.plain(f"{mlp.down}_bias", (experts, self.hidden))[own]
         return weights
 
-    def _separate(self, mlps: Sequence[_Mlp], width: int | None) -> tuple[Tensor, Tensor]:
+    def _separate(self, mlps: Sequence[_Mlp], width: int | None) -> tuple[Weight, Weight]:
         transposed = self.family.transposed == "all"
         width = width or self.reader.shape(mlps[0].down, 2, transposed)[1]
         rows = self.halves * width // len(mlps[0].first)

@@ -1,0 +1,31 @@
+"""The kinds of quantised checkpoint, one to a file. Each turns its own tensors into a `QuantizedWeight`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .awq import Awq
+from .base import Scheme
+from .compressed_tensors import CompressedTensors
+from .fp8 import Fp8
+from .gptq import Gptq
+from .modelopt import ModelOpt
+from .mxfp4 import Mxfp4
+from .section import Section
+
+_SCHEMES: dict[str, Callable[[Section], Scheme]] = {
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
+}
+
+
+def scheme_of(quantization: Any) -> Scheme | None:
+    """From a config's `quantization_config`, or the whole of `hf_quant_config.json`."""
+    if not quantization:
+        return None
+    section = Section("quantization_config", quantization)
+    by_modelopt = "quant_algo" in section or "quantization" in section
+    return _SCHEMES[section.choice("quant_method", _SCHEMES, "modelopt" if by_modelopt else None)](section)

@@ -1,0 +1,42 @@
+"""Join quantised matrices into a stack, without changing any weight's value."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..formats import QuantizedWeight
+from ..formats.base import BLOCK
+from ..formats.weight import from_parts, rows_per_scale
+from .schemes.base import by_row
+
+
+def stacked(matrices: Sequence[QuantizedWeight], experts: int, device: Any) -> QuantizedWeight:
+    """From matrices of one layout, expert by expert. An expert has one, or its gate and then its up."""
+    first, halves = matrices[0], len(matrices) // experts
+    rows, covered = first.shape[0], rows_per_scale(first)
+    scales = [matrix.scale for matrix in matrices]
+    # Up's rows must not fall under a scale of the gate's.
+    if halves > 1 and (first.scale.dim() == 0 or (covered == BLOCK and rows % BLOCK)):
+        scales = [by_row(scale.reshape(1, 1) if scale.dim() == 0 else scale, covered, rows) for scale in scales]
+
+    def joined(parts: Sequence[Any]) -> Tensor | None:
+        if parts[0] is None:
+            return None
+        stack = parts[0].new_empty(len(parts), *parts[0].shape, device=device)
+        for slot, part in zip(stack, parts, strict=True):
+            slot.copy_(part)
+        return stack if halves == 1 else stack.view(experts, -1, *parts[0].shape[1:])
+
+    data, global_scale, zero, input_scale = (
+        joined([getattr(matrix, part) for matrix in matrices])
+        for part in ("data", "global_scale", "zero", "input_scale")
+    )
+    return from_parts(first.format, first.group_size, data, joined(scales), global_scale, zero, input_scale)
+
+
+def described(matrix: QuantizedWeight) -> str:
+    """All that matrices of one size must have in common to be stacked."""
+    zero = "" if matrix.zero is None else " and zero points"
+    scale = f"{matrix.scale.dtype} scales {list(matrix.scale.shape)}"
+    return f"{matrix.format} in groups of {matrix.group_size}, with {scale}{zero}"
