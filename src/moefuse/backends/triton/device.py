@@ -20,7 +20,8 @@ class Target(NamedTuple):
     def launch(self, warps: int, stages: int = 1) -> dict[str, Any]:
         """Keywords for a launch. Every kernel takes `CHAINED` and calls `await_inputs`."""
         chaining = {"launch_pdl": True} if self.chained else {}
-        return {"CHAINED": self.chained, "num_warps": warps, "num_stages": stages, **chaining}
+        fused = {"enable_fp_fusion": True}  # Triton's default changes between releases
+        return {"CHAINED": self.chained, "num_warps": warps, "num_stages": stages, **fused, **chaining}
 
 
 @cache
