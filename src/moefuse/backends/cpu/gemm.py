@@ -9,7 +9,8 @@ from ...formats import QuantizedWeight, Weight
 
 # Without such instructions, torch's 16-bit GEMM is one GEMV per row: several times slower than widening the weight.
 HAS_BFLOAT16_UNITS = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-GEMV_ROWS = 2  # up to here, a GEMV per row wins
+NARROW_GEMV_ROWS = 6  # up to here, a 16-bit GEMV per row beats widening the weight
+GEMV_ROWS = 2  # and up to here, a float32 GEMV per row beats a GEMM
 WIDENED_PER_THREAD = 2**18  # elements at once: the float32 copy stays in cache, and malloc keeps its pages
 
 
@@ -26,8 +27,8 @@ def linear(rows: Tensor, weight: Weight, typical_rows: float) -> Tensor:
     """
     if isinstance(weight, QuantizedWeight):
         weight = weight.dequantize(torch.float32)
-    few = typical_rows <= GEMV_ROWS
-    if (few and has_narrow_gemv(weight)) or (HAS_BFLOAT16_UNITS and weight.dtype == torch.bfloat16):
+    few, narrow = typical_rows <= GEMV_ROWS, typical_rows <= NARROW_GEMV_ROWS
+    if (narrow and has_narrow_gemv(weight)) or (HAS_BFLOAT16_UNITS and weight.dtype == torch.bfloat16):
         return F.linear(rows.contiguous(), weight)
     multiply, wide_rows = (_row_by_row, rows) if few else (F.linear, reference.in_whole_tiles(rows).float())
     if weight.dtype == torch.float32:
