@@ -22,6 +22,7 @@ from torch.nn.utils import parametrize
 from transformers.utils.output_capturing import install_output_capuring_hook
 
 import moefuse
+from moefuse.integrations.transformers import fusion
 
 STOCK = ()
 
@@ -159,6 +160,18 @@ def test_a_patched_class_is_not_fused(path, enable_first, monkeypatch):
     assert_runs_as_reported(model, results(stock), EXPERTS_ONLY)
     monkeypatch.undo()
     assert moefuse.enable(model).layers[0].fused == NO_SHARED
+
+
+def test_a_class_that_was_patched_at_the_first_enable_is_fused_once_restored(monkeypatch):
+    monkeypatch.setattr(fusion, "_fused_class", functools.cache(fusion._fused_class.__wrapped__))
+    model = tiny_model("olmoe")
+    expected, cls = results(model), type(blocks_of(model)[0].gate)
+    with monkeypatch.context() as patch:
+        patch.setattr(cls, "forward", lambda *args: None)
+        assert moefuse.enable(model).layers[0].fused == EXPERTS_ONLY
+    with fused_calls() as calls:
+        assert_match(results(model), expected)
+    assert set(calls) == {NO_SHARED}
 
 
 def test_global_hooks_see_the_router():

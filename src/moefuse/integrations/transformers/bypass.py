@@ -11,15 +11,25 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.nn.modules import module as torch_modules
 
-Forwards = dict[type, Callable[..., Any]]  # the classes whose maths is known, each with the forward that was matched
+# The classes whose maths is known, each with its own forward, or None if that was patched when they were listed.
+Forwards = dict[type, Callable[..., Any] | None]
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _DENSE = (nn.Parameter, Tensor, FakeTensor)
 
 
 def own_forwards(classes: Iterable[type[nn.Module]]) -> Forwards:
-    """Those of the classes whose forward no other library has patched."""
-    return {cls: cls.forward for cls in classes if _home(cls.forward) == cls.__module__}
+    return {cls: cls.forward if _defined_in(cls.forward, cls.__module__) else None for cls in classes}
+
+
+def restored(cls: Any, known: Forwards) -> bool:
+    """Whether a class that was patched when it was listed has its own forward back."""
+    return cls in known and known[cls] is None and _defined_in(cls.forward, cls.__module__)
+
+
+@torch.compiler.assume_constant_result
+def _defined_in(function: Any, module: str) -> bool:
+    return _home(function) == module
 
 
 def _home(function: Any) -> str:
@@ -49,7 +59,7 @@ def tensor_of(module: nn.Module, name: str) -> Any:
 def module_obstacle(module: nn.Module, known: Forwards, replayed_hooks: int = 0) -> str | None:
     """Covers the submodules too. The caller itself runs `replayed_hooks` of this module's forward hooks."""
     cls = type(module)
-    if known.get(cls) is not cls.forward:
+    if known.get(cls) is not cls.forward and not restored(cls, known):
         return f"{cls.__name__} from {cls.__module__} is an adapter, a subclass or patched"
     hooked = module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     if hooked or len(module._forward_hooks) > replayed_hooks:

@@ -21,6 +21,7 @@ from .bypass import (
     logit_recorders,
     module_obstacle,
     own_forwards,
+    restored,
     tensor_of,
     weight_obstacle,
 )
@@ -53,7 +54,7 @@ def fuse(block: nn.Module) -> None:
     """Does nothing to a block that is not recognised."""
     cls: Any = type(block)
     if not isinstance(block, FusedBlock):
-        if describe(cls) is None or not own_forwards([cls]):
+        if describe(cls) is None or own_forwards([cls])[cls] is None:
             return
         _change_class(block, _fused_class(cls))
     vars(block)["moefuse_on"] = True
@@ -94,7 +95,7 @@ def _change_class(block: nn.Module, cls: type[nn.Module]) -> None:
 
 def experts_part(block: Any) -> Arguments | str:
     known, stock, experts = block.moefuse_known, block.moefuse_stock, block._modules["experts"]
-    if known.get(stock) is not stock.forward:
+    if known.get(stock) is not stock.forward and not restored(stock, known):
         return f"{stock.__name__} is patched"
     return global_obstacle() or module_obstacle(experts, known) or dense(block.moefuse_block.experts(experts))
 
