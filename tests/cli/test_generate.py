@@ -54,6 +54,16 @@ def test_one_token_from_standard_input_has_no_decode_rate(saved, capsys, monkeyp
     assert "prefill 5 tokens" in err and "decode" not in err
 
 
+def test_quantize_is_reported_and_checked(tmp_path, capsys):
+    save_model(tmp_path, "mixtral")
+    arguments = ["generate", str(tmp_path), "w3 w4", "-n", "3", "--compare", "--device", "cpu"]
+    assert main([*arguments, "--quantize", "nvfp4"]) == 0
+    err = capsys.readouterr().err
+    assert "quantised experts: nvfp4" in err and "the same text" in err
+    assert "expected a multiple of 32" in fails(capsys, tmp_path, "w1", "--quantize", "mxfp4")
+    assert "nvfp4" in fails(capsys, tmp_path, "w1", "--quantize", "fp3")
+
+
 def fails(capsys, *arguments):
     capsys.readouterr()
     assert main(["generate", *map(str, arguments), "--device", "cpu"]) != 0

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moefuse import ops
+from moefuse import ops, quantize
 
 transformers = pytest.importorskip("transformers")  # skips each module that imports this one
 
@@ -147,3 +147,26 @@ def assert_match(actual, expected, allowed=1e-4):
         assert (actual[name].shape, actual[name].dtype) == (wanted.shape, wanted.dtype), name
         error, size = (actual[name].double() - wanted.double()).norm(), wanted.double().norm()
         assert error <= allowed * size + 1e-8, f"{name} is off by {error:.2e} in {size:.2e}"
+
+
+def quantisable_model(model_type):
+    """Its experts' widths suit every format."""
+    fields = {field.name for field in dataclasses.fields(transformers.CONFIG_MAPPING[model_type])}
+    widths = _all(96, "intermediate_size moe_intermediate_size")
+    return tiny_model(model_type, **{name: width for name, width in widths.items() if name in fields})
+
+
+@torch.no_grad()
+def rounded(model, format):
+    """A stock copy whose experts hold the values of that format."""
+    model = copy.deepcopy(model)
+    for block in blocks_of(model):
+        for stack in (p for p in block.experts.parameters() if p.dim() == 3):
+            stack = stack.mT if getattr(block.experts, "is_transposed", True) else stack
+            stack.copy_(quantize(stack, format).dequantize(stack.dtype))
+    return model
+
+
+@torch.no_grad()
+def assert_same_logits(model, expected, allowed=1e-4):
+    assert_match(*({"logits": m(tokens(), use_cache=False).logits} for m in (model, expected)), allowed)

@@ -13,6 +13,7 @@ from typing import Annotated
 import torch
 import typer
 
+from ..formats.weight import FORMATS
 from ..settings import BACKENDS
 
 
@@ -26,6 +27,7 @@ class Dtype(StrEnum):
         return getattr(torch, self.value)
 
 
+Format = StrEnum("Format", list(FORMATS))  # type: ignore[misc]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 BackendOption = Annotated[str, typer.Option(help=f"auto, or the one that must run: {', '.join(BACKENDS)}.")]
 

@@ -10,7 +10,7 @@ import torch
 import typer
 
 from .. import checkpoints, options
-from .common import BackendOption, DeviceOption, Dtype, device_name, require, use_device
+from .common import BackendOption, DeviceOption, Dtype, Format, device_name, require, use_device
 
 
 class _Run:
@@ -50,6 +50,7 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1)] = 128,
     compare: Annotated[bool, typer.Option("--compare", help="Also run the stock model.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
+    quantize: Annotated[Format | None, typer.Option(help="Round the routed experts to this format.")] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="By default the checkpoint's.")] = None,
     device: DeviceOption = "auto",
     backend: BackendOption = "auto",
@@ -68,7 +69,7 @@ def generate(
         place = use_device(device)
         loaded, tokenizer = _load(model, place, dtype)
         inputs = _encode(tokenizer, prompt, raw).to(place)
-        report = enable(loaded)
+        report = enable(loaded, quantize=quantize.value if quantize else None)
         if not any(layer.fused for layer in report.layers):
             raise ValueError(f"{model} has no layer that moefuse can run: {report}")
         _note(f"{report}\non {device_name(place)}, in {str(loaded.dtype).removeprefix('torch.')}\n")

@@ -10,6 +10,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ... import Activation, fused_experts
 from .bypass import FLOATS, module_obstacle, own_forwards, stock_method, weight_obstacle
+from .stack import PackedStack
 
 NAME = "moefuse"
 PREVIOUS = "_moefuse_previous"  # on experts that `enable` switched: the implementation that they had
@@ -111,6 +112,8 @@ def as_dtype_of(tensor: Tensor, like: Tensor) -> Tensor:
 
 def _previous_forward(experts: Any, reason: str) -> Callable[..., Tensor]:
     """`enable` leaves to Transformers what it cannot run. Asked for by name, moefuse runs or raises."""
+    if any(isinstance(child, PackedStack) for child in experts.children()):
+        raise ValueError(f"only moefuse can run packed experts, and it cannot run {type(experts).__name__}: {reason}")
     previous = getattr(experts, PREVIOUS, NAME)
     if previous == NAME:
         raise ValueError(f"experts_implementation={NAME!r} cannot run {type(experts).__name__}: {reason}")

@@ -26,6 +26,7 @@ from .bypass import (
     weight_obstacle,
 )
 from .experts import CURVE_FORWARDS, Arguments, as_dtype_of, dense
+from .stack import PackedStack
 
 _MOST_SLOTS = 64  # per token, in `fused_experts`
 
@@ -74,6 +75,7 @@ def _fused_class(stock: Any) -> type[FusedBlock]:
     parts = [cls for cls in members if isinstance(cls, type) and issubclass(cls, nn.Module)]
     parts = [cls for cls in parts if cls.__module__ == stock.__module__]
     known = CURVE_FORWARDS | own_forwards([*parts, *SCORINGS, nn.Linear, nn.Identity])
+    known[PackedStack] = PackedStack.forward  # it has none, and is never called
     fields = {"moefuse_stock": stock, "moefuse_block": describe(stock), "moefuse_known": known, "moefuse_on": False}
     return type(stock.__name__, (FusedBlock, stock), fields)
 

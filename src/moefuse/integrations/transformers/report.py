@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ... import MoE, Routing
+from ... import MoE, QuantizedWeight, Routing
 from .bypass import runs_class_forward
 from .experts import NAME, Arguments, dense, experts_arguments, storage_obstacle
 from .fusion import FusedBlock, experts_part, router_part, shared_part
@@ -21,6 +21,7 @@ class Layer(NamedTuple):
     reasons: tuple[str, ...]  # why the rest is left to Transformers
     backend: str | None  # for one token under the current options; None if nothing is fused or the weights are away
     declined: dict[str, str]  # why no earlier backend runs
+    format: str | None = None  # of the routed experts, if moefuse runs them quantised
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,13 @@ def inspect_layer(name: str, block: nn.Module, experts: nn.Module | None) -> Lay
     fused = {part: arguments for part, arguments in parts.items() if not isinstance(arguments, str)}
     reasons = tuple(f"{part}: {reason}" for part, reason in parts.items() if isinstance(reason, str))
     arguments = {key: value for part in fused.values() for key, value in part.items()}
-    return Layer(name, tuple(fused), reasons, *_backend(arguments))
+    return Layer(name, tuple(fused), reasons, *_backend(arguments), _format(arguments))
+
+
+def _format(arguments: Arguments) -> str | None:
+    stacks = arguments.get("gate_up"), arguments.get("down")
+    formats = [stack.format if isinstance(stack, QuantizedWeight) else "unquantised" for stack in stacks]
+    return None if set(formats) == {"unquantised"} else " and ".join(dict.fromkeys(formats))
 
 
 def _parts(block: nn.Module, experts: nn.Module | None) -> dict[str, Arguments | str]:
@@ -81,10 +88,11 @@ def _experts_alone(experts: Any) -> Arguments | str:
 @torch.no_grad()
 def _backend(arguments: Arguments) -> tuple[str | None, dict[str, str]]:
     down = arguments.get("down")
-    if down is None or down.is_meta or hasattr(down, "to_local"):
+    if down is None or down.device.type == "meta" or hasattr(down, "to_local"):
         return None, {}
     if "router" not in arguments:  # a layer needs one
-        arguments = {**arguments, "router": down.new_empty(down.shape[:2]), "routing": Routing(1)}
+        router = torch.empty(down.shape[:2], dtype=getattr(down, "dtype", torch.bfloat16), device=down.device)
+        arguments = {**arguments, "router": router, "routing": Routing(1)}
     if isinstance(arguments.get("shared_gate_up"), tuple):
         arguments = {**arguments, "shared_gate_up": torch.cat(arguments["shared_gate_up"])}
     try:
@@ -96,6 +104,8 @@ def _backend(arguments: Arguments) -> tuple[str | None, dict[str, str]]:
 
 def _details(layer: Layer) -> str:
     lines = [f"fused: {', '.join(layer.fused) or 'nothing'}", *(f"unfused {reason}" for reason in layer.reasons)]
+    if layer.format:
+        lines.append(f"quantised experts: {layer.format}")
     if layer.fused:
         lines.append(f"backend: {layer.backend or 'chosen at each call'}")
         lines += [f"  not {backend}: {reason}" for backend, reason in layer.declined.items()]

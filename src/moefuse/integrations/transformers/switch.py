@@ -7,16 +7,22 @@ from torch import nn
 
 from .experts import NAME, PREVIOUS, storage_obstacle, takes_implementation
 from .fusion import FusedBlock, fuse, unfuse
+from .packing import Slot, check_format, forbid_saving, packed, slots_of, unpack
 from .report import Report, inspect_layer
+from .stack import PackedStack
+
+Found = tuple[str, nn.Module, nn.Module | None]
 
 
-def enable(model: nn.Module) -> Report:
+def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
     """Run a Transformers model's MoE layers through moefuse, in place, and report what each one uses and why.
 
     Parameters, module names and saved files stay as they are. Calling it again gives a fresh report.
+    `quantize` names a format to round the routed experts to, for good. `save_pretrained` then raises until `disable`.
     """
     _check_model(model)
-    layers = list(_layers(model))
+    layers = list(moe_layers(model))
+    slots = [] if quantize is None else _slots_to_quantise(layers, quantize)
     stacks: list[Any] = [experts for _, _, experts in layers if experts is not None]
     # A config's layers switch together, and quantised experts look the name up in another registry.
     barred = {id(experts.config) for experts in stacks if storage_obstacle(experts)}
@@ -28,12 +34,21 @@ def enable(model: nn.Module) -> Report:
         _set_implementation(experts.config, NAME)
     for _, block, _ in layers:
         fuse(block)
+    if quantize is not None:
+        forbid_saving(model)
+        for slot in slots:
+            if not isinstance(slot.held, PackedStack):
+                slot.fill(packed(slot, slot.stack, quantize))
     return Report(tuple(inspect_layer(*layer) for layer in layers))
 
 
 def disable(model: nn.Module) -> None:
-    """Undo `enable`. Does nothing to a model that is not enabled."""
+    """Undo `enable`. Does nothing to a model that is not enabled.
+
+    Packed experts become ordinary parameters in the model's dtype, which hold the rounded values.
+    """
     _check_model(model)
+    unpack(model)
     for module in model.modules():
         if isinstance(module, FusedBlock):
             unfuse(module)
@@ -41,6 +56,17 @@ def disable(model: nn.Module) -> None:
             previous, config = vars(module).pop(PREVIOUS), vars(module)["config"]
             if config._experts_implementation == NAME:
                 _set_implementation(config, previous)
+
+
+def _slots_to_quantise(layers: list[Found], format: str) -> list[Slot]:
+    """All of them, or an error before anything has changed."""
+    slots = [slot for layer in layers for slot in slots_of(*layer)]
+    check_format(format, slots)
+    if not slots:
+        raise ValueError(f"quantize is {format!r}, and the model has no MoE layer; expected experts to quantise")
+    if away := next((slot for slot in slots if slot.held.device.type == "meta"), None):
+        raise ValueError(f"cannot quantise {away.path}: it is offloaded or on the meta device")
+    return slots
 
 
 def _check_model(model: Any) -> None:
@@ -52,7 +78,7 @@ def _set_implementation(config: Any, name: str | None) -> None:
     config._experts_implementation = {"": name}  # as a dict, it leaves sub-configs alone
 
 
-def _layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module, nn.Module | None]]:
+def moe_layers(module: nn.Module, name: str = "") -> Iterator[Found]:
     """Each MoE block, with its module that takes an experts implementation. Adapters may have wrapped that."""
     if takes_implementation(module):
         yield name, module, module
@@ -61,4 +87,4 @@ def _layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module,
         if key == "experts" or takes_implementation(child):
             yield name, module, next(filter(takes_implementation, child.modules()), None)
         else:
-            yield from _layers(child, f"{name}.{key}" if name else key)
+            yield from moe_layers(child, f"{name}.{key}" if name else key)

@@ -1,0 +1,109 @@
+"""Put quantised stacks in the place of a model's routed experts, and take them out again."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ...formats import QuantizedWeight, Weight, quantize
+from .blocks import describe
+from .bypass import runs_class_forward
+from .experts import dense, experts_arguments, storage_obstacle
+from .fusion import FusedBlock
+from .stack import PackedStack
+
+
+class Slot(NamedTuple):
+    """Where a module keeps one stack."""
+
+    path: str  # in the model
+    module: nn.Module
+    name: str
+    transposed: bool
+
+    @property
+    def held(self) -> Any:
+        return getattr(self.module, self.name)
+
+    @property
+    def stack(self) -> Any:
+        """As `[E, out, in]`."""
+        return self.held.mT if self.transposed else self.held
+
+    def fill(self, weight: Weight) -> None:
+        held = self.held
+        delattr(self.module, self.name)
+        if isinstance(weight, QuantizedWeight):
+            self.module.add_module(self.name, PackedStack(weight, held, self.transposed))
+        else:
+            weight = weight.mT if self.transposed else weight
+            self.module.register_parameter(self.name, nn.Parameter(weight.contiguous(), held.requires_grad))
+
+
+def slots_of(name: str, block: nn.Module, experts: Any) -> tuple[Slot, Slot]:
+    """A layer's `gate_up` and `down`. Raises unless moefuse can run them, as nothing else will once packed."""
+    kind = block.moefuse_block if isinstance(block, FusedBlock) else describe(type(block))
+    if experts is not None:
+        arguments = storage_obstacle(experts) or dense(experts_arguments(experts))
+        first, transposed = "gate_up_proj" if experts.has_gate else "up_proj", experts.is_transposed
+    elif kind is not None and kind.dense_scores and hasattr(block.experts, "gate_up_proj"):
+        experts, first, transposed = block.experts, "gate_up_proj", True
+        arguments = dense(kind.experts(experts))
+    else:
+        raise ValueError(f"cannot quantise the experts of {name}: they take no experts_implementation")
+    if experts is not block and experts not in block.children():
+        arguments = "an adapter wraps them"
+    elif not runs_class_forward(experts):
+        arguments = "they are offloaded or sharded, or their forward is replaced"
+    elif not {first, "down_proj"} <= {*experts._parameters, *experts._modules}:
+        arguments = "their weights are computed, not stored"
+    if isinstance(arguments, str):
+        raise ValueError(f"cannot quantise the experts of {name}: {arguments}")
+    path = next(inner for inner, module in block.named_modules(prefix=name) if module is experts)
+    gate_up, down = (Slot(f"{path}.{key}", experts, key, transposed) for key in (first, "down_proj"))
+    return gate_up, down
+
+
+def check_format(format: str, slots: Iterable[Slot] = ()) -> None:
+    """Whether it exists, and fits those stacks. No weight is read."""
+    quantize(torch.empty(1, 32, device="meta"), format)
+    for slot in slots:
+        packed(slot, slot.held if isinstance(slot.held, PackedStack) else slot.stack[0].to("meta"), format)
+
+
+def packed(slot: Slot, weight: Weight, format: str) -> QuantizedWeight:
+    """Never rounds twice."""
+    if isinstance(weight, QuantizedWeight):
+        if weight.format != format:
+            raise ValueError(f"{slot.path} is already {weight.format}; expected unquantised weights to make {format}")
+        return weight
+    try:
+        return quantize(weight, format)
+    except ValueError as error:
+        raise ValueError(f"cannot quantise {slot.path}: {error}") from error
+
+
+def unpack(model: nn.Module) -> None:
+    for module in list(model.modules()):
+        for name in [name for name, child in module._modules.items() if isinstance(child, PackedStack)]:
+            parameter = getattr(module, name).unpacked()
+            delattr(module, name)
+            module.register_parameter(name, parameter)
+    for module in model.modules():
+        if vars(module).get("save_pretrained") is _refuse_to_save:
+            del module.save_pretrained
+
+
+def forbid_saving(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            vars(module)["save_pretrained"] = _refuse_to_save
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        "moefuse holds this model's experts packed, which save_pretrained cannot write: run `moefuse quantize` on the "
+        "original checkpoint for a quantised one, or call moefuse.disable(model) first to save them widened"
+    )
