@@ -14,8 +14,9 @@ from .settings import options, set_options
 if TYPE_CHECKING:
     from .integrations.transformers import disable as disable
     from .integrations.transformers import enable as enable
+    from .integrations.transformers import load as load
 
-# Without `enable` and `disable`: `import *` must work where Transformers is not installed.
+# Without `enable`, `disable` and `load`: `import *` must work where Transformers is not installed.
 __all__ = [
     "Activation",
     "MoE",
@@ -33,7 +34,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Transformers is optional and takes seconds to import, so it waits for the first use."""
-    if name not in ("enable", "disable"):
+    if name not in ("enable", "disable", "load"):
         raise AttributeError(f"module 'moefuse' has no attribute {name!r}")
     try:
         return getattr(import_module(".integrations.transformers", __name__), name)

@@ -1,8 +1,17 @@
-"""Read one MoE layer from a model's tensors and config."""
+"""Read one MoE layer, or all of them, from a model's tensors and config."""
 
 from .files import read_config
 from .pretrained import pretrained_arguments
 from .spec import LayerSpec, describe
 from .weights import layer_arguments
+from .whole import Checkpoint, is_quantised
 
-__all__ = ["LayerSpec", "describe", "layer_arguments", "pretrained_arguments", "read_config"]
+__all__ = [
+    "Checkpoint",
+    "LayerSpec",
+    "describe",
+    "is_quantised",
+    "layer_arguments",
+    "pretrained_arguments",
+    "read_config",
+]

@@ -125,7 +125,7 @@ def open_layer(location: Location, layer: int) -> tuple[Mapping[str, Tensor], st
     if not isinstance(layer, int) or isinstance(layer, bool):
         raise TypeError(f"layer is {layer!r}; expected an int")
     tensors = StoredTensors(Files(location))
-    blocks = _blocks(tensors)
+    blocks = moe_blocks(tensors)
     if layer not in blocks:
         state = "is dense: it has no experts" if any(f"layers.{layer}." in name for name in tensors) else "is missing"
         sparse = f"those with experts are {', '.join(map(str, sorted(blocks)))}" if blocks else "no layer has experts"
@@ -136,7 +136,8 @@ def open_layer(location: Location, layer: int) -> tuple[Mapping[str, Tensor], st
     return tensors, blocks[layer].pop()
 
 
-def _blocks(names: Iterable[str]) -> dict[int, set[str]]:
+def moe_blocks(names: Iterable[str]) -> dict[int, set[str]]:
+    """The prefixes under which each decoder layer has experts."""
     blocks: dict[int, set[str]] = {}
     for name in names:
         if (match := _EXPERT_TENSOR.match(name)) and not _DRAFT_HEAD.search(match[1]):

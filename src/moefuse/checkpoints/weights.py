@@ -66,11 +66,7 @@ def layer_arguments(
     if spec.family.shared_beside:
         shared_homes = ["".join(prefix[:-1].rpartition(".")[:2]) + "shared_mlp."]
     names = [name for name in tensors if name.startswith((prefix, *shared_homes))]
-    if (scheme := scheme_of(spec.quantization)) is None:
-        refuse_scales(names)
-        reader = DenseReader(tensors, device, dtype, copy)
-    else:
-        reader = QuantisedReader(tensors, device, dtype, copy, scheme)
+    reader = _reader(tensors, spec, names, device, dtype, copy)
     block = _Block(reader, spec, prefix, names)
     weights = block.routed(placement)
     weights |= block.shared(shared_homes) | block.router()
@@ -84,6 +80,26 @@ def layer_arguments(
         "interleaved": spec.family.interleaved,
         "weight_on_input": spec.family.weight_on_input,
     }
+
+
+def routed_stacks(
+    tensors: Mapping[str, Tensor], spec: LayerSpec, prefix: str, names: Sequence[str], device: Any, dtype: Any
+) -> tuple[Weight, Weight]:
+    """Copies of the block's `gate_up` and `down`, which must account for all of `names`."""
+    reader = _reader(tensors, spec, names, device, dtype, copy=True)
+    weights = _Block(reader, spec, prefix, names).routed(None)
+    if unread := [name for name in names if name not in reader.used]:
+        raise ValueError(f"the layer that the config describes has no use for {_some(unread)}")
+    return weights["gate_up"], weights["down"]
+
+
+def _reader(
+    tensors: Mapping[str, Tensor], spec: LayerSpec, names: Sequence[str], device: Any, dtype: Any, copy: bool
+) -> DenseReader:
+    if (scheme := scheme_of(spec.quantization)) is None:
+        refuse_scales(names)
+        return DenseReader(tensors, device, dtype, copy)
+    return QuantisedReader(tensors, device, dtype, copy, scheme)
 
 
 class _Block:

@@ -67,9 +67,9 @@ def generate(
 
     with options(backend=backend):
         place = use_device(device)
-        loaded, tokenizer = _load(model, place, dtype)
+        loaded, tokenizer = _load(model, place, dtype, quantize.value if quantize else None)
         inputs = _encode(tokenizer, prompt, raw).to(place)
-        report = enable(loaded, quantize=quantize.value if quantize else None)
+        report = enable(loaded)
         if not any(layer.fused for layer in report.layers):
             raise ValueError(f"{model} has no layer that moefuse can run: {report}")
         _note(f"{report}\non {device_name(place)}, in {str(loaded.dtype).removeprefix('torch.')}\n")
@@ -86,29 +86,18 @@ def _note(text: str) -> None:
     print(text, file=sys.stderr)  # standard output carries the answer alone
 
 
-def _load(name: str, device: torch.device, dtype: Dtype | None) -> tuple[Any, Any]:
-    from safetensors import SafetensorError
-    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+def _load(name: str, device: torch.device, dtype: Dtype | None, quantize: str | None) -> tuple[Any, Any]:
+    from transformers import AutoTokenizer, logging
+
+    from .. import load
 
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
     checkpoints.read_config(name)  # names a wrong location more clearly than Transformers does
-    name = os.path.expanduser(name)
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, clean_up_tokenization_spaces=False)
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=dtype.in_torch if dtype else "auto",
-            device_map=device,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except (SafetensorError, RuntimeError) as error:
-        raise ValueError(f"cannot load the weights of {name}: {error}") from error
-    model, found = loaded
-    if missing := sorted(found["missing_keys"]):
-        raise ValueError(f"{name} lacks {len(missing)} of its model's tensors, such as {missing[0]}")
-    return model, tokenizer
+    tokenizer = AutoTokenizer.from_pretrained(
+        os.path.expanduser(name), trust_remote_code=False, clean_up_tokenization_spaces=False
+    )
+    return load(name, quantize=quantize, device=device, dtype=dtype.in_torch if dtype else None), tokenizer
 
 
 def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:

@@ -3,8 +3,9 @@
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .experts import NAME, experts_forward
+from .loading import load
 from .switch import disable, enable
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
 
-__all__ = ["disable", "enable"]
+__all__ = ["disable", "enable", "load"]

@@ -1,0 +1,117 @@
+"""Open a checkpoint as a Transformers model, with its experts packed."""
+
+import os
+import re
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers.utils.logging import tqdm
+
+from ...checkpoints import Checkpoint, is_quantised
+from ...checkpoints.files import Location
+from ...checks import FLOATS
+from ...formats import QuantizedWeight
+from .packing import Slot, check_format, forbid_saving, packed, slots_of
+from .switch import enable, moe_layers
+
+
+def load(
+    folder_or_hub_id: Location,
+    *,
+    quantize: str | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """A Transformers model with moefuse enabled, by default on the CPU and in the checkpoint's dtype.
+
+    Quantised routed experts stay packed, and other quantised matrices are widened. `quantize` names a format for
+    routed experts that are stored unquantised, which are read and rounded a layer at a time.
+    """
+    if dtype is not None and dtype not in FLOATS:
+        raise TypeError(f"dtype is {dtype!r}; expected {' or '.join(map(str, FLOATS))}")
+    if quantize is not None:
+        check_format(quantize)
+    place = torch.empty(0, device=device or "cpu").device
+    if is_quantised(folder_or_hub_id) or quantize is not None:
+        model = _packed_model(Checkpoint(folder_or_hub_id), quantize, place, dtype)
+    else:
+        name = os.path.expanduser(folder_or_hub_id)
+        model = _filled(_auto_class(_config(name)), name, name, dtype=dtype or "auto", device_map=place)
+    enable(model)
+    return model
+
+
+def _packed_model(checkpoint: Checkpoint, format: str | None, device: torch.device, dtype: torch.dtype | None) -> Any:
+    """Transformers loads everything else, around stand-ins for the stacks that take no memory."""
+    name = os.path.expanduser(checkpoint.files.name)
+    config = _config(name)
+    dtype = dtype or (config.dtype if config.dtype in FLOATS else checkpoint.stored_dtype())
+    with torch.device("meta"):
+        outline = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+    slots = [slot for pair in _slots_by_layer(outline, checkpoint).values() for slot in pair]
+    if format is not None:
+        check_format(format, slots)
+    tensors = checkpoint.others(dtype)
+    tensors |= {slot.path: torch.zeros((), dtype=dtype).expand(slot.held.shape) for slot in slots}
+    model = _filled(type(outline), None, name, config=outline.config, state_dict=tensors, dtype=dtype)
+    del tensors
+    for layer, pair in tqdm(_slots_by_layer(model, checkpoint).items(), desc="Loading experts"):
+        _fill_layer(pair, checkpoint.experts(layer, device, dtype), format)
+    if any(isinstance(module, QuantizedWeight) for module in model.modules()):
+        forbid_saving(model)
+    model.name_or_path = model.config.name_or_path = name
+    if checkpoint.files.find("generation_config.json"):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    return model.to(device)
+
+
+def _fill_layer(slots: tuple[Slot, Slot], stacks: tuple[Tensor | QuantizedWeight, ...], format: str | None) -> None:
+    for slot, stack in zip(slots, stacks, strict=True):
+        if stack.shape != slot.stack.shape:
+            raise ValueError(f"{slot.path} is stored as {list(stack.shape)}; expected {list(slot.stack.shape)}")
+        slot.fill(stack if format is None else packed(slot, stack, format))
+
+
+def _config(name: str) -> Any:
+    """Without its quantisation, so that Transformers builds the ordinary modules."""
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    for part in (config, config.get_text_config()):
+        for key in ("quantization_config", "compression_config"):
+            vars(part).pop(key, None)
+    return config
+
+
+def _auto_class(config: Any) -> Any:
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        whole: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        named = whole.__name__ in (config.architectures or ())
+        if named or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _filled(cls: Any, source: str | None, name: str, **options: Any) -> Any:
+    """Where a tensor is missing, Transformers would draw a random one."""
+    try:
+        model, found = cls.from_pretrained(source, trust_remote_code=False, output_loading_info=True, **options)
+    except torch.OutOfMemoryError:
+        raise
+    except (SafetensorError, RuntimeError) as error:
+        raise ValueError(f"cannot load the weights of {name}: {error}") from error
+    if missing := sorted(found["missing_keys"]):
+        raise ValueError(f"{name} lacks {len(missing)} of its model's tensors, such as {missing[0]}")
+    return model
+
+
+def _slots_by_layer(model: nn.Module, checkpoint: Checkpoint) -> dict[int, tuple[Slot, Slot]]:
+    """Transformers renames blocks as it loads them, and keeps their layers' numbers."""
+    found = {}
+    for name, block, experts in moe_layers(model):
+        match = re.search(r"layers\.(\d+)\.\w+$", name)
+        if match is None or (layer := int(match[1])) in found or layer not in checkpoint.blocks:
+            raise ValueError(f"{checkpoint.files.name} lacks the experts of {name}")
+        found[layer] = slots_of(name, block, experts)
+    return found

@@ -1,0 +1,124 @@
+"""`load`, against stock models that hold the same values."""
+
+import json
+import re
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny_models import assert_same_logits, blocks_of, quantisable_model, rounded, transformers
+
+import moefuse
+from moefuse.checkpoints import Checkpoint
+from moefuse.integrations.transformers.packing import Slot
+
+
+def formats_of(model):
+    return {layer.format for layer in moefuse.enable(model).layers}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format"),
+    [
+        ("mixtral", "nvfp4"),
+        ("granitemoeshared", "int4"),
+        ("gpt_oss", "mxfp4"),
+        ("llama4_text", "fp8"),
+        ("nemotron_h", "int8"),
+        ("deepseek_v3", None),
+    ],
+)
+def test_quantising_while_loading(model_type, format, tmp_path):
+    stock = quantisable_model(model_type)
+    if model_type == "gpt_oss":
+        for block in blocks_of(stock):
+            block.experts.limit = 7.0  # Transformers' own, since no other is saved
+    stock.generation_config.max_new_tokens = 5
+    stock.save_pretrained(tmp_path, max_shard_size="300KB")
+    model = moefuse.load(tmp_path, quantize=format)
+    assert_same_logits(model, rounded(stock, format) if format else stock)
+    assert isinstance(model, type(stock)) and not model.training and model.generation_config.max_new_tokens == 5
+    assert formats_of(model) == {format}
+
+
+def test_one_layer_at_most_is_unpacked(tmp_path, monkeypatch):
+    quantisable_model("qwen3_moe").save_pretrained(tmp_path)
+    read, fill, stacks, stand_ins = Checkpoint.experts, Slot.fill, [], []
+
+    def watched_read(*arguments):
+        assert all(stack() is None for stack in stacks)
+        found = read(*arguments)
+        stacks.extend(map(weakref.ref, found))
+        return found
+
+    def watched_fill(slot, weight):
+        stand_ins.append(slot.held.untyped_storage().nbytes())
+        fill(slot, weight)
+
+    monkeypatch.setattr(Checkpoint, "experts", watched_read)
+    monkeypatch.setattr(Slot, "fill", watched_fill)
+    model = moefuse.load(str(tmp_path), quantize="int8", dtype=torch.bfloat16)
+    assert len(stacks) == 4 and stand_ins == [2] * 4
+    assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
+
+
+@pytest.fixture
+def fp8_checkpoint(tmp_path):
+    """DeepSeek's layout: every projection in blocks, but for the second layer's experts. Gives the model it means."""
+    quantisable_model("qwen2_moe").save_pretrained(tmp_path)
+    tensors, meant = {}, {}
+    for name, tensor in load_file(tmp_path / "model.safetensors").items():
+        tensors[name] = meant[name] = torch.randn_like(tensor) if name.endswith("bias") else tensor
+        if name.endswith("_proj.weight") and "layers.1.mlp.experts" not in name:
+            weight = moefuse.quantize(tensor, "fp8")
+            tensors |= {name: weight.data, f"{name}_scale_inv": weight.scale}
+            meant[name] = weight.dequantize(torch.float32)
+    save_file(meant, tmp_path / "model.safetensors")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, experts_implementation="eager", disable_mmap=True
+    )
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return stock
+
+
+def test_experts_stay_packed_and_the_rest_is_widened(fp8_checkpoint, tmp_path):
+    model = moefuse.load(tmp_path)
+    assert_same_logits(model, fp8_checkpoint)
+    assert formats_of(model) == {"fp8", None}
+    assert blocks_of(model)[0].experts.down_proj.data.dtype == torch.float8_e4m3fn
+    assert formats_of(moefuse.load(tmp_path, quantize="fp8")) == {"fp8"}
+    with pytest.raises(ValueError, match="already fp8"):
+        moefuse.load(tmp_path, quantize="int4")
+    with pytest.raises(ValueError, match="packed"):
+        model.save_pretrained(tmp_path / "again")
+    moefuse.disable(model)
+    model.save_pretrained(tmp_path / "again")
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again"), fp8_checkpoint)
+
+
+def test_damage_is_named(fp8_checkpoint, tmp_path):
+    file = tmp_path / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    first = "model.layers.0."
+    lost = [f"{first}self_attn.q_proj.weight_scale_inv", f"{first}mlp.experts.3.up_proj.weight", "model.norm.weight"]
+    extra = [f"{first}self_attn.q_proj.pre_quant_scale", f"{first}mlp.experts.8.up_proj.weight"]
+    for name in lost + extra:
+        damaged = {key: tensors[key] for key in tensors if key != name} | (
+            {name: torch.ones(1)} if name in extra else {}
+        )
+        save_file(damaged, file)
+        with pytest.raises(ValueError, match=re.escape(name)):
+            moefuse.load(tmp_path)
+
+
+def test_bad_arguments(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"no config\.json"):
+        moefuse.load(tmp_path)
+    with pytest.raises(ValueError, match="format is 'fp3'"):
+        moefuse.load(tmp_path, quantize="fp3")
+    with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
+        moefuse.load(tmp_path, dtype=torch.int8)
