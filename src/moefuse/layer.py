@@ -12,6 +12,7 @@ from .activations import Activation, as_activation
 from .backends import Dispatch, dispatch
 from .checks import FLOATS, check_tensor, check_weight
 from .formats import QuantizedWeight, Weight
+from .formats.cutting import first_repeated
 from .formats.module import HeldWeight
 from .functional import fused_moe, layer_problem
 from .parallel.placement import STACKS, Placement, held_experts
@@ -159,8 +160,6 @@ class MoE(nn.Module):
         self.routing, self.activation = routing, as_activation(activation)
         self.interleaved, self.weight_on_input = interleaved, weight_on_input
         quantized = [name for name in MATRICES if isinstance(tensors.get(name), QuantizedWeight)]
-        if quantized and placement is not None:
-            raise ValueError(f"{quantized[0]} is quantised; expected a tensor, since there is a placement")
         for name, given in tensors.items():
             if given is not None and name not in quantized:
                 check_tensor(name, given, getattr(given, "shape", ()), FLOATS, None)
@@ -217,11 +216,14 @@ class MoE(nn.Module):
         check_weight("down", self.down, ("E", "H", "I"), FLOATS, None)
         arguments = self._arguments()
         if self.placement is not None:  # checked as a whole layer, whose experts all look like the first
-            held = len(held_experts(self.placement))
+            held, experts = len(held_experts(self.placement)), self.placement.experts
             for name in STACKS:
                 if (stack := arguments[name]) is not None:
-                    check_tensor(name, stack, (held, *stack.shape[1:]), FLOATS, None)
-                    arguments[name] = stack[:1].expand(self.placement.experts, *stack.shape[1:])
+                    check_weight(name, stack, (held, *stack.shape[-1 if "bias" in name else -2 :]), FLOATS, None)
+                    if isinstance(stack, QuantizedWeight):
+                        arguments[name] = first_repeated(stack, experts)
+                    else:
+                        arguments[name] = stack[:1].expand(experts, *stack.shape[1:])
         dense = (arguments[name] for name in (*MATRICES, "router") if isinstance(arguments[name], Tensor))
         x = torch.empty(self.down.shape[1], dtype=next(dense, torch.empty(0)).dtype, device=self.down.device)
         return layer_problem(x.expand(tokens, -1), **arguments)

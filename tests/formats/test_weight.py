@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import CPU, FORMATS, layer_case, module_of, normal, quantized, run
+from support import CPU, FORMATS, layer_case, normal, quantized, run
 
 import moefuse
 from moefuse import QuantizedWeight, quantize
@@ -90,8 +90,6 @@ def test_a_layer_refuses_what_does_not_fit():
             run(case, **changes)
     with moefuse.options(precision="a4"), pytest.raises(ValueError, match="precision='a4' is not implemented"):
         run(case)
-    with pytest.raises(ValueError, match="down is quantised; expected a tensor, since there is a placement"):
-        module_of({**case, "placement": moefuse.parallel.Placement(experts=4, ranks=1, rank=0)})
     run(case)
     down.scale = down.scale[:, :, :4]
     with pytest.raises(ValueError, match=r"scale has shape \[4, 128, 4\]"):

@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from support import CPU, allowance, assert_close, exact, layer_case, module_of, normal, trainable, widened
+from support import CPU, allowance, assert_close, exact, is_float, layer_case, module_of, normal, trainable, widened
 
 from moefuse import Routing
 from moefuse.parallel import ExpertParallel
@@ -60,7 +60,7 @@ def assert_like_one_process(case, mode, group=None, **keywords):
     assert_close(x.grad, grads.pop("x")[rows], 2 * allowed, "the gradient of x")
 
     # The output above shows that weights are cut rightly. Gradients must be cut in the same way.
-    as_layer = module_of({**case, **{name: grad.float() for name, grad in grads.items()}})
+    as_layer = module_of({**case, **{name: grad.float() for name, grad in grads.items() if is_float(case[name])}})
     expected = ExpertParallel(as_layer, group, tokens=mode, **keywords).state_dict()
     for name, parameter in layer.named_parameters():
         grad = parameter.grad.float()

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from comparison import MODES, STACKS, WIDTH, assert_like_one_process, backward_through, small_case, whole_results
 from layer_checks import *  # noqa: F403
 from layer_checks import VARIANTS, placed
-from support import allowance, assert_close, module_of
+from support import allowance, assert_close, module_of, quantized
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -23,6 +23,9 @@ def check_experts_and_width_together(_):
         fused = placed(ranks=2, rank=mesh.get_local_rank("ep"), shared=2)
         case = small_case(shared_width=2 * WIDTH, shared_gate=True)
         assert_like_one_process(case, "replicated", mesh, placement=fused)
+        assert_like_one_process(quantized(case, "fp8"), "replicated", mesh, placement=fused)
+        packed = quantized(small_case(hidden=32, width=96, shared_width=32), "mxfp4", shared_down="int4")
+        assert_like_one_process(packed, "sharded", mesh)
 
 
 def check_fsdp2_across_expert_parallel_groups(_):

@@ -38,6 +38,7 @@ def test_batch_invariant(target, case):
     assert_right(target, case, y)
 
 
-def test_quantised_weights_are_refused(case):
-    with pytest.raises(ValueError, match=r"moe\.shared_down is quantised; expected a tensor"):
-        ExpertParallel(module_of(quantized(case, shared_down="fp8")))
+@torch.no_grad()
+def test_quantised_weights(target, case):
+    case = quantized(case, "fp8")
+    assert_right(target, case, ExpertParallel(module_of(case), tokens="sharded")(case["x"]))

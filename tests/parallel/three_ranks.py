@@ -7,6 +7,7 @@ import pytest
 import torch.distributed as dist
 from comparison import MODES, assert_like_one_process, small_case
 from layer_checks import *  # noqa: F403
+from packed_checks import *  # noqa: F403
 from support import module_of
 
 from moefuse.parallel import ExpertParallel

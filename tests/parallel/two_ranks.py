@@ -3,10 +3,20 @@
 import pytest
 import torch
 import torch.distributed as dist
-from comparison import EXPERTS, MODES, STACKS, backward_through, own_rows, small_case, whole_results
+from comparison import (
+    EXPERTS,
+    MODES,
+    STACKS,
+    assert_like_one_process,
+    backward_through,
+    own_rows,
+    small_case,
+    whole_results,
+)
 from layer_checks import *  # noqa: F403
 from layer_checks import placed
-from support import allowance, assert_close, exact, gradients, module_of, widened
+from packed_checks import *  # noqa: F403
+from support import allowance, assert_close, exact, gradients, module_of, quantized, widened
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -64,6 +74,35 @@ def check_fsdp2_beside_expert_parallelism(_):
             fully_shard(ExpertParallel(module_of(case), tokens=mode), mesh=mesh)
 
 
+def check_data_parallelism_leaves_quantised_experts_alone(_):
+    case = quantized(small_case(experts=4, shared_width=8), "fp8")  # equal shares, which a broadcast would overwrite
+    rows, mesh = own_rows(23, "sharded"), init_device_mesh("cpu", (2,))
+
+    def inside_a_model(layer):
+        model = torch.nn.Sequential(layer)
+        own = {*layer.expert_parameters(), *(part for weight in layer.children() for part in weight.buffers())}
+        names = [name for name, tensor in model.state_dict(keep_vars=True).items() if tensor in own]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+        return DistributedDataParallel(model)
+
+    expected = gradients(exact, widened(case), torch.ones_like(case["x"]))["router"] / 2
+    for wrap in (DistributedDataParallel, inside_a_model, lambda layer: fully_shard(layer, mesh=mesh)):
+        wrapped = wrap(layer := ExpertParallel(module_of(case), tokens="sharded"))
+        (y := wrapped(case["x"][rows])).sum().backward()
+        assert_close(y, exact(case)[rows], allowance(y.dtype))
+        grad = layer.router.grad
+        assert_close(grad.full_tensor() if hasattr(grad, "full_tensor") else grad, expected, ALLOWED)
+
+
+def check_fp8_blocks_cut_in_two(_):
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    for width, gate_up_scales, down_group in ((256, (2, 2), 128), (384, (384, 2), (128, 64)[dist.get_rank()])):
+        case = quantized(small_case(experts=3, hidden=160, width=width), "fp8")
+        layer = assert_like_one_process(case, "replicated", mesh)
+        assert (layer.down.shape[2], layer.down.group_size) == (width // 2, down_group)
+        assert layer.gate_up.scale.shape[1:] == gate_up_scales
+
+
 def check_fsdp2_on_a_whole_layer(_):
     case = small_case(shared_width=8, bias=True, selection_bias=True)
     moe, rows = fully_shard(module_of(case), mesh=init_device_mesh("cpu", (2,))), own_rows(23, "sharded")
@@ -77,8 +116,8 @@ def check_fsdp2_on_a_whole_layer(_):
 
 def check_replicated_tokens_compile_into_one_graph(_):
     """So no value is read on the host, forward or backward."""
-    for shared in (0, 1):
-        case = small_case(shared_width=12, shared_gate=True)
+    for shared, format in ((0, None), (1, None), (0, "int4")):
+        case = quantized(small_case(shared_width=12, shared_gate=True), format)
         layer = ExpertParallel(module_of(case), placement=placed(shared=shared))
         compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
         x, y, _ = backward_through(compiled, case, own_rows(23, "replicated"))

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..checks import FLOATS
 from .ranks import Axis
 
 
@@ -18,9 +19,9 @@ def sum_over(axis: Axis, part: Tensor, *, in_rank_order: bool) -> Tensor:
     return _Sum.apply(axis, in_rank_order, part)
 
 
-def completing_gradients(axis: Axis, tensors: dict[str, Tensor], *, from_row: int = 0) -> dict[str, Tensor]:
+def completing_gradients(axis: Axis, tensors: dict[str, Any], *, from_row: int = 0) -> dict[str, Any]:
     """The same tensors, of which each rank uses a part. Backward, one all-reduce sums their gradients' rows."""
-    trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+    trained = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor) and tensor.requires_grad}
     if axis.size == 1 or not trained or not torch.is_grad_enabled():
         return tensors
     return {**tensors, **dict(zip(trained, _SumGradients.apply(axis, from_row, *trained.values()), strict=True))}
@@ -66,14 +67,20 @@ class Exchange:
     """One call's journey: each token goes once to each rank that `wanted` `[T, ranks]` marks, and a row comes back.
 
     Building it waits for the device, to read the sizes. `trains` says whether this rank's tokens need gradients.
+    Every rank raises unless all send the same `dtype`, which quantised weights do not settle.
     """
 
-    def __init__(self, axis: Axis, wanted: Tensor, trains: bool) -> None:
+    def __init__(self, axis: Axis, wanted: Tensor, trains: bool, dtype: torch.dtype) -> None:
         counts = wanted.sum(0)
-        mine = torch.stack([counts, torch.full_like(counts, trains)], 1)
+        mine = torch.stack([counts, torch.full_like(counts, trains), torch.full_like(counts, FLOATS.index(dtype))], 1)
         theirs = torch.empty_like(mine)
         dist.all_to_all_single(theirs, mine, group=axis.group)
-        self.sent, _, self.received, training = torch.cat([mine, theirs], 1).T.tolist()
+        self.sent, _, _, self.received, training, dtypes = torch.cat([mine, theirs], 1).T.tolist()
+        for rank, other in enumerate(dtypes):
+            if other != dtypes[0]:
+                raise TypeError(
+                    f"x has dtype {FLOATS[dtypes[0]]} on rank 0 and {FLOATS[other]} on rank {rank}; expected the same"
+                )
         self.group, self.tokens, self.trains = axis.group, len(wanted), any(training)
         self.rows = wanted.T.nonzero_static(size=sum(self.sent))[:, 1]  # by rank, then by token
         self._in_flight: list[Any] = []

@@ -9,7 +9,9 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..checks import FLOATS, check_tensor
-from ..formats import QuantizedWeight
+from ..formats import QuantizedWeight, Weight
+from ..formats.cutting import in_blocks
+from ..formats.module import HeldWeight
 from ..functional import fused_experts, fused_moe, route
 from ..layer import MATRICES, PARAMETERS, MoE
 from ..problem import Routed
@@ -63,7 +65,8 @@ class ExpertParallel(nn.Module):
         self._expert_ranks = gather(self.placement.rank, self._ranks.everyone)
         self._build_tables(self.down.device)
         # DistributedDataParallel reads this from the module that it wraps, and spells the names in both ways.
-        self._ddp_params_and_buffers_to_ignore = [dot + name for name in STACKS for dot in ("", ".")]
+        packed = [name for name, _ in self.named_buffers() if name.startswith(MATRICES)]
+        self._ddp_params_and_buffers_to_ignore = [dot + name for name in (*STACKS, *packed) for dot in ("", ".")]
 
     def forward(self, x: Tensor, *, return_routing: bool = False) -> Any:
         """As `MoE.forward`. The routing is that of this rank's x, with ids and counts over all the experts."""
@@ -71,7 +74,7 @@ class ExpertParallel(nn.Module):
         if self._holders.device != rows.device:
             self._build_tables(rows.device)
         routed = _decide(rows, self.router, self.routing, self.router_bias, self.selection_bias)
-        shared: dict[str, Tensor] = {}
+        shared: dict[str, Any] = {}
         if self.shared_gate_up is not None and self.shared_down is not None:
             shared.update(shared_gate_up=self.shared_gate_up, shared_down=self.shared_down)
         if self.shared_gate is not None:
@@ -100,12 +103,12 @@ class ExpertParallel(nn.Module):
                 )
         super().__setattr__(name, value)
 
-    def _replicated(self, x: Tensor, routed: Routed, shared: dict[str, Tensor]) -> Tensor:
+    def _replicated(self, x: Tensor, routed: Routed, shared: dict[str, Any]) -> Tensor:
         everyone, invariant = self._ranks.everyone, current_options().batch_invariant
         # The router lies upstream of this sum. So its gradient is whole, and an auxiliary loss counts once.
         shared = completing_gradients(everyone, {"x": x, "weights": routed.weights, **shared})
         x, weights, ids = shared.pop("x"), shared.pop("weights"), routed.ids
-        stacks: dict[str, Tensor] = {"gate_up": self.gate_up, "down": self.down}
+        stacks: dict[str, Weight] = {"gate_up": self.gate_up, "down": self.down}
         if self.placement.shared:
             if invariant:
                 raise ValueError("batch_invariant is True; expected False, since the placement fuses shared experts")
@@ -120,10 +123,10 @@ class ExpertParallel(nn.Module):
             part[turn] += self._shared_expert(x, turn, **shared)
         return sum_over(everyone, part, in_rank_order=invariant)
 
-    def _sharded(self, x: Tensor, routed: Routed, shared: dict[str, Tensor]) -> Tensor:
+    def _sharded(self, x: Tensor, routed: Routed, shared: dict[str, Any]) -> Tensor:
         choice = torch.cat([routed.weights, routed.ids.float()], 1)  # one message: every id is exact in float32
         trains = torch.is_grad_enabled() and x.requires_grad
-        exchange = Exchange(self._ranks.everyone, self._holders[routed.ids].any(1), trains)
+        exchange = Exchange(self._ranks.everyone, self._holders[routed.ids].any(1), trains, x.dtype)
         rows, choice = exchange.dispatch(x, choice)
         own = self._shared_expert(x, slice(None), **shared) if shared else None
         exchange.wait()
@@ -131,7 +134,7 @@ class ExpertParallel(nn.Module):
         y = exchange.combine(self._experts(rows, weights, ids.int(), self.gate_up, self.down))
         return y if own is None else y + own
 
-    def _experts(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    def _experts(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Weight, down: Weight) -> Tensor:
         return fused_experts(
             x,
             gate_up,
@@ -147,7 +150,7 @@ class ExpertParallel(nn.Module):
         )
 
     def _shared_expert(
-        self, x: Tensor, rows: slice, shared_gate_up: Tensor, shared_down: Tensor, score: Tensor | None = None
+        self, x: Tensor, rows: slice, shared_gate_up: Weight, shared_down: Weight, score: Tensor | None = None
     ) -> Tensor:
         x = x[rows]
         ids = x.new_zeros(x.shape[0], 1, dtype=torch.int32)
@@ -161,16 +164,15 @@ class ExpertParallel(nn.Module):
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {self.down.shape[1]}]")
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        elif x.dtype != self.down.dtype:
-            raise TypeError(f"x has dtype {x.dtype}; expected {self.down.dtype}")
+        else:
+            for name in MATRICES:
+                if isinstance(matrix := getattr(self, name), Tensor) and x.dtype != matrix.dtype:
+                    raise TypeError(f"x has dtype {x.dtype}; expected {matrix.dtype}")
         return x.reshape(-1, x.shape[-1])
 
     def _checked_placement(self, moe: MoE, placement: Placement | None) -> Placement:
         if not isinstance(moe, MoE):
             raise TypeError(f"moe is a {type(moe).__name__}; expected a MoE")
-        for name in MATRICES:
-            if isinstance(getattr(moe, name), QuantizedWeight):
-                raise ValueError(f"moe.{name} is quantised; expected a tensor, since only those are spread over ranks")
         if self.tokens not in ("replicated", "sharded"):
             raise ValueError(f"tokens is {self.tokens!r}; expected 'replicated' or 'sharded'")
         axis, experts = self._ranks.experts, moe.router.shape[0]
@@ -195,8 +197,10 @@ class ExpertParallel(nn.Module):
         share = share_of(moe, self.placement, self._ranks.width)
         for name in PARAMETERS:
             whole = getattr(moe, name)
-            trained = whole is not None and whole.requires_grad
-            self.register_parameter(name, nn.Parameter(share[name], trained) if name in share else None)
+            if isinstance(share.get(name), QuantizedWeight):
+                self.add_module(name, HeldWeight(share[name]))
+            else:
+                self.register_parameter(name, nn.Parameter(share[name], whole.requires_grad) if name in share else None)
             settings[name] = _described(whole, self.placement.experts if name in STACKS else None)
         self.register_buffer("selection_bias", share.get("selection_bias"))
         self.train(moe.training)
@@ -210,10 +214,12 @@ class ExpertParallel(nn.Module):
             self._holders = torch.tensor(self.placement.owners)[:, None] == torch.tensor(self._expert_ranks)
 
 
-def _described(tensor: Tensor | None, experts: int | None) -> str:
+def _described(tensor: Weight | None, experts: int | None) -> str:
     if tensor is None:
         return "absent"
     shape = [experts or tensor.shape[0], *tensor.shape[1:]]
+    if isinstance(tensor, QuantizedWeight):
+        return f"{tensor.format} {shape} in {'blocks' if in_blocks(tensor) else 'groups'} of {tensor.group_size}"
     return f"{tensor.dtype} {shape}{'' if tensor.requires_grad else ', frozen'}"
 
 

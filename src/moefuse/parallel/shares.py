@@ -1,25 +1,34 @@
 """Cut one rank's share out of a layer's weights."""
 
-import torch
-from torch import Tensor
+from collections.abc import Sequence
+from math import lcm
+from typing import Any
 
+import torch
+
+from ..formats import QuantizedWeight, Weight
+from ..formats.cutting import columns_of, copied, in_blocks, joined, kind_of, rows_of
+from ..formats.weight import FORMATS
 from ..layer import PARAMETERS, MoE
 from .placement import STACKS, Placement, held_experts
 from .ranks import Axis
 
 ALIGNMENT = 8  # columns: 16 bytes of 16-bit weights, which a GPU loads at once
+SMALL_GROUP = 32  # columns: below this, the float32 scales of split groups add more than an eighth to FP8 weights
 
 
 @torch.no_grad()
-def share_of(moe: MoE, placement: Placement, width: Axis) -> dict[str, Tensor]:
+def share_of(moe: MoE, placement: Placement, width: Axis) -> dict[str, Any]:
     """By name. They are copies, so that `moe` can be freed, except for stacks that are this rank's share already."""
-    held = held_experts(placement)
-    tensors = {name: getattr(moe, name) for name in (*PARAMETERS, "selection_bias")}
-    share = {
-        name: tensor.detach().clone() if name not in STACKS else tensor.detach() if moe.placement else tensor[held]
-        for name, tensor in tensors.items()
-        if tensor is not None
-    }
+    held, share = held_experts(placement), dict[str, Any]()
+    for name in (*PARAMETERS, "selection_bias"):
+        if (whole := getattr(moe, name)) is None:
+            continue
+        whole = whole if isinstance(whole, QuantizedWeight) else whole.detach()
+        if name in STACKS:
+            share[name] = whole if moe.placement else whole[held]
+        else:
+            share[name] = copied(whole) if isinstance(whole, QuantizedWeight) else whole.clone()
     if placement.shared:
         _append_shared(share, moe, placement.shared)
     if width.size > 1:
@@ -27,7 +36,7 @@ def share_of(moe: MoE, placement: Placement, width: Axis) -> dict[str, Tensor]:
     return share
 
 
-def _append_shared(share: dict[str, Tensor], moe: MoE, count: int) -> None:
+def _append_shared(share: dict[str, Any], moe: MoE, count: int) -> None:
     width, shared_width = moe.down.shape[2], 0 if moe.shared_down is None else moe.shared_down.shape[1]
     if shared_width != count * width:
         raise ValueError(
@@ -39,24 +48,71 @@ def _append_shared(share: dict[str, Tensor], moe: MoE, count: int) -> None:
             f"the placement has shared={count}; expected 0, since with expert biases, or with both weight_on_input "
             "and shared_gate, the shared expert is not computed as the routed ones are"
         )
-    halves = share.pop("shared_gate_up").unflatten(0, (-1, count, width))
-    gate_up = halves.movedim(0, 2 if moe.interleaved else 1).flatten(1, 2)
-    down = share.pop("shared_down").unflatten(1, (count, width)).movedim(1, 0)
-    share.update(gate_up=torch.cat([share["gate_up"], gate_up]), down=torch.cat([share["down"], down]))
+    for name in ("gate_up", "down"):
+        if (routed := _kind(share[name])) != (shared := _kind(share[f"shared_{name}"])):
+            raise ValueError(
+                f"the placement has shared={count}; expected 0, since {name} is {routed} and shared_{name} is "
+                f"{shared}, which cannot share a stack"
+            )
+    gate_up, down = share.pop("shared_gate_up"), share.pop("shared_down")
+    gate_ups, downs = [share["gate_up"]], [share["down"]]
+    for first in range(0, shared_width, width):
+        columns = range(first, first + width)
+        rows: Sequence[int] = columns
+        if moe.activation.gated:
+            pairs = [(column, column + shared_width) for column in columns]
+            rows = [row for group in (pairs if moe.interleaved else zip(*pairs, strict=True)) for row in group]
+        gate_ups.append(_rows(gate_up[None], rows))
+        downs.append(_columns(down[None], columns))
+    share.update(gate_up=_joined(gate_ups), down=_joined(downs))
 
 
-def _cut_width(share: dict[str, Tensor], moe: MoE, axis: Axis) -> None:
-    width = moe.down.shape[2]
-    if width < axis.size:
-        raise ValueError(f"the experts' width is {width}; expected at least the {axis.size} ranks that cut it")
-    step = ALIGNMENT if width % ALIGNMENT == 0 and width >= ALIGNMENT * axis.size else 1
-    columns = torch.arange(width, device=moe.down.device).view(-1, step).tensor_split(axis.size)[axis.rank].flatten()
-    rows = columns
+def _cut_width(share: dict[str, Any], moe: MoE, axis: Axis) -> None:
+    width, step = moe.down.shape[2], _step(share["down"], axis.size)
+    each, extra = divmod(-(-width // step), axis.size)
+    start, stop = (min(width, step * (rank * each + min(rank, extra))) for rank in (axis.rank, axis.rank + 1))
+    rows: Sequence[int] = range(start, stop)
     if moe.activation.gated:
-        pairs = torch.stack([2 * columns, 2 * columns + 1], 1).flatten()
-        rows = pairs if moe.interleaved else torch.cat([columns, columns + width])
-    share["down"] = share["down"].index_select(2, columns)
+        rows = range(2 * start, 2 * stop) if moe.interleaved else [*rows, *range(width + start, width + stop)]
+    share["down"] = _columns(share["down"], range(start, stop))
     for name in {"gate_up", "gate_up_bias"} & share.keys():
-        share[name] = share[name].index_select(1, rows)
+        share[name] = _rows(share[name], rows)
     if axis.rank:
         share.pop("down_bias", None)  # it must enter the sum once
+
+
+def _step(down: Weight, ranks: int) -> int:
+    """Cuts fall on multiples of this: the first choice that leaves each rank some columns."""
+    width, least, preferred = down.shape[2], 1, []
+    if isinstance(down, QuantizedWeight):
+        spec = FORMATS[down.format]
+        least = spec.fixed_group or spec.per_byte
+        if in_blocks(down):  # whole blocks could leave one rank twice the work of another
+            preferred = [SMALL_GROUP]
+        elif down.group_size < width:
+            preferred = [down.group_size, SMALL_GROUP]
+    for choice in (*preferred, *([] if width % ALIGNMENT else [ALIGNMENT]), 1):
+        if (step := lcm(choice, least)) * (ranks - 1) < width:
+            return step
+    each = f"{least} columns of {down.format} for each of " if isinstance(down, QuantizedWeight) and least > 1 else ""
+    raise ValueError(f"the experts' width is {width}; expected at least {each}the {ranks} ranks that cut it")
+
+
+def _kind(weight: Weight) -> str:
+    return kind_of(weight) if isinstance(weight, QuantizedWeight) else "not quantised"
+
+
+def _rows(stack: Weight, rows: Sequence[int]) -> Weight:
+    if isinstance(stack, QuantizedWeight):
+        return rows_of(stack, rows)
+    return stack.index_select(1, torch.tensor(rows, device=stack.device))
+
+
+def _columns(stack: Weight, columns: range) -> Weight:
+    if isinstance(stack, QuantizedWeight):
+        return columns_of(stack, columns)
+    return stack.index_select(2, torch.tensor(columns, device=stack.device))
+
+
+def _joined(stacks: list[Any]) -> Weight:
+    return joined(stacks) if isinstance(stacks[0], QuantizedWeight) else torch.cat(stacks)
