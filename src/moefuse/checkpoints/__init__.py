@@ -5,6 +5,7 @@ from .pretrained import pretrained_arguments
 from .spec import LayerSpec, describe
 from .weights import layer_arguments
 from .whole import Checkpoint, is_quantised
+from .writing import write_quantised
 
 __all__ = [
     "Checkpoint",
@@ -14,4 +15,5 @@ __all__ = [
     "layer_arguments",
     "pretrained_arguments",
     "read_config",
+    "write_quantised",
 ]

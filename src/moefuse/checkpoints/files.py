@@ -48,6 +48,15 @@ class Files:
                 f"{self.name} is no folder, and the Hub did not give its {file}: {reason}"
             ) from error
 
+    def matching(self, patterns: list[str]) -> list[Path]:
+        """The files at its top level that fit any of the patterns, after downloading them if need be."""
+        folder = self.folder
+        if folder is None:
+            from huggingface_hub import snapshot_download
+
+            folder = Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns="*/*"))
+        return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
 
 class StoredTensors(Mapping[str, Tensor]):
     """A checkpoint's tensors, mapped from their shards when they are asked for. Copy one before keeping it."""

@@ -10,9 +10,10 @@ import typer
 from .bench.command import bench
 from .generate import generate
 from .info import info
+from .quantize import quantize
 
 app = typer.Typer(help="The Mixture-of-Experts layer, fused.", add_completion=False, pretty_exceptions_enable=False)
-for command in (bench, generate, info):
+for command in (bench, generate, info, quantize):
     app.command()(command)
 
 

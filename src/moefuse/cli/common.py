@@ -3,8 +3,10 @@
 import os
 import platform
 import re
+import shutil
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
@@ -109,6 +111,26 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill with files, which appears at `path` whole or not at all. It replaces only an empty one."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ValueError(f"cannot write {path}: it exists; expected a new or empty folder")
+    target = path.resolve()
+    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+        raise ValueError(f"cannot write {path}: its parent folder is missing or read-only")
+    partial = target.with_name(f".moefuse-{uuid.uuid4().hex}")
+    partial.mkdir()
+    try:
+        yield partial
+        for written in partial.iterdir():
+            with written.open("rb+") as file:
+                os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _is_stream(path: Path) -> bool:

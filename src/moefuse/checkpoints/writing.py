@@ -1,0 +1,135 @@
+"""Write a checkpoint again with its routed experts quantised, as compressed-tensors stores them."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..formats import QuantizedWeight, quantize
+from ..formats.base import BLOCK
+from .whole import Checkpoint
+
+_TARGET = r".*\.experts\.\d+\.\w+$"
+_SHARD_BYTES = 2**31  # of the tensors that are copied; each layer's experts are a shard of their own
+_COMPANIONS = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*"]
+_INT4_GROUP = 32
+
+_FP4 = {"type": "float", "num_bits": 4}
+# Each format's name there, and its `weights`.
+_LAYOUTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "fp8": ("float-quantized", {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [BLOCK] * 2}),
+    "int8": ("pack-quantized", {"type": "int", "num_bits": 8, "strategy": "channel"}),
+    "int4": ("pack-quantized", {"type": "int", "num_bits": 4, "strategy": "group", "group_size": _INT4_GROUP}),
+    "nvfp4": (
+        "nvfp4-pack-quantized",
+        {**_FP4, "strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"},
+    ),
+    "mxfp4": ("mxfp4-pack-quantized", {**_FP4, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}),
+}
+
+
+def write_quantised(source: Checkpoint, folder: Path, format: str, device: torch.device) -> Iterator[int]:
+    """Fills an empty folder, and yields each layer's number when it is written. Rounds on `device`."""
+    if source.scheme is not None:
+        raise ValueError(f"{source.files.name} is already quantised; expected 16- or 32-bit weights")
+    if source.spec.family.biases:
+        raise ValueError(
+            f"the experts of {source.files.name} have biases, which moefuse cannot write as compressed-tensors; "
+            "quantise them as they load instead"
+        )
+    groups = list(_copied_groups(source))
+    count, shard_of, size = len(source.blocks) + len(groups), dict[str, str](), 0
+    names = (f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count))
+
+    def save(tensors: dict[str, Tensor]) -> int:
+        save_file(tensors, folder / (shard := next(names)), {"format": "pt"})
+        shard_of.update(dict.fromkeys(tensors, shard))
+        return sum(tensor.nbytes for tensor in tensors.values())
+
+    for layer in source.blocks:
+        size += save(_expert_tensors(source, layer, format, device))
+        yield layer
+    size += sum(save({name: source.tensors[name] for name in group}) for group in groups)
+    for file in source.files.matching(_COMPANIONS):
+        if not file.name.endswith(".index.json"):
+            shutil.copyfile(file, folder / file.name)
+    _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": shard_of})
+    _write_json(folder / "config.json", source.config | {"quantization_config": _quantization_config(source, format)})
+
+
+def _copied_groups(source: Checkpoint) -> Iterator[list[str]]:
+    group, size = list[str](), 0
+    for name in source.other_names:
+        nbytes = source.tensors[name].nbytes
+        if group and size + nbytes > _SHARD_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(name)
+        size += nbytes
+    yield group
+
+
+def _expert_tensors(source: Checkpoint, layer: int, format: str, device: torch.device) -> dict[str, Tensor]:
+    """One Linear for each matrix of each expert, under the names that the source gives them if it has any."""
+    home = f"{source.blocks[layer]}experts."
+    first: tuple[str, ...] = ("gate_proj", "up_proj") if source.spec.activation.gated else ("up_proj",)
+    names = (("w1", "w3"), ("w2",)) if f"{home}0.w1.weight" in source.tensors else (first, ("down_proj",))
+    tensors = {}
+    for stack, matrices in zip(source.experts(layer, None, None), names, strict=True):
+        assert isinstance(stack, Tensor)
+        for expert, joined in enumerate(stack):
+            try:
+                weights = _quantised(joined.to(device), len(matrices), format)
+            except ValueError as error:
+                raise ValueError(f"cannot quantise {home}{expert}.{' and '.join(matrices)}: {error}") from error
+            for matrix, weight in zip(matrices, weights, strict=True):
+                for part, tensor in _parts(weight).items():
+                    own = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                    tensors[f"{home}{expert}.{matrix}.{part}"] = own
+    return tensors
+
+
+def _quantised(joined: Tensor, count: int, format: str) -> list[QuantizedWeight]:
+    """Gate and up share NVFP4's global scale, as engines that join them expect."""
+    if format == "int4" and joined.shape[1] % _INT4_GROUP:
+        raise ValueError(f"weight has {joined.shape[1]} columns; expected whole groups of {_INT4_GROUP} for int4")
+    if format != "nvfp4":
+        return [quantize(matrix, format) for matrix in joined.chunk(count)]
+    whole = quantize(joined, format)
+    halves = zip(whole.data.chunk(count), whole.scale.chunk(count), strict=True)
+    return [QuantizedWeight(format, data, scale, whole.global_scale) for data, scale in halves]
+
+
+def _parts(weight: QuantizedWeight) -> dict[str, Tensor]:
+    parts = {"weight_scale": weight.scale}
+    if weight.global_scale is not None:
+        parts["weight_global_scale"] = weight.global_scale.reciprocal().reshape(1)
+    if _LAYOUTS[weight.format][0] != "pack-quantized":
+        return parts | {"weight" if weight.format == "fp8" else "weight_packed": weight.data}
+    codes = weight.data.view(torch.uint8) ^ 128 if weight.format == "int8" else weight.data
+    words = F.pad(codes, (0, -codes.shape[1] % 4)).contiguous().view(torch.int32)
+    return parts | {"weight_packed": words, "weight_shape": torch.tensor(weight.shape)}
+
+
+def _quantization_config(source: Checkpoint, format: str) -> dict[str, Any]:
+    name, weights = _LAYOUTS[format]
+    group = {"targets": [f"re:{_TARGET}"], "format": name, "weights": weights | {"symmetric": True, "dynamic": False}}
+    copied = {tensor.rpartition(".")[0] for tensor in source.other_names}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": name,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": sorted(module for module in copied if re.match(_TARGET, module)),  # a draft head's experts
+    }
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
