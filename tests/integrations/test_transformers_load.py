@@ -14,6 +14,11 @@ from moefuse.checkpoints import Checkpoint
 from moefuse.integrations.transformers.packing import Slot
 
 
+def declare(folder, **quantization):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+
+
 def formats_of(model):
     return {layer.format for layer in moefuse.enable(model).layers}
 
@@ -79,9 +84,7 @@ def fp8_checkpoint(tmp_path):
         tmp_path, experts_implementation="eager", disable_mmap=True
     )
     save_file(tensors, tmp_path / "model.safetensors")
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    declare(tmp_path, quant_method="fp8", weight_block_size=[128, 128])
     return stock
 
 
@@ -98,6 +101,20 @@ def test_experts_stay_packed_and_the_rest_is_widened(fp8_checkpoint, tmp_path):
     moefuse.disable(model)
     model.save_pretrained(tmp_path / "again")
     assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again"), fp8_checkpoint)
+
+
+def test_gpt_oss_as_it_is_published(tmp_path):
+    quantisable_model("gpt_oss").save_pretrained(tmp_path)
+    stock = rounded(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), "mxfp4")
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        weight = moefuse.quantize(tensors.pop(name).mT, "mxfp4")
+        tensors |= {f"{name}_blocks": weight.data.unflatten(2, (-1, 16)), f"{name}_scales": weight.scale}
+    save_file(tensors, tmp_path / "model.safetensors")
+    declare(tmp_path, quant_method="mxfp4", modules_to_not_convert=["model.layers.*.self_attn", "lm_head"])
+    model = moefuse.load(tmp_path)
+    assert formats_of(model) == {"mxfp4"}
+    assert_same_logits(model, stock)
 
 
 def test_damage_is_named(fp8_checkpoint, tmp_path):

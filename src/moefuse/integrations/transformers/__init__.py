@@ -1,5 +1,6 @@
 """Transformers models. Importing this registers `experts_implementation="moefuse"`."""
 
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .experts import NAME, experts_forward
@@ -7,5 +8,6 @@ from .loading import load
 from .switch import disable, enable
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
 
 __all__ = ["disable", "enable", "load"]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.nn.modules import module as torch_modules
 
-from .stack import PackedStack
+from ...formats import QuantizedWeight
 
 # The classes whose maths is known, each with its own forward, or None if that was patched when they were listed.
 Forwards = dict[type, Callable[..., Any] | None]
@@ -94,7 +94,11 @@ def global_obstacle() -> str | None:
 
 def weight_obstacle(weight: Tensor, device: torch.device | None = None) -> str | None:
     if type(weight) not in _DENSE:
-        return None if isinstance(weight, PackedStack) else f"a weight is a {type(weight).__name__}, not a dense tensor"
+        return (
+            None
+            if isinstance(weight, QuantizedWeight)
+            else f"a weight is a {type(weight).__name__}, not a dense tensor"
+        )
     if weight.dtype not in FLOATS:
         return f"a weight has dtype {weight.dtype}, not bfloat16, float16 or float32"
     if device is not None and weight.device != device:

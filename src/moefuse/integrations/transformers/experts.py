@@ -1,15 +1,18 @@
 """The routed experts alone: the function behind `experts_implementation="moefuse"`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import activations
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ... import Activation, fused_experts
 from .bypass import FLOATS, module_obstacle, own_forwards, stock_method, weight_obstacle
+from .fp8 import fp8_stack
 from .stack import PackedStack
 
 NAME = "moefuse"
@@ -64,6 +67,9 @@ def takes_implementation(module: nn.Module) -> bool:
 
 def storage_obstacle(experts: nn.Module) -> str | None:
     """Why the module's weights rule moefuse out for good."""
+    if isinstance(experts, FP8Experts):
+        arguments = experts_arguments(experts) if experts.has_gate else "they are FP8 and ungated"
+        return arguments if isinstance(arguments, str) else None
     dtypes = sorted({str(weight.dtype) for weight in experts.parameters() if weight.dtype not in FLOATS})
     return f"they are stored as {' and '.join(dtypes)}" if dtypes else None
 
@@ -75,6 +81,8 @@ def experts_arguments(experts: Any) -> Arguments | str:
         activation = activation_of(experts.act_fn, gated=False)
     elif gate in _GATES:
         activation = _GATES[gate](experts)
+    elif gate == "FP8Experts._apply_gate":
+        return _fp8_arguments(experts)
     else:
         return f"{type(experts).__name__} has an _apply_gate that moefuse does not know"
     if isinstance(activation, str):
@@ -87,6 +95,21 @@ def experts_arguments(experts: Any) -> Arguments | str:
     if experts.has_bias:
         arguments["gate_up_bias"] = experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias
         arguments["down_bias"] = experts.down_proj_bias
+    return arguments
+
+
+def _fp8_arguments(experts: Any) -> Arguments | str:
+    offset = experts.swiglu_alpha is not None
+    arguments = {
+        "gate_up": fp8_stack(experts, "gate_up_proj", 2),
+        "down": fp8_stack(experts, "down_proj", 1),
+        "activation": offset_swiglu(experts.swiglu_limit, experts.swiglu_alpha)
+        if offset
+        else activation_of(experts.act_fn, limit=experts.limit),
+    }
+    for value in arguments.values():
+        if isinstance(value, str):
+            return value
     return arguments
 
 
@@ -117,6 +140,8 @@ def _previous_forward(experts: Any, reason: str) -> Callable[..., Tensor]:
     previous = getattr(experts, PREVIOUS, NAME)
     if previous == NAME:
         raise ValueError(f"experts_implementation={NAME!r} cannot run {type(experts).__name__}: {reason}")
+    if isinstance(experts, FP8Experts):  # Transformers decorates this class again for each layer
+        return ALL_FP8_EXPERTS_FUNCTIONS.get_interface(previous, inspect.unwrap(FP8Experts.forward))
     forwards = [vars(cls)["forward"] for cls in type(experts).__mro__ if "forward" in vars(cls)]
     eager = next(forward.__wrapped__ for forward in forwards if hasattr(forward, "__wrapped__"))
     return ALL_EXPERTS_FUNCTIONS.get_interface(previous, eager)

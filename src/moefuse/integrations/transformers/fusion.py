@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.finegrained_fp8 import FP8Experts
 from transformers.utils.output_capturing import _active_collector
 
 from ... import Activation, fused_experts, fused_moe
@@ -76,6 +77,7 @@ def _fused_class(stock: Any) -> type[FusedBlock]:
     parts = [cls for cls in parts if cls.__module__ == stock.__module__]
     known = CURVE_FORWARDS | own_forwards([*parts, *SCORINGS, nn.Linear, nn.Identity])
     known[PackedStack] = PackedStack.forward  # it has none, and is never called
+    known[FP8Experts] = None  # Transformers wraps its forward again for each layer, so it is checked on each call
     fields = {"moefuse_stock": stock, "moefuse_block": describe(stock), "moefuse_known": known, "moefuse_on": False}
     return type(stock.__name__, (FusedBlock, stock), fields)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from ...formats import QuantizedWeight, Weight, quantize
 from .blocks import describe
@@ -45,6 +46,8 @@ class Slot(NamedTuple):
 def slots_of(name: str, block: nn.Module, experts: Any) -> tuple[Slot, Slot]:
     """A layer's `gate_up` and `down`. Raises unless moefuse can run them, as nothing else will once packed."""
     kind = block.moefuse_block if isinstance(block, FusedBlock) else describe(type(block))
+    if isinstance(experts, FP8Experts):
+        raise ValueError(f"cannot quantise the experts of {name}: Transformers has already quantised them")
     if experts is not None:
         arguments = storage_obstacle(experts) or dense(experts_arguments(experts))
         first, transposed = "gate_up_proj" if experts.has_gate else "up_proj", experts.is_transposed

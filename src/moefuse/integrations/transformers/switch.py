@@ -24,7 +24,7 @@ def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
     layers = list(moe_layers(model))
     slots = [] if quantize is None else _slots_to_quantise(layers, quantize)
     stacks: list[Any] = [experts for _, _, experts in layers if experts is not None]
-    # A config's layers switch together, and quantised experts look the name up in another registry.
+    # A config's layers switch together, and other kinds of quantised experts look the name up in another registry.
     barred = {id(experts.config) for experts in stacks if storage_obstacle(experts)}
     stacks = [experts for experts in stacks if id(experts.config) not in barred]
     for experts in stacks:
