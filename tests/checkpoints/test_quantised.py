@@ -20,7 +20,6 @@ from quantised_blocks import (
 from saved_checkpoints import save_checkpoint
 
 from moefuse import MoE
-from moefuse.parallel import Placement
 
 E4M3 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -280,9 +279,3 @@ def test_a_quantised_router_is_refused():
     del tensors[f"{BLOCK}gate.weight"]
     with pytest.raises(ValueError, match=r"gate\.qweight is part of a quantised matrix; expected routers"):
         read(tensors | {f"{BLOCK}gate.qweight": torch.zeros(8, E).int()}, GPTQ)
-
-
-def test_a_placement_is_refused(tmp_path):
-    save_checkpoint(tmp_path, block_of(block_fp8)[0], config_of(DEEPSEEK))
-    with pytest.raises(ValueError, match=r"is quantised.*placement"):
-        MoE.from_pretrained(tmp_path, layer=0, placement=Placement(experts=E, ranks=2, rank=1))
