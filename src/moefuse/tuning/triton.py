@@ -1,4 +1,4 @@
-"""Tiles for the Triton kernels. A layer meets at most five schedules over all token counts."""
+"""Tiles for the Triton kernels. Over all token counts, a layer meets four tiles for each GEMM and three routers."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
