@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from .formats.weight import QuantizedWeight, checked_group_size, has_two_global_scales
 from .problem import Problem
 from .routing import MAX_EXPERTS, MAX_TOP_K, Routing
+from .tensors import check_dense
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
@@ -18,12 +19,7 @@ def check_tensor(
     name: str, tensor: Any, shape: tuple[int | str, ...], dtypes: tuple[torch.dtype, ...], device: torch.device | None
 ) -> None:
     """A string in `shape` names a size that is free."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {tensor.dtype}; expected {' or '.join(str(dtype) for dtype in dtypes)}")
-    if tensor.layout != torch.strided:
-        raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
+    check_dense(name, tensor, dtypes)
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         raise ValueError(f"{name} has a forward-mode tangent; expected none, since only backward is implemented")
     actual = tensor.shape

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..tensors import check_dense, either
 from .base import BLOCK, Format, spread
 from .fp8 import Fp8
 from .int4 import Int4
@@ -56,7 +57,7 @@ class QuantizedWeight:
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """The weights, computed in float32 (float64 if `dtype` is) and rounded once."""
         if dtype not in _FLOATS:
-            raise TypeError(f"dtype is {dtype!r}; expected {_either(_FLOATS)}")
+            raise TypeError(f"dtype is {dtype!r}; expected {either(_FLOATS)}")
         if self.data.dim() == 2:
             return _widened_matrix(self, torch.promote_types(dtype, torch.float32)).to(dtype)
         stack = self.data.new_empty(self.shape, dtype=dtype)
@@ -241,17 +242,8 @@ def _check_part(
     device: torch.device | None = None,
     shapes: list[tuple[int, ...]] | None = None,
 ) -> None:
-    if not isinstance(part, Tensor):
-        raise TypeError(f"{name} is a {type(part).__name__}; expected a tensor")
-    if part.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {part.dtype}; expected {_either(dtypes)}")
-    if part.layout != torch.strided:
-        raise TypeError(f"{name} has layout {part.layout}; expected a dense tensor")
+    check_dense(name, part, dtypes)
     if device is not None and part.device != device:
         raise ValueError(f"{name} is on {part.device}; expected {device}, like data")
     if shapes is not None and not any(tuple(part.shape) == shape for shape in shapes):
-        raise ValueError(f"{name} has shape {list(part.shape)}; expected {_either([list(s) for s in shapes])}")
-
-
-def _either(choices: Any) -> str:
-    return " or ".join(dict.fromkeys(map(str, choices)))
+        raise ValueError(f"{name} has shape {list(part.shape)}; expected {either([list(s) for s in shapes])}")
