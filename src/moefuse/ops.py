@@ -86,7 +86,7 @@ _ROUTING_SCHEMA = "int top_k, str scoring, bool renormalize, int groups, int top
 _LAYER_SCHEMA = (  # without its opening bracket
     f"{', '.join(f'Tensor? {name}' for name in Problem._fields[:TENSOR_FIELDS])}, "
     "bool interleaved, bool weight_on_input, str activation, float? limit, float alpha, float up_offset, "
-    f"str backend, str precision, bool batch_invariant, int partitions, {_ROUTING_SCHEMA}) "
+    f"str backend, str precision, bool batch_invariant, int partitions, int? max_sms, {_ROUTING_SCHEMA}) "
     "-> (Tensor, Tensor, Tensor, Tensor)"
 )
 _UNUSED_ROUTING = Routing(1)

@@ -20,6 +20,7 @@ class Options(NamedTuple):
     precision: str = "auto"
     batch_invariant: bool = False
     partitions: int = 1
+    max_sms: int | None = None
 
 
 class _Block(NamedTuple):
@@ -48,6 +49,7 @@ def options(**changes: Any) -> Iterator[None]:
     precision: what the GEMMs' activations are held in: "auto", "a16", "a8" or "a4".
     batch_invariant: a token's bits do not depend on the rest of its batch.
     partitions: how many column shares a layer runs as.
+    max_sms: the most SMs that a GPU's expert GEMMs occupy, or None for all.
     """
     if torch.compiler.is_dynamo_compiling():
         _traced_blocks.append(_checked(changes))
@@ -110,4 +112,6 @@ def _checked(changes: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(str, choices[name]))}")
         if name == "partitions" and (type(value) is not int or value < 1):
             raise ValueError(f"partitions is {value!r}; expected a positive int")
+        if name == "max_sms" and value is not None and (type(value) is not int or value < 1):
+            raise ValueError(f"max_sms is {value!r}; expected a positive int or None")
     return changes

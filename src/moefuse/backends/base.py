@@ -1,7 +1,8 @@
 """What a backend offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,8 @@ class Backend(ABC):
                 "is not implemented: activations stay in x's dtype" if problem.quantized else "needs quantised weights"
             )
             return f"precision={problem.options.precision!r} {reason}"
+        if problem.options.max_sms is not None and problem.x.is_cuda:
+            return "it does not keep to max_sms"
         return "it does not run in partitions" if problem.options.partitions != 1 else None
 
     def tokens_per_call(self, problem: Problem) -> int:
@@ -43,8 +46,18 @@ class Backend(ABC):
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
         """Fill `out`, and `routed` if it is given. Both are contiguous and share no memory with an input."""
 
-    def prepare(self, problem: Problem) -> Forward:
-        """`forward`, for all problems that have this one's options, sizes, strides, dtypes and alignment."""
+    def schedules(self, problem: Problem) -> Sequence[Any]:
+        """The ways to run it that are worth timing, the cost model's choice first. Each is known by its `repr`.
+
+        Under `batch_invariant` they all give the same bits.
+        """
+        return (None,)
+
+    def prepare(self, problem: Problem, schedule: Any = None) -> Forward:
+        """`forward`, for all problems that have this one's options, sizes, strides, dtypes and alignment.
+
+        `schedule` is one of `schedules(problem)`, or None for the first.
+        """
         return self.forward
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """The Hopper backend (H100, H200): CUDA C++ kernels that NVRTC builds on first use."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class HopperBackend(Backend):
     def declines(self, problem: Problem) -> str | None:
         return super().declines(problem) or _unsupported(problem)
 
-    def prepare(self, problem: Problem) -> Forward:
+    def prepare(self, problem: Problem, schedule: Any = None) -> Forward:
         from .layer import Call
 
         return Call(problem)
