@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .formats.weight import QuantizedWeight, checked_group_size, has_two_global_scales
+from .formats.rows import FORMAT_OF_PRECISION, format_for
+from .formats.weight import QuantizedWeight, Weight, checked_group_size, has_two_global_scales
 from .problem import Problem
 from .routing import MAX_EXPERTS, MAX_TOP_K, Routing
 from .tensors import check_dense
@@ -86,10 +87,18 @@ def check_problem(problem: Problem) -> None:
     _check_shared(p, hidden, like_down, device)
     if p.quantized:
         _check_global_scales(p)
+    check_precision(p.options.precision, "gate_up", p.gate_up)
+    check_precision(p.options.precision, "down", p.down)
     check_pairs("x", p.x.shape[0], p.top_k)
     for name, flag in (("interleaved", p.interleaved), ("weight_on_input", p.weight_on_input)):
         if flag not in (False, True):
             raise TypeError(f"{name} is {flag!r}; expected True or False")
+
+
+def check_precision(precision: str, name: str, weight: Weight) -> None:
+    if precision in FORMAT_OF_PRECISION and format_for(precision, weight) is None:
+        held = weight.format if isinstance(weight, QuantizedWeight) else weight.dtype
+        raise ValueError(f"{name} is {held}; expected {FORMAT_OF_PRECISION[precision]}, for precision={precision!r}")
 
 
 def check_out(out: Tensor | None, x: Tensor) -> None:

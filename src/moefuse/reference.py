@@ -2,6 +2,7 @@
 
 Sums are in float32 (float64 if x is). Between the two GEMMs the activation is rounded to x's dtype.
 Quantised weights are widened to the dtype of the sums, one expert at a time.
+Under a8 and a4 each GEMM's input is rounded to its weight's format instead, the activation straight from float32.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .formats.rows import format_for, rounded_for
 from .formats.weight import Weight, widened
 from .problem import Problem, Routed, present
 from .routing import choose
@@ -23,6 +25,11 @@ def linear(rows: Tensor, weight: Weight) -> Tensor:
     wide = torch.promote_types(rows.dtype, torch.float32)
     # Always a copy: BLAS rounds differently according to its operands' alignment.
     return rows.to(wide, copy=True, memory_format=torch.contiguous_format) @ widened(weight, wide).T
+
+
+def gemm_input(rows: Tensor, weight: Weight, format: str | None, dtype: torch.dtype) -> Tensor:
+    """As the GEMM with one matrix takes them: in `format`, or without one in `dtype`."""
+    return rows.to(dtype) if format is None else rounded_for(rows, weight)
 
 
 def in_whole_tiles(rows: Tensor) -> Tensor:
@@ -51,14 +58,17 @@ def routed_experts(p: Problem, weights: Tensor, ids: Tensor) -> Tensor:
     (tokens, top_k), wide = ids.shape, torch.promote_types(p.x.dtype, torch.float32)
     weights = weights.reshape(-1, 1).to(wide)
     parts = p.x.new_zeros(tokens * top_k, p.x.shape[1], dtype=wide)
+    format = format_for(p.options.precision, p.gate_up, p.down)
     for expert, slots in slots_by_expert(ids):
-        projected = linear(in_whole_tiles(p.x[slots // top_k]), p.gate_up[expert])[: len(slots)]
+        gate_up, down = p.gate_up[expert], p.down[expert]
+        x = gemm_input(p.x[slots // top_k], gate_up, format, p.x.dtype)
+        projected = linear(in_whole_tiles(x), gate_up)[: len(slots)]
         if p.weight_on_input:
             projected = projected * weights[slots]
         if p.gate_up_bias is not None:
             projected = projected + p.gate_up_bias[expert]
-        h = p.activation(projected, p.interleaved).to(p.x.dtype)
-        part = linear(in_whole_tiles(h), p.down[expert])[: len(slots)]
+        h = gemm_input(p.activation(projected, p.interleaved), down, format, p.x.dtype)
+        part = linear(in_whole_tiles(h), down)[: len(slots)]
         if p.down_bias is not None:
             part = part + p.down_bias[expert]
         parts[slots] = part if p.weight_on_input else part * weights[slots]
@@ -83,6 +93,9 @@ def layer(
 
 
 def _shared_expert(p: Problem, product: Linear) -> Tensor:
-    halves = [product(p.x, half) for half in (p.shared_activated, p.shared_linear) if half is not None]
-    y = product(p.activation(torch.cat(halves, -1)).to(p.x.dtype), present(p.shared_down))
+    activated, down = present(p.shared_activated), present(p.shared_down)
+    format = format_for(p.options.precision, activated, down)
+    x = gemm_input(p.x, activated, format, p.x.dtype)
+    halves = [product(x, half) for half in (activated, p.shared_linear) if half is not None]
+    y = product(gemm_input(p.activation(torch.cat(halves, -1)), down, format, p.x.dtype), down)
     return y if p.shared_gate is None else y * linear(p.x, p.shared_gate[None]).sigmoid()

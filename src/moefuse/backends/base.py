@@ -27,10 +27,7 @@ class Backend(ABC):
     def declines(self, problem: Problem) -> str | None:
         """Why this problem cannot run on a device that is available, or None."""
         if problem.options.precision not in ("auto", "a16"):
-            reason = (
-                "is not implemented: activations stay in x's dtype" if problem.quantized else "needs quantised weights"
-            )
-            return f"precision={problem.options.precision!r} {reason}"
+            return f"it does not run precision={problem.options.precision!r}"
         if problem.options.max_sms is not None and problem.x.is_cuda:
             return "it does not keep to max_sms"
         return "it does not run in partitions" if problem.options.partitions != 1 else None

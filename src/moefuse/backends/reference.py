@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from ..formats.rows import FORMAT_OF_PRECISION
 from ..formats.weight import Weight, widened
 from ..problem import Problem, Routed
 from ..routing import Routing, choose
@@ -13,6 +14,9 @@ from .base import SCRATCH_BYTES, Backend
 class ReferenceBackend(Backend):
     def unavailable(self, device: torch.device) -> str | None:
         return None
+
+    def declines(self, problem: Problem) -> str | None:
+        return super().declines(problem._replace(options=problem.options._replace(precision="a16")))
 
     def layer(self, problem: Problem) -> tuple[Tensor, Routed | None]:
         return reference.layer(problem)
@@ -29,7 +33,7 @@ class ReferenceBackend(Backend):
 
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
         with torch._C._DisableAutocast():
-            y, decided = self.layer(problem)
+            y, decided = (reference.layer if problem.options.precision in FORMAT_OF_PRECISION else self.layer)(problem)
         out.copy_(y)
         if routed is not None and decided is not None:
             for kept, value in zip(routed, decided, strict=True):

@@ -1,0 +1,75 @@
+"""Activations in 8 or 4 bits. A row's codes depend on that row alone."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import e2m1, fp8
+from .base import BLOCK, group_maxima, over, spread
+from .weight import QuantizedWeight, Weight
+
+FORMAT_OF_PRECISION = {"a8": "fp8", "a4": "nvfp4"}
+GROUPS = {"fp8": BLOCK, "nvfp4": 16}  # columns that share a scale
+
+
+class Rows(NamedTuple):
+    """`[M, K]` activations: plain, or `data × scale × global_scale` in a format."""
+
+    data: Tensor  # fp8: float8_e4m3fn [M, K]. nvfp4: uint8 [M, K/2]
+    scale: Tensor | None = None  # [M, ⌈K/group⌉]. fp8: float32. nvfp4: float8_e4m3fn, or bfloat16 if unbounded
+    format: str | None = None
+    global_scale: Tensor | None = None  # nvfp4 only: shaped as an `input_scale`
+    swizzled: bool = False  # `scale` is flat, in tiles of 128 rows by 4
+
+
+def format_for(precision: str, *weights: Weight | None) -> str | None:
+    """The format of an expert's activations: the precision's, if all of its weights have that too."""
+    format = FORMAT_OF_PRECISION.get(precision)
+    return format if all(isinstance(w, QuantizedWeight) and w.format == format for w in weights) else None
+
+
+def to_fp8(rows: Tensor) -> Rows:
+    scale = over(group_maxima(rows, BLOCK).clamp(min=1e-10), fp8.LARGEST)
+    data = (rows / spread(scale, BLOCK, rows.shape[1])).clamp(-fp8.LARGEST, fp8.LARGEST)
+    return Rows(data.to(torch.float8_e4m3fn), scale, "fp8")
+
+
+def to_nvfp4(rows: Tensor, global_scale: Tensor | None) -> Rows:
+    """`global_scale` is one matrix's. Without one, the block scales have e4m3's four significant bits at any exponent.
+
+    That is what the best power of two would give, and unlike the batch's largest value it ties no token to another.
+    """
+    scale = over(group_maxima(rows, GROUPS["nvfp4"]), e2m1.LARGEST)
+    scale = scale.masked_fill(scale.isinf(), torch.nan)  # e2m1 has no code for what is not finite
+    if global_scale is None:
+        mantissa, exponent = scale.clamp(min=2.0**-120).frexp()
+        scale = ((mantissa * 16).round() / 16).ldexp(exponent).bfloat16()
+    else:
+        scale = (scale / _factor(global_scale)).clamp(2**-9, fp8.LARGEST).to(torch.float8_e4m3fn)
+    steps = spread(scale.float() * _factor(global_scale), GROUPS["nvfp4"], rows.shape[1])
+    return Rows(e2m1.encode((rows / steps).nan_to_num()), scale, "nvfp4", global_scale)
+
+
+def values_of(rows: Rows) -> Tensor:
+    """float32 `[M, K]`, from row-major scales and one matrix's global scale."""
+    if rows.format is None or rows.scale is None:
+        return rows.data.float()
+    values = e2m1.decode(rows.data) if rows.format == "nvfp4" else rows.data.float()
+    return values * spread(rows.scale.float() * _factor(rows.global_scale), GROUPS[rows.format], values.shape[1])
+
+
+def rounded_for(rows: Tensor, weight: Weight) -> Tensor:
+    """In float32 or wider, rounded to the format of one fp8 or nvfp4 matrix. The gradient passes straight through."""
+    assert isinstance(weight, QuantizedWeight)
+    given = rows.detach().float()
+    quantized = to_fp8(given) if weight.format == "fp8" else to_nvfp4(given, weight.input_scale)
+    return values_of(quantized) + (rows - rows.detach())
+
+
+def _factor(global_scale: Tensor | None) -> Tensor | float:
+    """Gate and up read the same rows, so the larger of a pair serves both. Zero is an expert never calibrated."""
+    if global_scale is None:
+        return 1.0
+    largest = global_scale.max()
+    return largest.masked_fill(largest == 0, 1)
