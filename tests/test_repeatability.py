@@ -103,7 +103,7 @@ def test_long_batches_run_in_chunks(target, whole, monkeypatch):
         prepare(problem)(problem, out, routed)
 
     monkeypatch.setattr(backend, "tokens_per_call", lambda problem: 4)
-    monkeypatch.setattr(backend, "prepare", lambda problem: counted)
+    monkeypatch.setattr(backend, "prepare", lambda problem, schedule: counted)
     poison(target.device)
     y = run(case)
     assert sizes == [4, 4, 3]

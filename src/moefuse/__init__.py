@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import parallel
 from .activations import Activation
+from .autotuning import autotune
 from .formats import QuantizedWeight, quantize
 from .functional import fused_experts, fused_moe, route
 from .layer import MoE
@@ -22,6 +23,7 @@ __all__ = [
     "MoE",
     "QuantizedWeight",
     "Routing",
+    "autotune",
     "fused_experts",
     "fused_moe",
     "options",

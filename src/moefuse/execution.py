@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from . import backends
+from . import autotuning, backends
 from .backends.base import Backend, Forward
 from .checks import check_problem
 from .formats.weight import QuantizedWeight, layout_of
@@ -16,6 +16,7 @@ from .problem import TENSOR_FIELDS, Problem, Routed
 _MOST_SIGNATURES = 4096
 _ALREADY_CURRENT = nullcontext()
 _prepared: dict[Hashable, Forward] = {}
+autotuning.on_change(_prepared.clear)
 
 
 def prepare(problem: Problem) -> Forward:
@@ -38,13 +39,17 @@ def prepare(problem: Problem) -> Forward:
     check_problem(problem)
     if len(_prepared) >= _MOST_SIGNATURES:
         _prepared.clear()
-    forward = _prepared[signature] = _prepare_anew(problem)
+    forward, keep = _prepare_anew(problem)
+    if keep:
+        _prepared[signature] = forward
     return forward
 
 
-def _prepare_anew(problem: Problem) -> Forward:
+def _prepare_anew(problem: Problem) -> tuple[Forward, bool]:
+    """The function, and whether it may be kept: the autotuner may still want to see such a call."""
     tokens, device = problem.x.shape[0], problem.x.device
-    backend = backend_for(problem.options.backend, device, problem)
+    name = backends.dispatch(problem.options.backend, device, problem).backend
+    backend = backends.load(name)
     step = backend.tokens_per_call(problem)
 
     def in_chunks(problem: Problem, out: Tensor, routed: Routed | None) -> None:
@@ -54,15 +59,16 @@ def _prepare_anew(problem: Problem) -> Forward:
             prepare(chunk)(chunk, out[rows], routed and Routed(*(part[rows] for part in routed)))
 
     if not 0 < tokens <= step:
-        return in_chunks
+        return in_chunks, True
     with made_current(device):
-        forward = backend.prepare(problem)
+        schedule, keep = autotuning.schedule_for(name, problem)
+        forward = backend.prepare(problem, schedule)
 
     def on_its_device(problem: Problem, out: Tensor, routed: Routed | None) -> None:
         with made_current(device):
             forward(problem, out, routed)
 
-    return on_its_device if device.type == "cuda" and torch.cuda.device_count() > 1 else forward
+    return on_its_device if device.type == "cuda" and torch.cuda.device_count() > 1 else forward, keep
 
 
 def backend_for(forced: str, device: torch.device, problem: Problem | None = None) -> Backend:

@@ -1,8 +1,6 @@
 """What the commands share: devices, dtypes and output files."""
 
 import os
-import platform
-import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -15,6 +13,8 @@ from typing import Annotated
 import torch
 import typer
 
+from ..autotuning.keys import device_name as device_name
+from ..cache import replace_file
 from ..formats.weight import FORMATS
 from ..settings import BACKENDS
 
@@ -49,16 +49,6 @@ def use_device(name: str) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    name, threads = platform.processor() or platform.machine(), torch.get_num_threads()
-    with suppress(OSError):
-        if model := re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text()):
-            name = model[1].strip()
-    return f"{name}, {threads} thread{'s' * (threads > 1)}"
 
 
 def memory_bytes(device: torch.device) -> int | None:
@@ -100,17 +90,8 @@ def write_atomically(path: Path, content: bytes) -> None:
     """A reader finds the old file or the whole new one."""
     if _is_stream(path):
         path.write_bytes(content)
-        return
-    path = path.resolve()
-    partial = path.with_name(f".moefuse-{uuid.uuid4().hex}")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    else:
+        replace_file(path.resolve(), content)
 
 
 @contextmanager

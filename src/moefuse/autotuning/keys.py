@@ -1,0 +1,86 @@
+"""What a choice of schedule holds for."""
+
+import hashlib
+import platform
+import re
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from ..formats.weight import QuantizedWeight, Weight, rows_per_scale
+from ..problem import QUANTIZABLE, Problem
+from ..settings import Options
+
+_KERNELS = "; kernels "  # starts a key's last field
+_SOURCES = (".py", ".cu", ".cuh", ".cpp", ".h")
+
+
+def buckets(device: torch.device) -> list[int]:
+    """Each bucket's upper edge, in tokens. The last also takes all longer batches."""
+    return [2**power for power in range(12 if device.type == "cpu" else 14)]
+
+
+def bucket_of(problem: Problem) -> int:
+    return min(1 << (problem.x.shape[0] - 1).bit_length(), buckets(problem.x.device)[-1])
+
+
+def key_of(backend: str, problem: Problem) -> str:
+    """For storing and for look-up. It sees no output, and of T only the bucket."""
+    p, defaults = problem, Options()._asdict()
+    changed = {name: value for name, value in p.options._asdict().items() if value != defaults[name]}
+    fields = [
+        device_name(p.x.device),
+        backend,
+        "experts" if p.router is None else "layer",
+        f"x {_name(p.x.dtype)}",
+        f"top {p.top_k} of {p.global_experts}",
+        *(f"{name} {_matrix(weight)}" for name in QUANTIZABLE if (weight := getattr(p, name)) is not None),
+        *["interleaved"] * p.interleaved,
+        *(f"{name} {value}" for name, value in changed.items() if name != "backend"),
+        f"tokens {bucket_of(p)}",
+    ]
+    return "; ".join(fields) + _KERNELS + kernel_version(backend)
+
+
+def without_version(key: str) -> str:
+    return key.partition(_KERNELS)[0]
+
+
+@cache
+def kernel_version(backend: str) -> str:
+    """Changes with torch's version, and with the source of the backend or of its schedules."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256(torch.__version__.encode())
+    for path in sorted([*package.glob(f"*/{backend}.py"), *package.glob(f"backends/{backend}/**/*")]):
+        if path.suffix in _SOURCES:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"{_cpu_model()}, {threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else device.type
+
+
+@cache
+def _cpu_model() -> str:
+    with suppress(OSError):
+        if model := re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text()):
+            return model[1].strip()
+    return platform.processor() or platform.machine()
+
+
+def _matrix(weight: Weight) -> str:
+    if isinstance(weight, QuantizedWeight):
+        zeros = "" if weight.zero is None else " with zeros"
+        stored, kind = weight.data, f"{weight.format} by {rows_per_scale(weight)}x{weight.group_size}{zeros}"
+    else:
+        stored, kind = weight, _name(weight.dtype)
+    return f"{'x'.join(map(str, weight.shape))} {kind}{'' if stored.stride(-1) == 1 else ' transposed'}"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

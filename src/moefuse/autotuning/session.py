@@ -1,0 +1,170 @@
+"""Which schedule a call takes, and the block in which that is found by timing."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import backends
+from ..formats.weight import QuantizedWeight, parts_of
+from ..problem import Problem
+from .inputs import own_inputs
+from .keys import bucket_of, key_of, without_version
+from .sharing import check_group, share
+from .tables import Entry, shipped, user_cache
+from .trials import Job, Progress, Trial, compile_all, described, run_trial
+
+
+@dataclass
+class Tuner:
+    """Counts of distinct keys: those that this process timed, and those that it found in a cache or was sent."""
+
+    tuned: int = 0
+    hits: int = 0
+
+
+_current: ContextVar["Session | None"] = ContextVar("moefuse_tuning", default=None)
+_open: list["Session"] = []  # in any thread
+_listeners: list[Callable[[], None]] = []
+_timing = threading.Lock()
+
+
+@contextmanager
+def autotune(*, group: Any = None) -> Iterator[Tuner]:
+    """Time the schedules for each layer and bucket of tokens that this thread or task meets, unless they are cached.
+
+    With a `torch.distributed` group, whose ranks must all enter and leave the block, they share the timing at its end.
+    """
+    if group is not None:
+        check_group(group)
+    with Session(group) as session:
+        yield session.counts
+    for note in session.notes:
+        warnings.warn(f"moefuse.autotune: {note}", RuntimeWarning, stacklevel=3)
+
+
+def on_change(forget: Callable[[], None]) -> None:
+    """Whoever keeps what `schedule_for` gave must forget it when this is called."""
+    _listeners.append(forget)
+
+
+def schedule_for(backend: str, problem: Problem) -> tuple[Any, bool]:
+    """The schedule, or None for the cost model's; and whether it may be kept. The problem's device must be current."""
+    session = _current.get()
+    capturing = problem.x.is_cuda and torch.cuda.is_current_stream_capturing()
+    meets = session in _open and not capturing
+    if session is not None and meets:
+        session.meet(backend, [problem])
+    key = key_of(backend, problem)
+    # A call that no block has met is not kept while one is open, or that block would never see its like.
+    keep = meets or not _open
+    for entry in filter(None, (user_cache().entries.get(key), shipped().get(without_version(key)))):
+        if entry.schedule is None:
+            break
+        if entry.schedule in (schedules := _schedules(backend, problem)):
+            return schedules[entry.schedule], keep
+    return None, keep
+
+
+class Session:
+    """One block. `again` times even what is cached."""
+
+    def __init__(self, group: Any = None, again: bool = False, progress: Progress = lambda *_: None) -> None:
+        self.counts, self.trials, self.notes = Tuner(), dict[str, Trial](), list[str]()
+        self._group, self._again, self._progress = group, again, progress
+        self._met, self._known, self._waiting = set[str](), dict[str, Entry](), dict[str, Job]()
+
+    def __enter__(self) -> "Session":
+        user_cache().refresh()
+        self._token = _current.set(self)
+        _open.append(self)
+        _announce_change()
+        return self
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        try:
+            if self._group is not None and error is None:
+                agreed = share(self._group, self._known, list(self._waiting), self._tune)
+                self.counts.hits += len(agreed.keys() & self._waiting.keys())
+                self._save(agreed)
+        finally:
+            self._waiting.clear()
+            _announce_change()
+            _open.remove(self)
+            _current.reset(self._token)
+
+    def meet(self, backend: str, problems: Iterable[Problem]) -> None:
+        """Tune the keys that are new, each at its bucket's upper edge. In a group they wait for the block's end."""
+        for problem in problems:
+            if (key := key_of(backend, problem)) in self._met:
+                continue
+            tokens = min(bucket_of(problem), backends.load(backend).tokens_per_call(problem))
+            job, entry = _job(key, backend, own_inputs(problem, tokens)), user_cache().entries.get(key)
+            self._met.add(key)
+            if entry is not None and entry.schedule in (None, *job.schedules) and not self._again:
+                self._known[key] = entry
+                self.counts.hits += 1
+            else:
+                self._waiting[key] = job
+        if self._group is None and self._waiting:
+            self._tune(list(self._waiting))
+
+    def _tune(self, keys: list[str]) -> dict[str, Entry]:
+        """Failures become notes: they must neither stop the caller's model nor leave other ranks waiting."""
+        jobs, found = {key: self._waiting.pop(key) for key in keys}, dict[str, Entry]()
+        for key in [key for key, job in jobs.items() if _is_freed(job.problem)]:
+            self.notes.append(f"not tuned, since its weights were freed before the block's end: {key}")
+            del jobs[key]
+        with _timing:
+            compile_all(jobs.values(), self._progress)
+            for done, (key, job) in enumerate(jobs.items(), 1):
+                if entry := self._try(key, job):
+                    found[key] = entry
+                    self.counts.tuned += 1
+                    self._save({key: entry})
+                self._progress("Timing", done, len(jobs))
+        return found
+
+    def _try(self, key: str, job: Job) -> Entry | None:
+        where = f"{job.backend} at {job.problem.x.shape[0]} tokens"
+        try:
+            trial = self.trials[key] = run_trial(job)
+        except Exception as error:
+            self.notes.append(f"could not tune {where}. {described(error)}")
+            return None
+        self.notes += [f"skipped {name} for {where}. {why}" for name, why in trial.skipped.items()]
+        return trial.entry
+
+    def _save(self, entries: dict[str, Entry]) -> None:
+        try:
+            user_cache().add(entries)
+        except OSError as error:
+            note = f"choices hold for this process alone, since {user_cache().path} cannot be written"
+            if not any(earlier.startswith(note) for earlier in self.notes):
+                self.notes.append(f"{note}. {described(error)}")
+
+
+def _job(key: str, backend: str, problem: Problem) -> Job:
+    schedules, entry = _schedules(backend, problem), shipped().get(without_version(key))
+    untuned = entry.schedule if entry is not None and entry.schedule in schedules else next(iter(schedules))
+    return Job(backend, problem, schedules, untuned)
+
+
+def _schedules(backend: str, problem: Problem) -> dict[str, Any]:
+    return {repr(schedule): schedule for schedule in backends.load(backend).schedules(problem)}
+
+
+def _is_freed(problem: Problem) -> bool:
+    """FSDP empties a weight's storage between calls."""
+    parts = (part for t in problem.tensors for part in (parts_of(t) if isinstance(t, QuantizedWeight) else (t,)))
+    return any(part is not None and part.untyped_storage().nbytes() == 0 for part in parts)
+
+
+def _announce_change() -> None:
+    for forget in _listeners:
+        forget()

@@ -1,0 +1,117 @@
+"""`moefuse tune`."""
+
+import sys
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import Progress, TaskID
+
+from .. import MoE, backends, options, quantize
+from ..autotuning.keys import buckets, key_of
+from ..autotuning.session import Session
+from ..autotuning.tables import Entry, user_cache
+from ..checkpoints import Checkpoint
+from ..checks import check_problem
+from ..problem import Problem
+from .bench.command import _duration
+from .bench.layers import NAMED, build, spec_of
+from .common import BackendOption, DeviceOption, Dtype, Format, device_name, use_device
+
+_ROW = "{:>6} {:>10} {:>10} {:>8}  {}"
+
+
+def tune(
+    layer: Annotated[str, typer.Argument(help=f"A config.json, a model's folder, a Hub id, or: {', '.join(NAMED)}.")],
+    format: Annotated[Format | None, typer.Option(help="What to round the routed experts to.")] = None,
+    group_size: Annotated[int | None, typer.Option(help="Of that format, if not its default.")] = None,
+    stored: Annotated[bool, typer.Option("--stored", help="Take the model's own weights, as they are stored.")] = False,
+    given_ids: Annotated[bool, typer.Option("--given-ids", help="Tune fused_experts, not the whole layer.")] = False,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="Leave out the buckets of longer batches.")] = None,
+    precision: Annotated[str, typer.Option(help="As in moefuse.options.")] = "auto",
+    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="As in moefuse.options.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="Time even the buckets that are cached.")] = False,
+    dtype: Dtype = Dtype.bfloat16,
+    device: DeviceOption = "auto",
+    backend: BackendOption = "auto",
+) -> None:
+    """Time one layer's schedules for every batch size, and keep the fastest."""
+    if stored and (format is not None or layer.lower() in NAMED):
+        raise ValueError(
+            "--stored came with a layer's name or with --format; expected a model's folder or Hub id alone"
+        )
+    if group_size is not None and format is None:
+        raise ValueError("--group-size came alone; expected --format too")
+    place = use_device(device)
+    edges = [edge for edge in buckets(place) if max_tokens is None or edge < 2 * max_tokens]
+    with options(backend=backend, precision=precision, batch_invariant=batch_invariant), torch.no_grad():
+        if stored:
+            moe = MoE.from_pretrained(layer, layer=min(Checkpoint(layer).blocks), device=place, dtype=dtype.in_torch)
+        else:
+            with options(precision="auto"):  # it is not quantised yet
+                moe = build(spec_of(layer), place, dtype.in_torch, edges[-1])
+            moe = moe if format is None else rounded(moe, format.value, group_size)
+        name, problems = bucket_problems(moe, dtype.in_torch, edges, given_ids)
+    print(f"{layer} in {format or dtype}: {moe.extra_repr()}\n{name} on {device_name(place)}\n", flush=True)
+
+    console, bars = Console(stderr=True), dict[str, TaskID]()
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+
+        def show(phase: str, done: int, total: int) -> None:
+            if phase not in bars:
+                bars[phase] = progress.add_task(phase, total=total)
+            progress.update(bars[phase], completed=done)
+
+        with Session(again=again, progress=show) as session:
+            session.meet(name, problems)
+
+    print(_ROW.format("tokens", "before", "after", "speed-up", "schedule"))
+    for problem in problems:
+        print(_row(problem.x.shape[0], user_cache().entries.get(key_of(name, problem))))
+    for note in session.notes:
+        print(f"moefuse: {note}", file=sys.stderr)
+    counts, cache = session.counts, user_cache()
+    if failed := len(problems) - counts.tuned - counts.hits:
+        raise ValueError(f"{failed} of {len(problems)} buckets could not be tuned")
+    if cache.unsaved:
+        raise OSError(f"the choices were not saved in {cache.path}; set MOEFUSE_CACHE_DIR to a writable folder")
+    print(f"\n{counts.tuned} tuned and {counts.hits} already cached, in {cache.path}")
+
+
+def rounded(moe: MoE, format: str, group_size: int | None) -> MoE:
+    """With its routed experts in a format."""
+    arguments = moe._arguments()
+    for name in ("gate_up", "down"):
+        arguments[name] = quantize(arguments[name], format, group_size=group_size)
+    return MoE.from_weights(**arguments)
+
+
+def bucket_problems(moe: MoE, dtype: torch.dtype, edges: list[int], given_ids: bool) -> tuple[str, list[Problem]]:
+    """The backend, and a call for each of those buckets that it meets. Their inputs have shapes, but no values."""
+    whole = moe._problem(1)
+
+    def call(tokens: int) -> Problem:
+        def blank(columns: int, dtype: torch.dtype) -> torch.Tensor:
+            return whole.x.new_empty(columns, dtype=dtype).expand(tokens, -1)
+
+        problem = whole._replace(x=blank(whole.x.shape[1], dtype))
+        if not given_ids:
+            return problem
+        absent: dict[str, Any] = {name: None for name in Problem._fields if name.startswith(("rout", "sel", "shared"))}
+        return problem._replace(
+            **absent, weights=blank(whole.top_k, torch.float32), ids=blank(whole.top_k, torch.int32)
+        )
+
+    check_problem(first := call(1))
+    name = backends.dispatch(first.options.backend, first.x.device, first).backend
+    most = backends.load(name).tokens_per_call(first)  # longer batches run in chunks
+    return name, [call(edge) for edge in edges if edge < 2 * most]
+
+
+def _row(tokens: int, entry: Entry | None) -> str:
+    if entry is None:
+        return _ROW.format(tokens, "", "", "", "not tuned")
+    schedule, before, after = entry
+    untuned, gain = ("failed", "") if before is None else (_duration(before), f"{before / after:.2f}x")
+    return _ROW.format(tokens, untuned, _duration(after), gain, schedule or "the cost model's")
