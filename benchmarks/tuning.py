@@ -20,7 +20,7 @@ from moefuse.autotuning import tables
 from moefuse.autotuning.keys import buckets, device_name, key_of, without_version
 from moefuse.autotuning.session import Session
 from moefuse.cli.common import use_device
-from moefuse.cli.tune import bucket_problems, rounded
+from moefuse.cli.tune import bucket_calls, rounded
 
 LAYERS = {  # hidden, width, experts, top-k, shared width: the six of docs/performance.md, then two others
     "tilelang": (7168, 2048, 8, 4, 2048),
@@ -59,18 +59,18 @@ def tune(name: str, format: str, given: argparse.Namespace, device: torch.device
     layer = layer if kind == "bf16" else rounded(layer, kind, int(group_size) if group_size else None)
     edges = list(map(int, given.buckets.split(","))) if given.buckets else buckets(device)
     with moefuse.options(backend=given.backend, precision=given.precision):
-        backend, problems = bucket_problems(layer, torch.bfloat16, edges, given.given_ids)
+        calls = bucket_calls(layer, torch.bfloat16, edges, given.given_ids)
     began, ended = time.perf_counter(), {}
     with Session(progress=lambda phase, *_: ended.update({phase: time.perf_counter() - began})) as session:
-        session.meet(backend, problems)
+        session.meet(calls)
     took = f"{time.perf_counter() - began:.1f} s, of which {ended.get('Compiling', 0):.1f} s compiling"
-    print(f"{name} {format} on {backend}: {session.counts.tuned} tuned, {session.counts.hits} hits in {took}")
+    print(f"{name} {format} on {calls[0].backend}: {session.counts.tuned} tuned, {session.counts.hits} hits in {took}")
     labels, ratios = {}, []
-    for problem in problems:
-        trial = session.trials.get(key_of(backend, problem))
+    for call in calls:
+        trial = session.trials.get(key_of(call))
         if trial is not None and trial.entry is not None and trial.entry.untuned_seconds is not None:
             ratios.append(trial.entry.untuned_seconds / trial.entry.seconds)
-            row = f"{len(problem.x):6} {ratios[-1]:.3f}x "
+            row = f"{call.tokens:6} {ratios[-1]:.3f}x "
             for schedule, seconds in trial.seconds.items():
                 mark = "*" if seconds == trial.entry.seconds else ""
                 row += f" #{labels.setdefault(schedule, len(labels))} {seconds * 1e6:.1f}{mark} "

@@ -61,7 +61,7 @@ def _prepare_anew(problem: Problem) -> tuple[Forward, bool]:
     if not 0 < tokens <= step:
         return in_chunks, True
     with made_current(device):
-        schedule, keep = autotuning.schedule_for(name, problem)
+        schedule, keep = autotuning.schedule_for(autotuning.Layer(name, problem))
         forward = backend.prepare(problem, schedule)
 
     def on_its_device(problem: Problem, out: Tensor, routed: Routed | None) -> None:

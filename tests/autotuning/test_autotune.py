@@ -10,8 +10,7 @@ from toy_schedules import forget, toy  # noqa: F401
 
 import moefuse
 from moefuse import autotune, backends
-from moefuse.autotuning import trials
-from moefuse.autotuning.inputs import own_inputs
+from moefuse.autotuning import Layer, trials
 from moefuse.autotuning.keys import buckets, key_of
 from moefuse.problem import Problem
 from moefuse.settings import Options
@@ -64,7 +63,7 @@ def test_an_output_argument_does_not_enter_the_key(toy):
 def test_there_are_as_many_keys_as_buckets():
     given, router = Problem(**small_experts(4096)), small_layer()
     routed = given._replace(weights=None, ids=None, router=router["router"], routing=router["routing"])
-    keys = [{key_of("cpu", p.for_tokens(slice(tokens))) for tokens in range(1, 4097)} for p in (given, routed)]
+    keys = [{key_of(Layer("cpu", p.for_tokens(slice(tokens)))) for tokens in range(1, 4097)} for p in (given, routed)]
     assert len(keys[0]) == len(keys[1]) == len(buckets(given.x.device)) and not keys[0] & keys[1]
 
 
@@ -75,7 +74,7 @@ def test_whatever_changes_the_work_changes_the_key():
     cases = [small_experts(**change) for change in ({}, *changes, *({"options": Options(**o)} for o in options))]
     cases += [quantized(cases[0], format) for format in ("fp8", "nvfp4", "int4")]
     cases.append({**cases[-1], "down": moefuse.quantize(cases[0]["down"], "int4", group_size=16)})
-    keys = {key_of(backend, Problem(**case)) for case in cases for backend in ("cpu", "triton")}
+    keys = {key_of(Layer(backend, Problem(**case))) for case in cases for backend in ("cpu", "triton")}
     assert len(keys) == 2 * len(cases)
 
 
@@ -169,7 +168,8 @@ def test_the_callers_tensors_and_random_numbers_are_left_alone(toy):
 @pytest.mark.parametrize("routed", [False, True])
 def test_its_routing_is_skewed_but_reaches_every_expert(routed):
     problem = Problem(**(small_layer if routed else small_experts)(experts=32))
-    own = own_inputs(problem._replace(router=problem.router * 0) if routed else problem, 4096)
+    problem = problem._replace(router=problem.router * 0) if routed else problem
+    own = Layer("reference", problem).with_own_inputs(4096).problem
     ids = moefuse.route(own.x.float() @ own.router.float().T, own.routing)[1] if routed else own.ids
     loads = ids.flatten().bincount(minlength=32) / (4096 * 2 / 32)
     assert loads.min() > 0 and 1.5 < loads.max() < 6

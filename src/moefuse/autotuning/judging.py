@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from .. import reference
 from ..formats.rows import format_for
-from ..problem import Problem
+from .operation import Operation
 
 SAMPLED_TOKENS = 32
 # Of any one token's output, relative to its length.
@@ -16,20 +15,17 @@ _NARROW_TOLERANCE = {"fp8": 0.12, "nvfp4": 0.25}  # by the activations' format
 class Judge:
     """A sample of tokens must match the reference, and every token the first output that did."""
 
-    def __init__(self, problem: Problem) -> None:
-        p, tokens = problem, problem.x.shape[0]
-        rows = torch.linspace(0, tokens - 1, min(tokens, SAMPLED_TOKENS), device=p.x.device, dtype=torch.float32)
+    def __init__(self, operation: Operation) -> None:
+        tokens, options = operation.tokens, operation.options
+        rows = torch.linspace(0, tokens - 1, min(tokens, SAMPLED_TOKENS), device=operation.device, dtype=torch.float32)
         self._rows = rows.round().long()
-        sample = {name: t[self._rows] for name in ("x", "weights", "ids") if (t := getattr(p, name)) is not None}
-        if p.x.dtype == torch.float32 and not p.x.is_mps:  # torch's own float32 products may be set to TF32
-            sample["x"] = sample["x"].double()
-        self._expected = reference.layer(p._replace(**sample))[0]
+        self._expected = operation.expected(self._rows)
         if not (self._expected.isfinite().all() and self._expected.any()):
             raise ValueError("these weights give outputs that are all zero or not finite, so nothing can be checked")
-        precision = "a8" if p.options.precision == "auto" else p.options.precision
-        formats = [format for weight in p.quantized if (format := format_for(precision, weight))]
-        self._tolerance = _NARROW_TOLERANCE[formats[0]] if formats else _TOLERANCE[p.x.dtype]
-        self._mutual_tolerance = 0 if p.options.batch_invariant else 2 * self._tolerance
+        precision = "a8" if options.precision == "auto" else options.precision
+        formats = [*operation.rounded_to(), *(format_for(precision, matrix) for matrix in operation.matrices.values())]
+        self._tolerance = max([_TOLERANCE[operation.dtype], *(_NARROW_TOLERANCE[name] for name in formats if name)])
+        self._mutual_tolerance = 0 if options.batch_invariant else 2 * self._tolerance
         self._accepted: Tensor | None = None
 
     def check(self, out: Tensor) -> None:

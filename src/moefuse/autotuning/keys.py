@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from ..formats.weight import QuantizedWeight, Weight, rows_per_scale
-from ..problem import QUANTIZABLE, Problem
 from ..settings import Options
+from .operation import Operation
 
 _KERNELS = "; kernels "  # starts a key's last field
 _SOURCES = (".py", ".cu", ".cuh", ".cpp", ".h")
@@ -22,26 +22,23 @@ def buckets(device: torch.device) -> list[int]:
     return [2**power for power in range(12 if device.type == "cpu" else 14)]
 
 
-def bucket_of(problem: Problem) -> int:
-    return min(1 << (problem.x.shape[0] - 1).bit_length(), buckets(problem.x.device)[-1])
+def bucket_of(operation: Operation) -> int:
+    return min(1 << (operation.tokens - 1).bit_length(), buckets(operation.device)[-1])
 
 
-def key_of(backend: str, problem: Problem) -> str:
+def key_of(operation: Operation) -> str:
     """For storing and for look-up. It sees no output, and of T only the bucket."""
-    p, defaults = problem, Options()._asdict()
-    changed = {name: value for name, value in p.options._asdict().items() if value != defaults[name]}
+    options = zip(Options._fields, operation.options, Options(), strict=True)
     fields = [
-        device_name(p.x.device),
-        backend,
-        "experts" if p.router is None else "layer",
-        f"x {_name(p.x.dtype)}",
-        f"top {p.top_k} of {p.global_experts}",
-        *(f"{name} {_matrix(weight)}" for name in QUANTIZABLE if (weight := getattr(p, name)) is not None),
-        *["interleaved"] * p.interleaved,
-        *(f"{name} {value}" for name, value in changed.items() if name != "backend"),
-        f"tokens {bucket_of(p)}",
+        device_name(operation.device),
+        operation.backend,
+        *operation.key_fields(),
+        _name(operation.dtype),
+        *(f"{name} {_matrix(matrix)}" for name, matrix in operation.matrices.items()),
+        *(f"{name} {value}" for name, value, default in options if value != default and name != "backend"),
+        f"tokens {bucket_of(operation)}",
     ]
-    return "; ".join(fields) + _KERNELS + kernel_version(backend)
+    return "; ".join(fields) + _KERNELS + kernel_version(operation.backend)
 
 
 def without_version(key: str) -> str:

@@ -10,11 +10,9 @@ from typing import Any
 
 import torch
 
-from .. import backends
 from ..formats.weight import QuantizedWeight, parts_of
-from ..problem import Problem
-from .inputs import own_inputs
 from .keys import bucket_of, key_of, without_version
+from .operation import Operation
 from .sharing import check_group, share
 from .tables import Entry, shipped, user_cache
 from .trials import Job, Progress, Trial, compile_all, described, run_trial
@@ -53,20 +51,20 @@ def on_change(forget: Callable[[], None]) -> None:
     _listeners.append(forget)
 
 
-def schedule_for(backend: str, problem: Problem) -> tuple[Any, bool]:
-    """The schedule, or None for the cost model's; and whether it may be kept. The problem's device must be current."""
+def schedule_for(operation: Operation) -> tuple[Any, bool]:
+    """The schedule, or None for the cost model's; and whether it may be kept. Its device must be current."""
     session = _current.get()
-    capturing = problem.x.is_cuda and torch.cuda.is_current_stream_capturing()
+    capturing = operation.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     meets = session in _open and not capturing
     if session is not None and meets:
-        session.meet(backend, [problem])
-    key = key_of(backend, problem)
+        session.meet([operation])
+    key = key_of(operation)
     # A call that no block has met is not kept while one is open, or that block would never see its like.
     keep = meets or not _open
     for entry in filter(None, (user_cache().entries.get(key), shipped().get(without_version(key)))):
         if entry.schedule is None:
             break
-        if entry.schedule in (schedules := _schedules(backend, problem)):
+        if entry.schedule in (schedules := _schedules(operation)):
             return schedules[entry.schedule], keep
     return None, keep
 
@@ -98,13 +96,12 @@ class Session:
             _open.remove(self)
             _current.reset(self._token)
 
-    def meet(self, backend: str, problems: Iterable[Problem]) -> None:
+    def meet(self, operations: Iterable[Operation]) -> None:
         """Tune the keys that are new, each at its bucket's upper edge. In a group they wait for the block's end."""
-        for problem in problems:
-            if (key := key_of(backend, problem)) in self._met:
+        for operation in operations:
+            if (key := key_of(operation)) in self._met:
                 continue
-            tokens = min(bucket_of(problem), backends.load(backend).tokens_per_call(problem))
-            job, entry = _job(key, backend, own_inputs(problem, tokens)), user_cache().entries.get(key)
+            job, entry = _job(key, operation.with_own_inputs(bucket_of(operation))), user_cache().entries.get(key)
             self._met.add(key)
             if entry is not None and entry.schedule in (None, *job.schedules) and not self._again:
                 self._known[key] = entry
@@ -117,7 +114,7 @@ class Session:
     def _tune(self, keys: list[str]) -> dict[str, Entry]:
         """Failures become notes: they must neither stop the caller's model nor leave other ranks waiting."""
         jobs, found = {key: self._waiting.pop(key) for key in keys}, dict[str, Entry]()
-        for key in [key for key, job in jobs.items() if _is_freed(job.problem)]:
+        for key in [key for key, job in jobs.items() if _is_freed(job.operation)]:
             self.notes.append(f"not tuned, since its weights were freed before the block's end: {key}")
             del jobs[key]
         with _timing:
@@ -131,7 +128,7 @@ class Session:
         return found
 
     def _try(self, key: str, job: Job) -> Entry | None:
-        where = f"{job.backend} at {job.problem.x.shape[0]} tokens"
+        where = f"{job.operation.backend} at {job.operation.tokens} tokens"
         try:
             trial = self.trials[key] = run_trial(job)
         except Exception as error:
@@ -149,19 +146,21 @@ class Session:
                 self.notes.append(f"{note}. {described(error)}")
 
 
-def _job(key: str, backend: str, problem: Problem) -> Job:
-    schedules, entry = _schedules(backend, problem), shipped().get(without_version(key))
+def _job(key: str, operation: Operation) -> Job:
+    schedules, entry = _schedules(operation), shipped().get(without_version(key))
     untuned = entry.schedule if entry is not None and entry.schedule in schedules else next(iter(schedules))
-    return Job(backend, problem, schedules, untuned)
+    return Job(operation, schedules, untuned)
 
 
-def _schedules(backend: str, problem: Problem) -> dict[str, Any]:
-    return {repr(schedule): schedule for schedule in backends.load(backend).schedules(problem)}
+def _schedules(operation: Operation) -> dict[str, Any]:
+    return {repr(schedule): schedule for schedule in operation.schedules()}
 
 
-def _is_freed(problem: Problem) -> bool:
+def _is_freed(operation: Operation) -> bool:
     """FSDP empties a weight's storage between calls."""
-    parts = (part for t in problem.tensors for part in (parts_of(t) if isinstance(t, QuantizedWeight) else (t,)))
+    parts = (
+        part for t in operation.matrices.values() for part in (parts_of(t) if isinstance(t, QuantizedWeight) else (t,))
+    )
     return any(part is not None and part.untyped_storage().nbytes() == 0 for part in parts)
 
 

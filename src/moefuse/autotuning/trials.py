@@ -9,13 +9,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from .. import backends
-from ..problem import Problem
 from .clocks import GraphClock, HostClock, Stopwatch
-from .inputs import own_inputs
 from .judging import Judge
+from .operation import Operation
 from .tables import Entry
 
 Progress = Callable[[str, int, int], None]  # takes a phase's name, its steps done, and its steps in all
@@ -26,8 +23,7 @@ _MOST_THREADS = 16
 
 
 class Job(NamedTuple):
-    backend: str
-    problem: Problem  # with the tuner's own inputs
+    operation: Operation  # with its own inputs
     schedules: dict[str, Any]  # by repr, the cost model's first
     untuned: str  # the one to beat
 
@@ -42,15 +38,16 @@ class Trial(NamedTuple):
 
 def compile_all(jobs: Iterable[Job], progress: Progress) -> None:
     """Each distinct schedule, side by side, on the first job that offers it. `run_trial` will meet any error again."""
-    firsts: dict[tuple[str, str], Job] = {}
+    firsts: dict[tuple[str, ...], Job] = {}
     for job in jobs:
         for name in job.schedules:
-            firsts.setdefault((job.backend, name), job)
-    for device in {job.problem.x.device for job in firsts.values() if job.problem.x.is_cuda}:
+            firsts.setdefault((job.operation.key_fields()[0], job.operation.backend, name), job)
+    for device in {job.operation.device for job in firsts.values() if job.operation.device.type == "cuda"}:
         torch.cuda.synchronize(device)  # each thread has a stream of its own
     pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
     try:
-        futures = [pool.submit(_compile, job, name) for (_, name), job in firsts.items()]
+        futures = [pool.submit(_compile, job, name) for (*_, name), job in firsts.items()]
+        progress("Compiling", 0, len(futures))
         for done, _ in enumerate(as_completed(futures), 1):
             progress("Compiling", done, len(futures))
     finally:
@@ -58,30 +55,29 @@ def compile_all(jobs: Iterable[Job], progress: Progress) -> None:
 
 
 def _compile(job: Job, name: str) -> None:
-    p = job.problem
-    with suppress(Exception), _plainly(p.x.device):
-        forward = backends.load(job.backend).prepare(p, job.schedules[name])
-        if p.x.is_cuda:  # Triton compiles at the first call; its interpreter must not run in two threads
+    operation = job.operation
+    with suppress(Exception), _plainly(operation.device):
+        run = operation.prepare(job.schedules[name])
+        if operation.is_capturable():  # Triton compiles at the first call; its interpreter must not run in two threads
             with torch.cuda.stream(stream := torch.cuda.Stream()):
                 try:
-                    forward(p, _output(p), None)
+                    run(operation.with_new_outputs())
                 finally:
                     stream.synchronize()
 
 
 def run_trial(job: Job) -> Trial:
-    p, backend, tokens = job.problem, backends.load(job.backend), job.problem.x.shape[0]
-    stopwatches, skipped = dict[str, Stopwatch](), dict[str, str]()
-    with _plainly(p.x.device):
-        judge, out = Judge(p), _output(p)
-        clock = (GraphClock if p.x.is_cuda and job.backend != "reference" else HostClock)(p.x.device)
-        batches = [p, *(own_inputs(p, tokens, seed) for seed in range(1, clock.batches(tokens)))]
+    operation, stopwatches, skipped = job.operation, dict[str, Stopwatch](), dict[str, str]()
+    with _plainly(operation.device):
+        judge, clock = Judge(operation), (GraphClock if operation.is_capturable() else HostClock)(operation.device)
+        seeds = range(clock.batches(operation.tokens))
+        batches = [operation.with_own_inputs(operation.tokens, seed).with_new_outputs() for seed in seeds]
         for name, schedule in job.schedules.items():
             try:
-                forward, checked = backend.prepare(p, schedule), _output(p)
-                forward(p, checked, None)
-                judge.check(checked)
-                stopwatches[name] = clock.stopwatch([partial(forward, batch, out, None) for batch in batches])
+                run = operation.prepare(schedule)
+                run(checked := operation.with_new_outputs())
+                judge.check(checked.result())
+                stopwatches[name] = clock.stopwatch([partial(run, batch) for batch in batches])
             except Exception as error:
                 skipped[name] = described(error)
         times = _in_turns(stopwatches, skipped)
@@ -121,10 +117,6 @@ def _in_turns(stopwatches: dict[str, Stopwatch], skipped: dict[str, str]) -> dic
                 skipped[name] = described(error)
                 del times[name]
     return times
-
-
-def _output(problem: Problem) -> Tensor:
-    return torch.full_like(problem.x, torch.nan)  # a row that is not written fails the check
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import Progress, TaskID
 
 from .. import MoE, backends, options, quantize
+from ..autotuning import Layer
 from ..autotuning.keys import buckets, key_of
 from ..autotuning.session import Session
 from ..autotuning.tables import Entry, user_cache
@@ -52,28 +53,29 @@ def tune(
             with options(precision="auto"):  # it is not quantised yet
                 moe = build(spec_of(layer), place, dtype.in_torch, edges[-1])
             moe = moe if format is None else rounded(moe, format.value, group_size)
-        name, problems = bucket_problems(moe, dtype.in_torch, edges, given_ids)
-    print(f"{layer} in {format or dtype}: {moe.extra_repr()}\n{name} on {device_name(place)}\n", flush=True)
+        calls = bucket_calls(moe, dtype.in_torch, edges, given_ids)
+    print(f"{layer} in {format or dtype}: {moe.extra_repr()}\n{calls[0].backend} on {device_name(place)}\n", flush=True)
 
     console, bars = Console(stderr=True), dict[str, TaskID]()
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    # A thread that redraws the bars would disturb a CPU's times.
+    with Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as progress:
 
         def show(phase: str, done: int, total: int) -> None:
             if phase not in bars:
                 bars[phase] = progress.add_task(phase, total=total)
-            progress.update(bars[phase], completed=done)
+            progress.update(bars[phase], completed=done, refresh=True)
 
         with Session(again=again, progress=show) as session:
-            session.meet(name, problems)
+            session.meet(calls)
 
     print(_ROW.format("tokens", "before", "after", "speed-up", "schedule"))
-    for problem in problems:
-        print(_row(problem.x.shape[0], user_cache().entries.get(key_of(name, problem))))
+    for call in calls:
+        print(_row(call.tokens, user_cache().entries.get(key_of(call))))
     for note in session.notes:
         print(f"moefuse: {note}", file=sys.stderr)
     counts, cache = session.counts, user_cache()
-    if failed := len(problems) - counts.tuned - counts.hits:
-        raise ValueError(f"{failed} of {len(problems)} buckets could not be tuned")
+    if failed := len(calls) - counts.tuned - counts.hits:
+        raise ValueError(f"{failed} of {len(calls)} buckets could not be tuned")
     if cache.unsaved:
         raise OSError(f"the choices were not saved in {cache.path}; set MOEFUSE_CACHE_DIR to a writable folder")
     print(f"\n{counts.tuned} tuned and {counts.hits} already cached, in {cache.path}")
@@ -87,8 +89,8 @@ def rounded(moe: MoE, format: str, group_size: int | None) -> MoE:
     return MoE.from_weights(**arguments)
 
 
-def bucket_problems(moe: MoE, dtype: torch.dtype, edges: list[int], given_ids: bool) -> tuple[str, list[Problem]]:
-    """The backend, and a call for each of those buckets that it meets. Their inputs have shapes, but no values."""
+def bucket_calls(moe: MoE, dtype: torch.dtype, edges: list[int], given_ids: bool) -> list[Layer]:
+    """A call for each of those buckets that the backend meets. Their inputs have shapes, but no values."""
     whole = moe._problem(1)
 
     def call(tokens: int) -> Problem:
@@ -106,7 +108,7 @@ def bucket_problems(moe: MoE, dtype: torch.dtype, edges: list[int], given_ids: b
     check_problem(first := call(1))
     name = backends.dispatch(first.options.backend, first.x.device, first).backend
     most = backends.load(name).tokens_per_call(first)  # longer batches run in chunks
-    return name, [call(edge) for edge in edges if edge < 2 * most]
+    return [Layer(name, call(edge)) for edge in edges if edge < 2 * most]
 
 
 def _row(tokens: int, entry: Entry | None) -> str:
