@@ -11,30 +11,59 @@ TORCH ?= $(if $(HAS_GPU),torch===2.13.0,torch==2.13.0)
 
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
 
-.PHONY: run test test-all lint
+# Builds the CPU extension in the folder $(1), with the options $(2), and puts it in the package under $(3).
+define build_extension
+	$(CMAKE) -S . -B $(1) -DPython_EXECUTABLE=$(abspath $(BIN))/python $(2)
+	$(CMAKE) --build $(1) --parallel 2
+	$(CMAKE) --install $(1) --prefix $(3)
+endef
+CMAKE = $(firstword $(wildcard $(BIN)/cmake) cmake)
+SANITIZED := build/sanitized
+KERNEL_TESTS := -m "not gpu" -k "cpu and not interpreted" tests/backends/test_cpu_*.py tests/test_experts.py \
+	tests/test_layer.py tests/test_properties.py tests/test_repeatability.py tests/formats/test_quantized_layers.py
+INSTRUCTION_SETS := from moefuse.backends.cpu import extension; print(*extension.instruction_sets()[1:])
+
+.PHONY: run extension test test-all test-instruction-sets test-sanitized lint
 
 run: $(READY)
+	-$(MAKE) extension
 	$(BIN)/moefuse bench $(ARGS)
 
-test: $(READY)
+extension: $(READY)
+	$(call build_extension,build/release,-DCMAKE_BUILD_TYPE=Release,src)
+
+test: extension
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: $(READY) $(OTHER)
+test-all: extension test-instruction-sets test-sanitized $(OTHER)
 	$(PYTEST) $(ARGS)
 	PYTHONPATH=$(OTHER) LD_LIBRARY_PATH=$(OLD_NVRTC) LD_PRELOAD=libnvrtc.so.12 \
 		$(PYTEST) -m "not slow" tests/backends/test_*_compiles.py
 
+# Every other target runs the best one. `torch` is the path of an install without a compiler.
+test-instruction-sets: extension
+	for kernels in $$($(BIN)/python -c "$(INSTRUCTION_SETS)") torch; do \
+		MOEFUSE_CPU_KERNELS=$$kernels $(PYTEST) $(KERNEL_TESTS) || exit; done
+
+# On a copy of the package. Python itself never frees all of its memory, so leaks are not looked for.
+test-sanitized: $(READY)
+	rm -rf $(SANITIZED)/src && mkdir -p $(SANITIZED) && cp -R src $(SANITIZED)
+	$(call build_extension,$(SANITIZED),-DMOEFUSE_SANITIZE=ON,$(SANITIZED)/src)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -o pythonpath="$(SANITIZED)/src tests" --capture=sys $(KERNEL_TESTS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror src/moefuse/backends/hopper/kernels/*
+	$(BIN)/clang-format --dry-run --Werror src/moefuse/backends/hopper/kernels/* csrc/*.* csrc/kernels/*
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports --no-logo
 
 # A GPU build of torch pins its own kernel compilers, so ours are added only beside a CPU build.
 $(READY): pyproject.toml requirements/dev.txt requirements/cpu-torch.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install "$(TORCH)" -r requirements/dev.txt -e .
+	$(BIN)/python -m pip install "$(TORCH)" -r requirements/dev.txt -e . \
+		--config-settings wheel.cmake=false --config-settings editable.mode=inplace
 	$(BIN)/python -c "import sys, torch; sys.exit(not (torch.version.cuda or torch.version.hip))" \
 		|| $(BIN)/python -m pip install -r requirements/cpu-torch.txt
 	touch $@

@@ -11,6 +11,7 @@ from support import CPU, layer_case, module_of, run
 from torch.utils.checkpoint import checkpoint
 
 from moefuse import backends, options, set_options
+from moefuse.backends.cpu import extension
 from moefuse.settings import Options, current_options
 
 either_checkpoint = pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
@@ -163,9 +164,9 @@ def test_a_block_inside_a_compiled_function(layer, x, ran, graph_break):
     call(x)
     assert ran == ["reference", "cpu"] * 2
     ran.clear()
-    with options(batch_invariant=True):  # one call per token
+    with options(batch_invariant=True):  # in torch, one call per token
         call(x)
-    assert ran == ["reference"] * 4 + ["cpu"] * 4
+    assert ran == ["reference"] * 4 + ["cpu"] * (4 if extension.missing() else 1)
 
 
 @either_checkpoint

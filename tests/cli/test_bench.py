@@ -68,8 +68,8 @@ def test_one_wrong_token_stops_the_run(config, quick, tmp_path, monkeypatch, cap
     backend = backends.load("cpu")
     forward = backend.forward
 
-    def faulty(problem, out, routed):
-        forward(problem, out, routed)
+    def faulty(problem, out, *rest):
+        forward(problem, out, *rest)
         out[-1] *= factor
 
     monkeypatch.setattr(backend, "forward", faulty)

@@ -7,6 +7,7 @@ import torch
 
 import moefuse
 from moefuse import backends
+from moefuse.backends.cpu import extension
 from moefuse.cli import main
 from moefuse.settings import BACKENDS
 
@@ -17,6 +18,14 @@ def test_every_backend_is_listed_with_its_reason(capsys):
     for name in BACKENDS:
         reason = backends.load(name).unavailable(torch.device("cpu"))
         assert (f"{name} unavailable: {reason}" if reason else f"{name} available") in text
+
+
+def test_it_says_when_the_extension_is_not_built(capsys, monkeypatch):
+    monkeypatch.delenv(extension.VARIABLE, raising=False)
+    monkeypatch.setitem(sys.modules, "moefuse.backends.cpu._kernels", None)
+    monkeypatch.setattr(extension, "_imported", extension._imported.__wrapped__)
+    assert main(["info"]) == 0
+    assert "in plain torch, since the C++ extension is not built" in " ".join(capsys.readouterr().out.split())
 
 
 def test_no_arguments_shows_the_commands(capsys):

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from .. import backends
+from ..backends.cpu import extension
 from ..settings import BACKENDS
 from .common import device_name, devices, memory_bytes
 
@@ -24,11 +25,18 @@ def info() -> None:
         first = next(name for name, reason in reasons.items() if reason is None)
         for name, reason in reasons.items():
             state = f"unavailable: {reason}" if reason else "available, asked first" if name == first else "available"
+            if name == "cpu" and not reason:
+                state += f"; {_cpu_kernels()}"
             table.add_row(name, state, style="dim" if reason else None)
         console.print(table)
     if not torch.cuda.is_available():
         why = "torch finds none" if torch.version.cuda or torch.version.hip else "this build of torch is for CPUs only"
         console.print(f"\nNo GPU: {why}.")
+
+
+def _cpu_kernels() -> str:
+    reason = extension.missing()
+    return f"in plain torch, since {reason}" if reason else f"C++ kernels for {extension.instruction_set()}"
 
 
 def _version(package: str) -> str:

@@ -1,4 +1,7 @@
-"""The CPU backend, in plain torch: the reference's router, with experts and GEMMs that suit a CPU."""
+"""The CPU backend: C++ kernels for the forward pass, and plain torch for gradients and for what they cannot run."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -6,20 +9,53 @@ from torch import Tensor
 from ... import reference
 from ...formats import Weight
 from ...problem import Problem, Routed
+from ...tuning import cpu as tuning
+from ..base import Forward
 from ..reference import ReferenceBackend
+from . import extension, gemm, native
 from .experts import routed_experts
-from .gemm import linear
+
+NATIVE_SCRATCH_BYTES = 2**29  # a longer chunk gains nothing
 
 
 class CpuBackend(ReferenceBackend):
     def unavailable(self, device: torch.device) -> str | None:
         return None if device.type == "cpu" else f"the tensors are on {device.type}, not on the CPU"
 
+    def why_torch(self, problem: Problem) -> str | None:
+        """Why the C++ kernels cannot run this problem, or None."""
+        if problem.options.precision not in ("auto", "a16"):
+            return f"the kernels do not round activations to precision={problem.options.precision!r}"
+        return extension.missing() or native.unreadable(problem)
+
+    def tokens_per_call(self, problem: Problem) -> int:
+        p = problem
+        if self.why_torch(p):
+            return super().tokens_per_call(p)
+        padded = (p.top_k + 2) * (p.x.shape[1] + 64) + p.top_k * (p.width + 64) + p.shared_width + p.experts + 256
+        return max(1, NATIVE_SCRATCH_BYTES // (4 * padded))
+
+    def schedules(self, problem: Problem) -> Sequence[tuning.Schedule]:
+        if self.why_torch(problem):
+            return [tuning.Schedule(through_torch=True)]
+        return tuning.schedules(problem, gemm.HAS_BFLOAT16_UNITS)
+
+    def prepare(self, problem: Problem, schedule: Any = None) -> Forward:
+        schedule = schedule or self.schedules(problem)[0]
+        if schedule.through_torch or self.why_torch(problem):
+            return self.forward
+        kernels = native.prepare(problem, schedule)
+        return lambda problem, out, routed: self.forward(problem, out, routed, kernels)
+
+    def forward(self, problem: Problem, out: Tensor, routed: Routed | None, kernels: Forward | None = None) -> None:
+        """Through torch, unless `prepare` has set up the kernels."""
+        (kernels or super().forward)(problem, out, routed)
+
     def layer(self, problem: Problem) -> tuple[Tensor, Routed | None]:
         return reference.layer(problem, routed_experts, self.linear)
 
     def linear(self, rows: Tensor, weight: Weight) -> Tensor:
-        return linear(rows, weight, rows.shape[0]).float()
+        return gemm.linear(rows, weight, rows.shape[0]).float()
 
 
 backend = CpuBackend()

@@ -1,15 +1,16 @@
-"""The CPU backend's ways to multiply, whichever this machine would choose."""
+"""The ways to multiply of the CPU backend's torch path, whichever this machine would choose."""
 
 import pytest
 from support import CPU, assert_right, assert_right_gradients, layer_case
 
-from moefuse.backends.cpu import gemm
+from moefuse.backends.cpu import extension, gemm
 
 
 @pytest.mark.parametrize("has_units", [False, True])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("tokens", [1, 3, 70])
 def test_native_and_widened_in_blocks(monkeypatch, has_units, transposed, tokens):
+    monkeypatch.setenv(extension.VARIABLE, "torch")
     monkeypatch.setattr(gemm, "HAS_BFLOAT16_UNITS", has_units)
     monkeypatch.setattr(gemm, "WIDENED_PER_THREAD", 1)
     case = layer_case(CPU, tokens, width=168, shared_width=100, bias=True, transposed=transposed)

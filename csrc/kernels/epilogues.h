@@ -1,0 +1,100 @@
+// What follows each GEMM: the activation, and the weighted sum.
+#pragma once
+
+#include "numbers.h"
+
+namespace moefuse {
+namespace {
+
+// All of these keep a NaN.
+INLINE Floats at_most(Floats values, float limit) { return values > limit ? splat(limit) : values; }
+INLINE Floats at_least(Floats values, float limit) { return values < limit ? splat(limit) : values; }
+
+template <int kCount> INLINE Floats polynomial(Floats x, const float (&highest_first)[kCount]) {
+  Floats sum = splat(highest_first[0]);
+  UNROLL for (int at = 1; at < kCount; ++at) sum = multiply_add(sum, x, splat(highest_first[at]));
+  return sum;
+}
+
+// e^x for x ≤ 0, as 2^n · e^r with |r| ≤ ln 2 / 2. What would be subnormal is zero.
+INLINE Floats exp_of_negative(Floats x) {
+  constexpr float kRounder = 0x1.8p23f, kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
+  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+  const Floats r = multiply_add(n, splat(-kLn2Low), multiply_add(n, splat(-kLn2High), x));
+  const Floats series = polynomial(r, {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f});
+  return x < -87.0f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+}
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+INLINE Floats sigmoid(Floats x) {
+  const Floats small = exp_of_negative(-magnitude(x));
+  return (x < 0 ? small : splat(1)) / (1 + small);
+}
+
+// The normal distribution function, to 1e-7 (Abramowitz and Stegun, 26.2.17).
+INLINE Floats normal_share(Floats x) {
+  const Floats t = 1 / multiply_add(magnitude(x), splat(0.2316419f), splat(1));
+  const Floats series = polynomial(t, {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f, 0.f});
+  const Floats tail = 0.39894228f * exp_of_negative(-0.5f * x * x) * series;
+  return x < 0 ? tail : 1 - tail;
+}
+
+INLINE Floats curve_of(const Activation& activation, Floats g) {
+  switch (activation.curve) {
+    case Curve::silu:
+      return g * sigmoid(activation.alpha * g);
+    case Curve::gelu:
+      return g * normal_share(g);
+    case Curve::gelu_tanh:  // (1 + tanh z) / 2 is sigmoid(2z)
+      return g * sigmoid(1.59576912f * g * multiply_add(0.044715f * g, g, splat(1)));
+    case Curve::relu:
+      return at_least(g, 0);
+    default:
+      return at_least(g, 0) * at_least(g, 0);
+  }
+}
+
+void activate(const Activation& given, const Projected& projected, Size count, float* h) {
+  const Activation activation = given;  // copies, which no store to h can change
+  const Projected p = projected;
+  const auto input = [&](const float* values, const float* bias, Size at) {
+    const Floats scaled = p.factor * load<Floats>(values + at);
+    return bias ? scaled + load<Floats>(bias + at) : scaled;
+  };
+  for (Size at = 0; at < count; at += kLanes) {
+    Floats gate, up = {};
+    if (p.interleaved) {
+      const Floats low = input(p.gate, p.gate_bias, 2 * at), high = input(p.gate, p.gate_bias, 2 * at + kLanes);
+      gate = alternate<0>(low, high, EachLane{}), up = alternate<1>(low, high, EachLane{});
+    } else {
+      gate = input(p.gate, p.gate_bias, at);
+      if (activation.gated) up = input(p.up, p.up_bias, at);
+    }
+    Floats value = curve_of(activation, at_most(gate, activation.limit));
+    if (activation.gated) value *= at_least(at_most(up, activation.limit), -activation.limit) + activation.up_offset;
+    store(h + at, with_float_type(p.rounding, [&](auto tag) { return rounded<tag.type>(value); }));
+  }
+}
+
+void sum(const Term* terms, Size term_count, Size count, Type type, char* out) {
+  for (Size at = 0; at < count; at += kLanes) {
+    Floats total = {};
+    for (const Term* term = terms; term != terms + term_count; ++term) {
+      Floats values = load<Floats>(term->values + at);
+      if (term->bias) {
+        values += with_float_type(
+            term->bias_type, [&](auto tag) { return load_floats<tag.type>(term->bias + at * tag.bytes, count - at); });
+      }
+      total = multiply_add(values, splat(term->weight), total);
+    }
+    with_float_type(type, [&](auto tag) {
+      const auto narrow = narrowed<tag.type>(total);
+      if (at + kLanes <= count) store(out + at * tag.bytes, narrow);
+      else std::memcpy(out + at * tag.bytes, &narrow, (count - at) * tag.bytes);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace moefuse

@@ -1,0 +1,116 @@
+// Runs of numbers, to and from float32.
+#pragma once
+
+#include "simd.h"
+
+namespace moefuse {
+namespace {
+
+template <Type kType> struct Tag {
+  static constexpr Type type = kType;
+  static constexpr Size bytes = kType == Type::float32 ? 4 : kType == Type::bfloat16 || kType == Type::float16 ? 2 : 1;
+};
+
+template <class Body> INLINE auto with_float_type(Type type, Body body) {
+  if (type == Type::bfloat16) return body(Tag<Type::bfloat16>{});
+  if (type == Type::float16) return body(Tag<Type::float16>{});
+  return body(Tag<Type::float32>{});
+}
+
+INLINE Words zero_extended(Halves halves) {
+#if defined(X86)
+  return (Words)X86(cvtepu16_epi32)((HalfRegister)halves);
+#else
+  return __builtin_convertvector(halves, Words);
+#endif
+}
+
+INLINE Floats from_float16(Halves halves) {
+#if defined(X86)
+  return X86(cvtph_ps)((HalfRegister)halves);
+#else  // with no arithmetic on subnormal numbers, which is slow
+  const Words bits = zero_extended(halves), size = bits & 0x7fff;
+  const Words normal = (size << 13) + (size >= 0x7c00 ? Words{} + (224u << 23) : Words{} + (112u << 23));
+  return (Floats)((size < 0x400 ? (Words)(to_floats((Ints)size) * 0x1p-24f) : normal) | (bits & 0x8000) << 16);
+#endif
+}
+
+// From e4m3 in the high byte of each 16 bits, to the float16 of 1/256 its value.
+template <class V> INLINE V e4m3_as_float16(V bits) {
+  const V half = (V)((Vector<std::int16_t, sizeof(V) / 2>)bits >> 1) & 0xbf80;
+  return half | ((half + 0x80) & 0x4000);  // only NaN carries into the exponent's top bit
+}
+
+// kLanes bytes, each in a lane of its own.
+INLINE Words load_bytes(const char* from, Size count) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu8_epi32(load_up_to<__m128i>(from, count));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_up_to<long long>(from, count)));
+#else
+  return __builtin_convertvector(load_up_to<Vector<std::uint8_t>>(from, count), Words);
+#endif
+}
+
+// The first kLanes of `count` numbers, and zero bits for any that are missing.
+template <Type kType> INLINE Floats load_floats(const char* from, Size count) {
+  if constexpr (kType == Type::float32) {
+    return load_up_to<Floats>(from, 4 * count);
+  } else if constexpr (kType == Type::bfloat16) {
+    return (Floats)(zero_extended(load_up_to<Halves>(from, 2 * count)) << 16);
+  } else if constexpr (kType == Type::float16) {
+    return from_float16(load_up_to<Halves>(from, 2 * count));
+  } else if constexpr (kType == Type::e4m3) {
+    const Halves bytes = __builtin_convertvector(load_up_to<Vector<std::uint8_t>>(from, count), Halves);
+    return from_float16(e4m3_as_float16(bytes << 8)) * 256.0f;
+  } else if constexpr (kType == Type::e8m0) {  // 0 is the subnormal 2^-127, and 255 is NaN
+    const Words exponent = load_bytes(from, count);
+    return (Floats)(exponent << 23 | ((Words)(((exponent + 1) & 254) == 0) & 1u << 22));
+  } else {
+    static_assert(kType == Type::uint8);
+    return to_floats((Ints)load_bytes(from, count));
+  }
+}
+
+// Writes whole vectors.
+INLINE void widen(Type type, const char* from, Size count, float* to) {
+  const auto run = [&](auto tag) __attribute__((always_inline)) {
+    Size at = 0;
+    for (; at + kLanes <= count; at += kLanes) store(to + at, load_floats<tag.type>(from + at * tag.bytes, kLanes));
+    if (at < count) store(to + at, load_floats<tag.type>(from + at * tag.bytes, count - at));
+  };
+  if (type == Type::e4m3) run(Tag<Type::e4m3>{});
+  else if (type == Type::e8m0) run(Tag<Type::e8m0>{});
+  else if (type == Type::uint8) run(Tag<Type::uint8>{});
+  else with_float_type(type, run);
+}
+
+// To nearest, with ties to even.
+template <Type kType> INLINE auto narrowed(Floats values) {
+  [[maybe_unused]] const Words bits = (Words)values;
+  if constexpr (kType == Type::float32) {
+    return values;
+  } else if constexpr (kType == Type::bfloat16) {
+    const Words nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return __builtin_convertvector(values == values ? nearest : Words{} + 0x7fc0, Halves);
+  } else {
+#if defined(X86)
+    return (Halves)X86(cvtps_ph)(values, _MM_FROUND_TO_NEAREST_INT);
+#else
+    const Words size = bits & 0x7fffffff;
+    const Words subnormal = (Words)((Floats)size + 0.5f) - 0x3f000000;  // the sum's last place is 2^-24
+    const Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    const Words beyond = size > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+    const Words half = size < 113u << 23 ? subnormal : size < 143u << 23 ? normal : beyond;
+    return __builtin_convertvector(half | (bits >> 16 & 0x8000), Halves);
+#endif
+  }
+}
+
+template <Type kType> INLINE Floats rounded(Floats values) {
+  const auto narrow = narrowed<kType>(values);
+  return load_floats<kType>(reinterpret_cast<const char*>(&narrow), kLanes);
+}
+
+}  // namespace
+}  // namespace moefuse

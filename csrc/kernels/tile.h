@@ -1,0 +1,163 @@
+// The kernel for many tokens, where arithmetic is the limit. A panel of weights is widened once, into the first-level
+// cache, and all tokens pass over it. An output's terms are added in one order, whatever tile it falls in.
+#pragma once
+
+#include "formats.h"
+
+namespace moefuse {
+namespace {
+
+constexpr int kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes;
+constexpr Size kPanelColumns = kLanes == 16 ? 128 : 256;
+constexpr int kTileTokens = kLanes == 16 ? 8 : 6;
+constexpr Size kPanelGroups = kPanelColumns / 4 + kLanes;  // room for a row's scales: a group is a word or more
+constexpr Size kTileFloats = kPanelRows * kPanelColumns + 2 * kLanes * kPanelGroups;
+static_assert(kColumnUnit % kPanelRows == 0);
+
+// The part of a matrix that a panel holds, as [column][row].
+struct Panel {
+  Size row, rows, column, columns;
+};
+
+// Widens kLanes rows of a panel. Where there are fewer, the last one is repeated.
+template <class F> void widen_rows(const Product& p, const Panel panel, Floats* to, float* scratch) {
+  const Matrix& matrix = *p.matrix;
+  const char* rows[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane)
+    rows[lane] = row_of(matrix.values, p.expert, panel.row + least(lane, panel.rows - 1)) + F::bytes(panel.column);
+
+  float *scales = scratch, *zeros = scratch + kLanes * kPanelGroups;
+  Floats factor = {}, scale = {}, zero = {};
+  Size group = 0, group_end = 0;  // counted from the panel's first
+  const Size first_group = F::kScaled ? panel.column / matrix.group : 0;
+  if constexpr (F::kScaled) {
+    const Size groups = divide_up(panel.column + panel.columns, matrix.group) - first_group;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const Size row = panel.row + least(lane, panel.rows - 1), at = lane * kPanelGroups;
+      widen_groups<F>(matrix, p.expert, row, first_group, groups, scales + at, zeros + at);
+      factor[lane] = row_factor<F>(matrix, p.expert, row);
+    }
+  }
+
+  const auto step = [&](Size at, Size available) __attribute__((always_inline)) {
+    Words words[4];
+    UNROLL for (int w = 0; w < 4; ++w) {
+      words[w] = from_fours([&](int piece) __attribute__((always_inline)) {
+        return load_up_to<Vector<std::uint32_t, 4>>(rows[4 * piece + w] + at, available);
+      });
+    }
+    transpose_fours(words);
+    UNROLL for (int w = 0; w < 4; ++w) {
+      const Size column = (at / 4 + w) * F::kParts;
+      if (F::kScaled && column >= group_end && column < panel.columns) {
+        scale = factor * every(kPanelGroups, scales + group, EachLane{});
+        if constexpr (F::kHasZero) zero = every(kPanelGroups, zeros + group, EachLane{});
+        group_end = (first_group + ++group) * matrix.group - panel.column;
+      }
+      UNROLL for (int j = 0; j < F::kParts; ++j) {
+        const Floats value = F::kHasZero ? F::part(words[w], j) - zero : F::part(words[w], j);
+        to[(column + j) * kPanelVectors] = F::kScaled ? value * scale : value;
+      }
+    }
+  };
+  const Size bytes = F::bytes(panel.columns);
+  Size at = 0;
+  for (; at + 16 <= bytes; at += 16) step(at, 16);
+  if (at < bytes) step(at, bytes - at);
+}
+
+template <Type kType> void widen_transposed(const Product& p, const Panel panel, Floats* to) {
+  const Size stride = p.matrix->values.column_stride;
+  const char* from = row_of(p.matrix->values, p.expert, panel.row) + panel.column * stride;
+  for (Size column = 0; column < panel.columns; ++column)
+    to[column * kPanelVectors] = load_floats<kType>(from + column * stride, panel.rows);
+}
+
+void widen_panel(const Product& p, const Panel& panel, float* memory) {
+  for (int v = 0; v < kPanelVectors; ++v) {
+    Floats* to = reinterpret_cast<Floats*>(memory) + v;
+    const Size skipped = least(v * kLanes, panel.rows - 1);
+    const Panel part{panel.row + skipped, panel.rows - skipped, panel.column, panel.columns};
+    float* scratch = memory + kPanelRows * kPanelColumns;
+    if (p.matrix->transposed)
+      with_float_type(p.matrix->values.type, [&](auto t) { widen_transposed<t.type>(p, part, to); });
+    else with_format(*p.matrix, [&](auto format) { widen_rows<decltype(format)>(p, part, to, scratch); });
+  }
+}
+
+// Walks over a panel's cache lines, to fetch them while the panel before it is multiplied.
+class Lines {
+ public:
+  Lines() = default;
+
+  Lines(const Product& p, const Panel& panel) {
+    const Array& values = p.matrix->values;
+    const bool nibbles = values.type == Type::e2m1 || values.type == Type::int4;
+    start = row_of(values, p.expert, panel.row) + (panel.column >> nibbles) * values.column_stride;
+    if (p.matrix->transposed) stride = values.column_stride, bytes = panel.rows * values.row_stride;
+    else stride = values.row_stride, bytes = (panel.columns >> nibbles) * values.column_stride;
+    runs = p.matrix->transposed ? panel.columns : panel.rows;
+  }
+
+  Size count() const { return runs * divide_up(bytes, kLineBytes); }
+
+  INLINE void fetch_next() {
+    if (run == runs) return;
+    prefetch(start, run * stride + at);
+    if ((at += kLineBytes) >= bytes) at = 0, ++run;
+  }
+
+ private:
+  const char* start = nullptr;
+  Size stride = 0, bytes = 0, runs = 0, run = 0, at = 0;
+};
+
+template <int kTokens>
+__attribute__((noinline)) void multiply_tile(const Product& p, const Panel& panel, const Floats* weights,
+                                             Size first_token) {
+  const float* tokens[kTokens];
+  UNROLL for (int t = 0; t < kTokens; ++t) tokens[t] = p.tokens[first_token + t] + panel.column;
+  Floats sums[kTokens][kPanelVectors] = {};
+  const Size columns = panel.columns;
+#pragma GCC unroll 4
+  for (Size column = 0; column < columns; ++column, weights += kPanelVectors) {
+    UNROLL for (int t = 0; t < kTokens; ++t) {
+      const Floats element = splat(tokens[t][column]);
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[t][v] = multiply_add(weights[v], element, sums[t][v]);
+    }
+  }
+  const bool first = panel.column == 0;
+  const Size stride = p.out_stride;
+  Floats* out = reinterpret_cast<Floats*>(p.out + first_token * stride + (panel.row - p.first));
+  UNROLL for (int t = 0; t < kTokens; ++t, out += stride / kLanes) {
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) out[v] = first ? sums[t][v] : out[v] + sums[t][v];
+  }
+}
+
+void multiply_in_tiles(const Product& p, float* memory) {
+  const Size across = divide_up(p.count, kPanelRows), panels = across * divide_up(p.matrix->columns, kPanelColumns);
+  const auto panel_at = [&](Size index) {
+    const Size row = index % across * kPanelRows, column = index / across * kPanelColumns;
+    return Panel{p.first + row, least(kPanelRows, p.count - row), column,
+                 least(kPanelColumns, p.matrix->columns - column)};
+  };
+  // Tiles are as even as can be: one of a token or two would wait for its own sums.
+  const Size tiles = divide_up(p.token_count, kTileTokens), fewest = p.token_count / tiles,
+             fuller = p.token_count % tiles;
+  for (Size index = 0; index < panels; ++index) {
+    const Panel panel = panel_at(index);
+    widen_panel(p, panel, memory);
+    Lines ahead = index + 1 < panels ? Lines(p, panel_at(index + 1)) : Lines();
+    const Size share = divide_up(ahead.count(), tiles);
+    for (Size tile = 0, token = 0; tile < tiles; ++tile) {
+      for (Size line = 0; line < share; ++line) ahead.fetch_next();
+      const Size count = fewest + (tile < fuller);
+      with_constant<kTileTokens>(
+          count, [&](auto tokens) { multiply_tile<tokens.value>(p, panel, reinterpret_cast<Floats*>(memory), token); });
+      token += count;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace moefuse

@@ -1,0 +1,226 @@
+#include "layer.h"
+
+#include <omp.h>
+
+#include <memory>
+#include <utility>
+
+#include "routing.h"
+#include "tasks.h"
+
+namespace moefuse {
+namespace {
+
+// Uninitialised float32 rows, each aligned and with room for whole vectors.
+class Rows {
+ public:
+  // The extra cache line keeps rows of 2^n columns out of each other's cache sets.
+  Rows(Size rows, Size columns)
+      : stride((columns + kColumnUnit - 1) / kColumnUnit * kColumnUnit + kLineFloats),
+        memory(rows && columns ? new float[rows * stride + kLineFloats] : nullptr),
+        first(reinterpret_cast<float*>((reinterpret_cast<std::uintptr_t>(memory.get()) + 63) / 64 * 64)) {}
+
+  float* operator[](Size row) const { return first + row * stride; }
+
+  const Size stride;
+
+ private:
+  static constexpr Size kLineFloats = 16;
+  const std::unique_ptr<float[]> memory;
+  float* const first;
+};
+
+Size integer_at(const Array& array, Size index) {
+  if (array.type == Type::int64) return reinterpret_cast<const std::int64_t*>(array.data)[index];
+  return reinterpret_cast<const std::int32_t*>(array.data)[index];
+}
+
+// One call's scratch and steps. Rows 0 to T·k are the slots, sorted by expert; the shared expert's T rows follow.
+class Call {
+ public:
+  Call(const Layer& layer, const Outputs& outputs, const Kernels& kernels, int threads)
+      : layer(layer), outputs(outputs), kernels(kernels), threads(threads) {
+    for (Size token = 0; token < tokens; ++token) x_rows[slots + token] = x[token];
+    if (layer.router_bias.data) widen(layer.router_bias, 0, 0, layer.experts, biases[0]);
+    if (layer.selection_bias.data) widen(layer.selection_bias, 0, 0, layer.experts, biases[1]);
+    if (has_router) router_tasks.add({false, 0, slots, tokens}, router_tokens(), layer.experts);
+    if (layer.shared_gate.rows) router_tasks.add({true, 0, slots, tokens}, router_tokens(), 1);
+  }
+
+  // Every thread of the region runs this.
+  void run() {
+    const int thread = omp_get_thread_num();
+    Workspace workspace{workspaces[thread]};
+#pragma omp for schedule(static)
+    for (Size token = 0; token < tokens; ++token) read_token(token);
+    if (has_router) {
+      share(router_tasks, [&](const Task& task) { project_logits(task, workspace); });
+#pragma omp for schedule(static)
+      for (Size token = 0; token < tokens; ++token) route(token, routing_scratch[thread]);
+    }
+#pragma omp single
+    plan();
+    share(up_tasks, [&](const Task& task) { project_up(task, workspace, thread); });
+    share(down_tasks, [&](const Task& task) { project_down(task, workspace); });
+#pragma omp for schedule(static) nowait
+    for (Size token = 0; token < tokens; ++token) sum(token);
+  }
+
+ private:
+  template <class Work> void share(Tasks& tasks, Work work) {
+    for (Task task; (task = tasks.take(layer.task_columns, threads)).group;) work(task);
+#pragma omp barrier
+  }
+
+  void widen(const Array& array, Size row, Size first, Size count, float* to) const {
+    kernels.widen(array.type, array.data + row * array.row_stride + first * array.column_stride, count, to);
+  }
+
+  Size router_tokens() const { return std::clamp<Size>(tokens / threads, 1, task_rows); }
+
+  Size workspace_floats() const {
+    Size most = 0;
+    for (const Matrix* matrix : {&layer.router, &layer.shared_gate, &layer.routed.gate, &layer.routed.down,
+                                 &layer.shared.gate, &layer.shared.up, &layer.shared.down})
+      if (matrix->rows) most = std::max(most, kernels.workspace_floats(*matrix, task_rows));
+    return most;
+  }
+
+  void read_token(Size token) {
+    widen(layer.x, token, 0, hidden, x[token]);
+    if (has_router) return;
+    widen(layer.weights, token, 0, top_k, weights[token]);
+    for (Size slot = token * top_k; slot < (token + 1) * top_k; ++slot) {
+      Size id = integer_at(layer.ids, slot);
+      if (layer.expert_map.data) id = 0 <= id && id < layer.global_experts ? integer_at(layer.expert_map, id) : -1;
+      ids[slot] = 0 <= id && id < layer.experts ? static_cast<std::int32_t>(id) : -1;
+    }
+  }
+
+  void project_logits(const Task& task, Workspace& workspace) {
+    const Group& group = *task.group;
+    const Rows& out = group.shared ? gate_logits : logits;
+    kernels.multiply({group.shared ? &layer.shared_gate : &layer.router, 0, task.first, task.count,
+                      &x_rows[group.first_row], group.rows, out[group.first_row - slots] + task.first, out.stride},
+                     workspace);
+  }
+
+  void route(Size token, float* scratch) {
+    float* own = logits[token];
+    if (layer.router_bias.data)
+      for (Size e = 0; e < layer.experts; ++e) own[e] += biases[0][e];
+    const float* bias = layer.selection_bias.data ? biases[1] : nullptr;
+    choose(layer.routing, layer.experts, top_k, own, bias, scratch, weights[token], &ids[token * top_k]);
+    if (!outputs.logits) return;
+    std::copy_n(own, layer.experts, outputs.logits + token * layer.experts);
+    std::copy_n(weights[token], top_k, outputs.weights + token * top_k);
+    std::copy_n(&ids[token * top_k], top_k, outputs.ids + token * top_k);
+  }
+
+  // A counting sort of the slots.
+  void plan() {
+    const auto add = [&](const Group& group) {
+      up_tasks.add(group, task_rows, experts_of(group).down.columns);
+      down_tasks.add(group, task_rows, hidden);
+      for (Size row = group.first_row; row < group.first_row + group.rows; ++row) h_rows[row] = h_row(row);
+    };
+    if (shared_width) add({true, 0, slots, tokens});
+    for (const std::int32_t id : ids)
+      if (id >= 0) ++next_row[id];
+    for (Size expert = 0, row = 0; expert < layer.experts; ++expert) {
+      const Size count = std::exchange(next_row[expert], row);
+      add({false, expert, row, count});
+      row += count;
+    }
+    for (Size token = 0, slot = 0; token < tokens; ++token) {
+      for (Size j = 0; j < top_k; ++j, ++slot) {
+        if (ids[slot] < 0) continue;
+        const Size row = row_of[slot] = next_row[ids[slot]]++;
+        x_rows[row] = x[token], row_weights[row] = weights[token][j];
+      }
+    }
+  }
+
+  const Experts& experts_of(const Group& group) const { return group.shared ? layer.shared : layer.routed; }
+  float* h_row(Size row) const { return row < slots ? h[row] : shared_h[row - slots]; }
+
+  void project_up(const Task& task, Workspace& workspace, int thread) {
+    const Group& group = *task.group;
+    const Experts& experts = experts_of(group);
+    const bool interleaved = layer.activation.gated && experts.interleaved, biased = experts.gate_up_bias.data;
+    const Size first_row = thread * (task_rows + 1), up_at = layer.task_columns;
+    float *values = projected[first_row], *bias = projected[first_row + task_rows];
+    const auto project = [&](const Matrix& matrix, Size first, Size count, Size at) {
+      kernels.multiply(
+          {&matrix, group.expert, first, count, &x_rows[group.first_row], group.rows, values + at, projected.stride},
+          workspace);
+      if (biased) widen(experts.gate_up_bias, group.expert, first, count, bias + at);
+    };
+    project(experts.gate, task.first << interleaved, task.count << interleaved, 0);
+    if (layer.activation.gated && !interleaved)
+      project(experts.up, experts.first_up_row + task.first, task.count, up_at);
+    for (Size row = group.first_row; row < group.first_row + group.rows; ++row, values += projected.stride) {
+      const float factor = layer.weight_on_input && !group.shared ? row_weights[row] : 1;
+      const Projected input{
+          values, values + up_at, biased ? bias : nullptr, biased ? bias + up_at : nullptr, interleaved,
+          factor, layer.x.type};
+      kernels.activate(layer.activation, input, task.count, h_row(row) + task.first);
+    }
+  }
+
+  void project_down(const Task& task, Workspace& workspace) {
+    const Group& group = *task.group;
+    kernels.multiply({&experts_of(group).down, group.expert, task.first, task.count, &h_rows[group.first_row],
+                      group.rows, parts[group.first_row] + task.first, parts.stride},
+                     workspace);
+  }
+
+  // In the order of the token's slots, and the shared expert last.
+  void sum(Size token) const {
+    const Array& bias = layer.routed.down_bias;
+    Term terms[kMostTopK + 1];
+    Size count = 0;
+    for (Size slot = token * top_k; slot < (token + 1) * top_k; ++slot) {
+      if (ids[slot] < 0) continue;
+      terms[count++] = {parts[row_of[slot]], bias.data ? bias.data + ids[slot] * bias.row_stride : nullptr, bias.type,
+                        layer.weight_on_input ? 1 : row_weights[row_of[slot]]};
+    }
+    if (shared_width)
+      terms[count++] = {parts[slots + token], nullptr, {}, layer.shared_gate.rows ? sigmoid(*gate_logits[token]) : 1};
+    kernels.sum(terms, count, hidden, layer.x.type, outputs.y + token * hidden * layer.x.column_stride);
+  }
+
+  const Layer& layer;
+  const Outputs& outputs;
+  const Kernels& kernels;
+  const Size threads;
+
+  const bool has_router = layer.router.rows > 0;
+  const Size tokens = layer.tokens, top_k = layer.top_k, slots = tokens * top_k;
+  const Size hidden = layer.routed.down.rows, shared_width = layer.shared.down.columns;
+  const Size task_rows = std::min(layer.task_tokens, tokens);
+  const Size most_groups = std::min(layer.experts, slots) + (slots + tokens) / task_rows + 1;
+
+  const Rows x{tokens, hidden}, weights{tokens, top_k}, biases{2, layer.experts};
+  const Rows logits{tokens, layer.router.rows}, gate_logits{tokens, layer.shared_gate.rows};
+  const Rows h{slots, layer.routed.down.columns}, shared_h{tokens, shared_width};
+  const Rows parts{slots + (shared_width ? tokens : 0), hidden};
+  const Rows workspaces{threads, workspace_floats()}, routing_scratch{threads, routing_floats(layer.router.rows)};
+  const Rows projected{threads * (task_rows + 1), 2 * layer.task_columns};  // a thread's last row is the bias
+
+  std::vector<std::int32_t> ids = std::vector<std::int32_t>(slots);  // local, or -1
+  std::vector<Size> row_of = std::vector<Size>(slots), next_row = std::vector<Size>(layer.experts);
+  std::vector<float> row_weights = std::vector<float>(slots);
+  std::vector<const float*> x_rows = std::vector<const float*>(slots + tokens), h_rows = x_rows;
+  Tasks router_tasks{2 * (tokens / router_tokens() + 1)}, up_tasks{most_groups}, down_tasks{most_groups};
+};
+
+}  // namespace
+
+void run_layer(const Layer& layer, const Outputs& outputs, const Kernels& kernels, int threads) {
+  Call call(layer, outputs, kernels, threads);
+#pragma omp parallel num_threads(threads)
+  call.run();
+}
+
+}  // namespace moefuse

@@ -1,0 +1,69 @@
+// What Python says about a layer. T tokens, H hidden size, I expert width, E experts, k experts per token.
+// Plain data only: code that is compiled for different instruction sets must share no inline function.
+#pragma once
+
+#include <cstdint>
+
+namespace moefuse {
+
+using Size = std::int64_t;
+
+enum class Type { float32, bfloat16, float16, e4m3, e8m0, e2m1, int4, int8, uint8, int32, int64 };
+
+// A tensor seen as [expert, row, column], with strides in bytes. Each call supplies its address.
+struct Array {
+  int argument = -1;  // its place among the call's addresses; negative if there is no such tensor
+  Type type = Type::float32;
+  Size expert_stride = 0, row_stride = 0, column_stride = 0;
+  char* data = nullptr;
+};
+
+// A stack of [rows, columns] weights: (values − zero) × scale × global_scale. Columns are the reduction.
+struct Matrix {
+  Array values, scale, zero;
+  Array global_scale;  // its "rows" are the two halves of the matrix
+  Size rows = 0, columns = 0;
+  Size group = 0, rows_per_scale = 1;
+  bool transposed = false;  // a column is contiguous, where otherwise a row is; never if quantised
+  bool streams = false;     // which of the two kernels multiplies by it
+};
+
+enum class Curve { silu, gelu, gelu_tanh, relu, relu2 };
+
+struct Activation {
+  Curve curve;
+  bool gated;
+  float limit, alpha, up_offset;
+};
+
+// The routed experts, or the shared one.
+struct Experts {
+  Matrix gate, up, down;  // `up` is read only if the activation is gated and the rows are not interleaved
+  Size first_up_row;
+  bool interleaved;
+  Array gate_up_bias, down_bias;
+};
+
+enum class Scoring { softmax, sigmoid, sqrt_softplus };
+
+struct Routing {
+  Scoring scoring;
+  bool renormalize, sums_best_two;
+  Size groups, top_groups;
+  float scale;
+};
+
+struct Layer {
+  Size tokens, experts, top_k;
+  Array x, weights, ids, expert_map;
+  Size global_experts;
+  Matrix router, shared_gate;
+  Array router_bias, selection_bias;
+  Routing routing;
+  Experts routed, shared;
+  Activation activation;
+  bool weight_on_input;
+  Size task_tokens, task_columns;  // the most that one task takes; neither changes a bit of the result
+};
+
+}  // namespace moefuse

@@ -1,0 +1,63 @@
+// A GEMM's work, and how threads share it. Which thread computes an output, or beside which others, changes no bit.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "kernels.h"
+
+namespace moefuse {
+
+// Rows that meet the same weights. A row is a slot's place when slots are sorted by expert.
+struct Group {
+  bool shared;
+  Size expert, first_row, rows;
+};
+
+// A group, and the outputs from `first` on that one thread computes for it.
+struct Task {
+  const Group* group = nullptr;
+  Size first = 0, count = 0;
+};
+
+class Tasks {
+ public:
+  // Nothing later allocates, since an exception cannot leave a parallel region.
+  explicit Tasks(Size most_groups) { groups.reserve(most_groups), ends.reserve(most_groups); }
+
+  // Adds the rows in even groups of at most `most_rows`, each with that many outputs.
+  void add(Group all, Size most_rows, Size outputs) {
+    for (Size pieces = (all.rows + most_rows - 1) / most_rows; pieces > 0; --pieces) {
+      const Size rows = all.rows / pieces;
+      groups.push_back({{all.shared, all.expert, all.first_row, rows}, outputs});
+      ends.push_back((ends.empty() ? 0 : ends.back()) + (outputs + kColumnUnit - 1) / kColumnUnit);
+      all.first_row += rows, all.rows -= rows;
+    }
+  }
+
+  // Tasks start long, which streams best, and shrink so that all threads end together. The last has no group.
+  Task take(Size most_columns, Size threads) {
+    const Size total = ends.empty() ? 0 : ends.back();
+    for (Size unit = taken.load(std::memory_order_relaxed); unit < total;) {
+      const Size index = std::upper_bound(ends.begin(), ends.end(), unit) - ends.begin();
+      const Size share = std::clamp<Size>((total - unit) / (2 * threads), 1, most_columns / kColumnUnit);
+      const Size end = std::min(unit + share, ends[index]);
+      if (!taken.compare_exchange_weak(unit, end, std::memory_order_relaxed)) continue;
+      const Size first = (unit - (index ? ends[index - 1] : 0)) * kColumnUnit;
+      return {&groups[index].group, first, std::min((end - unit) * kColumnUnit, groups[index].outputs - first)};
+    }
+    return {};
+  }
+
+ private:
+  struct Entry {
+    Group group;
+    Size outputs;
+  };
+  std::vector<Entry> groups;
+  std::vector<Size> ends;  // of each group's units of kColumnUnit outputs, counted over all groups
+  alignas(64) std::atomic<Size> taken{0};
+};
+
+}  // namespace moefuse
