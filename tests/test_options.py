@@ -80,7 +80,7 @@ def test_a_forced_backend_that_cannot_run_raises():
         run(layer_case(CPU))
 
 
-@pytest.mark.parametrize("changes", [{"precision": "a8"}, {"precision": "a4"}, {"partitions": 2}], ids=str)
+@pytest.mark.parametrize("changes", [{"precision": "a8"}, {"precision": "a4"}], ids=str)
 def test_an_option_is_honoured_or_refused(changes):
     with options(**changes), pytest.raises(ValueError, match=next(iter(changes))):
         run(layer_case(CPU))

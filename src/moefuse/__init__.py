@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import parallel
+from . import parallel, stages
 from .activations import Activation
 from .autotuning import autotune
 from .formats import QuantizedWeight, quantize
@@ -31,6 +31,7 @@ __all__ = [
     "quantize",
     "route",
     "set_options",
+    "stages",
 ]
 
 

@@ -90,9 +90,13 @@ def check_problem(problem: Problem) -> None:
     check_precision(p.options.precision, "gate_up", p.gate_up)
     check_precision(p.options.precision, "down", p.down)
     check_pairs("x", p.x.shape[0], p.top_k)
-    for name, flag in (("interleaved", p.interleaved), ("weight_on_input", p.weight_on_input)):
-        if flag not in (False, True):
-            raise TypeError(f"{name} is {flag!r}; expected True or False")
+    check_flag("interleaved", p.interleaved)
+    check_flag("weight_on_input", p.weight_on_input)
+
+
+def check_flag(name: str, flag: Any) -> None:
+    if flag not in (False, True):
+        raise TypeError(f"{name} is {flag!r}; expected True or False")
 
 
 def check_precision(precision: str, name: str, weight: Weight) -> None:
@@ -122,8 +126,12 @@ def _check_global_scales(p: Problem) -> None:
         ("shared_down", p.shared_down, False),
     )
     for name, weight, in_halves in matrices:
-        if isinstance(weight, QuantizedWeight) and has_two_global_scales(weight) and not in_halves:
-            raise ValueError(f"{name} has two global scales; expected one, since it is not gate rows, then up rows")
+        check_global_scales(name, weight, in_halves)
+
+
+def check_global_scales(name: str, weight: Weight | None, in_halves: bool) -> None:
+    if isinstance(weight, QuantizedWeight) and has_two_global_scales(weight) and not in_halves:
+        raise ValueError(f"{name} has two global scales; expected one, since it is not gate rows, then up rows")
 
 
 def _check_choice(p: Problem, device: torch.device) -> None:
@@ -131,9 +139,13 @@ def _check_choice(p: Problem, device: torch.device) -> None:
     if not 1 <= p.top_k <= MAX_TOP_K:
         raise ValueError(f"ids has {p.top_k} columns; expected 1 to {MAX_TOP_K}")
     check_tensor("weights", p.weights, (p.x.shape[0], p.top_k), FLOATS, device)
-    if p.expert_map is not None:
-        check_tensor("expert_map", p.expert_map, ("global experts",), INTEGERS, device)
-        if p.expert_map.shape[0] == 0:
+    check_expert_map(p.expert_map, device)
+
+
+def check_expert_map(expert_map: Tensor | None, device: torch.device) -> None:
+    if expert_map is not None:
+        check_tensor("expert_map", expert_map, ("global experts",), INTEGERS, device)
+        if expert_map.shape[0] == 0:
             raise ValueError("expert_map is empty; expected an entry for each global expert")
 
 

@@ -4,6 +4,7 @@ The real launch code runs on CPU tensors, with each launch turned into a compila
 """
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -16,16 +17,18 @@ from moefuse.backends import load
 from moefuse.functional import layer_problem
 
 SHARED_MEMORY = {"80": 166912, "86": 101376, "90": 232448, "100": 232448, "gfx942": 65536}
+FP8_PRODUCT = re.compile(r"mma\S*e4m3|v_mfma\S*fp8")
 
 
 def pretend(backend, arch):
     """Make launches compile only. Returns the kernels compiled so far, by hash."""
     target = GPUTarget(backend, int(arch), 32) if backend == "cuda" else GPUTarget(backend, arch, 64)
+    properties = {"max_shared_mem": SHARED_MEMORY[arch], "multiprocessor_count": 132}
     driver = SimpleNamespace(
         get_current_target=lambda: target,
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
-        utils=SimpleNamespace(get_device_properties=lambda device: {"max_shared_mem": SHARED_MEMORY[arch]}),
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
     )
     triton.runtime.driver.set_active(driver)
     run, compiled = triton.JITFunction.run, {}
@@ -35,6 +38,7 @@ def pretend(backend, arch):
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = compile_only
+    load("triton").unavailable = lambda device: None
     return compiled
 
 
@@ -73,6 +77,27 @@ def launch_every_format():
     load("triton").grouped_matmul(rows, layer_in(down="mxfp4").down, ids, True)
 
 
+def launch_every_precision():
+    """Each main loop and epilogue for quantised activations, and a capped grid."""
+    dense = moefuse.MoE(1088, 192, 4, routing=moefuse.Routing(2), shared_width=128, dtype=torch.bfloat16)._arguments()
+
+    def layer_in(format, *more):
+        packed = {name: moefuse.quantize(dense[name], format) for name in ("gate_up", "down", *more)}
+        return moefuse.MoE.from_weights(**{**dense, **packed})
+
+    with moefuse.options(precision="a8"):
+        launch(layer_in("fp8", "shared_gate_up", "shared_down"), 4096)
+        with moefuse.options(partitions=2):
+            launch(layer_in("fp8"), 16)
+    with moefuse.options(precision="a4"):
+        launch(layer := layer_in("nvfp4"), 100)
+    with moefuse.options(backend="triton"), torch.no_grad():
+        plan = moefuse.stages.plan(torch.empty(16, 2, dtype=torch.int32), 4)
+        x, keywords = torch.empty(16, 1088, dtype=torch.bfloat16), {"swizzle": True, "global_scale": torch.ones(4)}
+        h = moefuse.stages.gather_gemm_activation(x, layer.gate_up, plan, out_format="nvfp4", **keywords)
+        moefuse.stages.gemm_finalize(h, dense["down"], plan, None, **keywords)
+
+
 def sweep_token_counts():
     layer = moefuse.MoE(1024, 512, 32, routing=moefuse.Routing(8), shared_width=512, dtype=torch.bfloat16)
     for tokens in (*range(1, 300), *range(1000, 1101), 2048, 4097, 8191, 8192):
@@ -82,7 +107,10 @@ def sweep_token_counts():
 if __name__ == "__main__":
     backend, arch, job = sys.argv[1:]
     kernels = pretend(backend, arch)
-    {"every": launch_every_kernel, "formats": launch_every_format, "sweep": sweep_token_counts}[job]()
+    jobs = {"every": launch_every_kernel, "formats": launch_every_format, "precisions": launch_every_precision}
+    {**jobs, "sweep": sweep_token_counts}[job]()
     for kernel in kernels.values():
         narrow_loads = kernel.asm.get("ptx", "").count("ld.global.b16")
-        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "narrow_loads": narrow_loads}))
+        fp8_cores = FP8_PRODUCT.search(kernel.asm.get("ptx") or kernel.asm["amdgcn"]) is not None
+        facts = {"shared": kernel.metadata.shared, "narrow_loads": narrow_loads, "fp8_cores": fp8_cores}
+        print(json.dumps({"name": kernel.name, **facts}))

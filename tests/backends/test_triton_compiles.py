@@ -37,6 +37,20 @@ def test_every_format_compiles(backend, arch):
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[arch]
 
 
+@pytest.mark.parametrize(
+    ("backend", "arch"),
+    [
+        ("cuda", "90"),
+        ("hip", "gfx942"),
+        *(pytest.param("cuda", a, marks=pytest.mark.slow) for a in ("80", "86", "100")),
+    ],
+)
+def test_every_precision_compiles(backend, arch):
+    kernels = compiled(backend, arch, "precisions")
+    assert sum(kernel["fp8_cores"] for kernel in kernels) == (0 if arch in ("80", "86") else 4)  # two layers in a8
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[arch]
+
+
 def test_token_counts_share_a_few_variants_that_load_whole_vectors():
     kernels = compiled("cuda", "90", "sweep")
     assert len(kernels) <= 20  # over nine kernels

@@ -10,6 +10,8 @@ from torch import Tensor
 from ..formats import Weight
 from ..problem import Problem, Routed
 from ..routing import Routing
+from . import torch_stages
+from .staging import Stages
 
 Forward = Callable[[Problem, Tensor, Routed | None], None]
 
@@ -56,6 +58,10 @@ class Backend(ABC):
         `schedule` is one of `schedules(problem)`, or None for the first.
         """
         return self.forward
+
+    def stages(self, device: torch.device) -> Stages:
+        """What runs `moefuse.stages` on a device that is available."""
+        return torch_stages.STAGES
 
     @abstractmethod
     def route(

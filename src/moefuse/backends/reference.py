@@ -8,6 +8,7 @@ from ..formats.rows import FORMAT_OF_PRECISION
 from ..formats.weight import Weight, widened
 from ..problem import Problem, Routed
 from ..routing import Routing, choose
+from . import torch_stages
 from .base import SCRATCH_BYTES, Backend
 
 
@@ -16,7 +17,7 @@ class ReferenceBackend(Backend):
         return None
 
     def declines(self, problem: Problem) -> str | None:
-        return super().declines(problem._replace(options=problem.options._replace(precision="a16")))
+        return super().declines(problem._replace(options=problem.options._replace(precision="a16", partitions=1)))
 
     def layer(self, problem: Problem) -> tuple[Tensor, Routed | None]:
         return reference.layer(problem)
@@ -32,8 +33,12 @@ class ReferenceBackend(Backend):
         return max(1, SCRATCH_BYTES // (8 * floats))
 
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
+        options = problem.options
         with torch._C._DisableAutocast():
-            y, decided = (reference.layer if problem.options.precision in FORMAT_OF_PRECISION else self.layer)(problem)
+            if options.partitions > 1 and not options.batch_invariant:  # the stages' sums have another order
+                y, decided = reference.layer(problem, torch_stages.routed_experts)
+            else:
+                y, decided = (reference.layer if options.precision in FORMAT_OF_PRECISION else self.layer)(problem)
         out.copy_(y)
         if routed is not None and decided is not None:
             for kept, value in zip(routed, decided, strict=True):

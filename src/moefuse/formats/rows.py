@@ -22,10 +22,34 @@ class Rows(NamedTuple):
     global_scale: Tensor | None = None  # nvfp4 only: shaped as an `input_scale`
     swizzled: bool = False  # `scale` is flat, in tiles of 128 rows by 4
 
+    @property
+    def columns(self) -> int:
+        return self.data.shape[-1] * (2 if self.data.dtype == torch.uint8 else 1)
+
+
+def empty_rows(
+    like: Tensor, rows: int, columns: int, format: str | None, global_scale: Tensor | None = None, bounded: bool = True
+) -> Rows:
+    if format is None:
+        return Rows(like.new_empty(rows, columns))
+    shape = (rows, -(-columns // GROUPS[format]))
+    if format == "fp8":
+        data, scale_dtype = like.new_empty(rows, columns, dtype=torch.float8_e4m3fn), torch.float32
+    else:
+        data = like.new_empty(rows, columns // 2, dtype=torch.uint8)
+        scale_dtype = torch.float8_e4m3fn if bounded else torch.bfloat16
+    return Rows(data, like.new_empty(shape, dtype=scale_dtype), format, global_scale)
+
+
+def swizzled_offsets(row: Tensor, group: Tensor, groups: int) -> Tensor:
+    """Where scales lie in tiles of 128 rows by 4, as Blackwell's tensor cores read them. 4 divides `groups`."""
+    return (row // 128 * (groups // 4) + group // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + group % 4
+
 
 def format_for(precision: str, *weights: Weight | None) -> str | None:
     """The format of an expert's activations: the precision's, if all of its weights have that too."""
-    format = FORMAT_OF_PRECISION.get(precision)
+    if (format := FORMAT_OF_PRECISION.get(precision)) is None:
+        return None
     return format if all(isinstance(w, QuantizedWeight) and w.format == format for w in weights) else None
 
 

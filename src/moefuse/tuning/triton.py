@@ -1,10 +1,13 @@
 """Tiles for the Triton kernels. Over all token counts, a layer meets four tiles for each GEMM and three routers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..formats import QuantizedWeight, Weight
-from ..problem import Problem
+from ..formats.base import BLOCK
+from ..formats.rows import format_for
+from ..problem import Problem, present
 
 INVARIANT_ROWS = 64  # the one token tile of `batch_invariant`: other heights use other MMA instructions
 
@@ -22,7 +25,6 @@ class Tile:
 
 
 class Schedule(NamedTuple):
-    router: Tile
     up: Tile
     down: Tile
 
@@ -32,15 +34,68 @@ class Schedule(NamedTuple):
         return self.up.rows > 1
 
 
-def schedule(problem: Problem, shared_memory: int) -> Schedule:
-    p, tokens = problem, problem.x.shape[0]
-    hidden, size, invariant = p.x.shape[1], p.x.itemsize, p.options.batch_invariant
-    router = _router_tile(512 if invariant else tokens, hidden, p.experts)
-    router = _fitted(router, max(size, 0 if p.router is None else p.router.itemsize), shared_memory)
-    if not invariant and tokens == 1:
-        return Schedule(router, _streaming_tile(p.gate_up), _streaming_tile(p.down))
-    rows = INVARIANT_ROWS if invariant else token_tile(tokens, p.top_k, p.global_experts)
-    return Schedule(router, *(gemm_tile(rows, depth, size, shared_memory, p.quantized) for depth in (hidden, p.width)))
+class Gpu(NamedTuple):
+    shared_memory: int  # bytes for one program
+    fp8: str  # the e4m3 that its tensor cores take: "fn", AMD's "fnuz", or "none"
+
+
+class Gemm(NamedTuple):
+    """What one launch multiplies."""
+
+    operands: list[tuple[str | None, Weight]]  # the rows' format and the weight: routed, then any shared expert's
+    itemsize: int  # of plain rows
+    widens: bool  # whether to leave registers for widened weights
+    out_format: str | None = None
+    gated: bool = False
+
+    @property
+    def least_columns(self) -> int:
+        """A program holds a whole group of the output's scales."""
+        return (BLOCK if self.out_format == "fp8" else 16) * (2 if self.gated else 1)
+
+    @property
+    def scales_rows(self) -> bool:
+        return any(format for format, _ in self.operands)
+
+    def operand_size(self, gpu: Gpu) -> int:
+        """Bytes, of the widest that reaches the tensor cores."""
+        narrow = 2 if gpu.fp8 == "none" else 1
+        return max(narrow if all_fp8(*pair) else 4 if pair[0] else self.itemsize for pair in self.operands)
+
+
+def all_fp8(format: str | None, weight: Weight) -> bool:
+    """Whether the rows and the weight are FP8, and no group of the rows spans two of the weight's."""
+    if not (format == "fp8" and isinstance(weight, QuantizedWeight) and weight.format == "fp8"):
+        return False
+    return weight.group_size % BLOCK == 0 or weight.group_size >= weight.shape[-1]
+
+
+def schedules(problem: Problem, gpu: Gpu) -> Iterator[Schedule]:
+    """The cost model's choice, then its neighbours. Some may come twice."""
+    p, tokens, options, gemms = problem, problem.x.shape[0], problem.options, _gemms_of(problem)
+
+    def at(rows: int) -> Schedule:
+        return Schedule(*(stage_tile(rows, gemm, gpu) for gemm in gemms))
+
+    def varied(tiles: Schedule, **factors: float) -> Schedule:
+        return Schedule(*(_varied(tile, gemm, gpu, **factors) for tile, gemm in zip(tiles, gemms, strict=True)))
+
+    if options.batch_invariant:  # only the pipeline's length leaves every instruction as it is
+        yield (tiles := at(INVARIANT_ROWS))
+        yield from (varied(tiles, stages=factor) for factor in (0.75, 1.5))
+        return
+    whole_gpu = options.partitions == 1 and options.max_sms is None
+    if tokens == 1 and whole_gpu and not gemms[0].scales_rows:
+        yield (tiles := Schedule(_streaming_tile(p.gate_up), _streaming_tile(p.down)))
+        for columns, depth in ((2, 1), (0.5, 1), (2, 0.5), (0.5, 2)):
+            yield Schedule(*(replace(t, columns=int(t.columns * columns), depth=int(t.depth * depth)) for t in tiles))
+        yield at(16)
+        return
+    rows = token_tile(tokens, p.top_k, p.global_experts)
+    yield (tiles := at(rows))
+    yield from map(at, {16: (32, 64), 64: (32, 128), 128: (64,)}[rows])
+    for columns, depth, stages in ((0.5, 1, 1), (2, 1, 1), (1, 0.5, 1.5), (1, 2, 0.75), (2, 0.5, 1)):
+        yield varied(tiles, columns=columns, depth=depth, stages=stages)
 
 
 def token_tile(tokens: int, top_k: int, experts: int) -> int:
@@ -49,23 +104,71 @@ def token_tile(tokens: int, top_k: int, experts: int) -> int:
     return 16 if tokens <= 16 or average <= 4 else 64 if average <= 64 else 128
 
 
-def gemm_tile(rows: int, depth: int, itemsize: int, shared_memory: int, quantized: list[QuantizedWeight]) -> Tile:
-    if quantized:  # the widened weights take registers, beside the accumulator
+def stage_tile(rows: int, gemm: Gemm, gpu: Gpu) -> Tile:
+    """At most `rows` tall."""
+    size, depth = gemm.operand_size(gpu), gemm.operands[0][1].shape[-1]
+    if size == 1:
+        tile = Tile(rows, 64 if rows == 16 else 128, BLOCK, warps=8 if rows == 128 else 4)
+    elif gemm.scales_rows:
+        tile = Tile(min(rows, 64), 64, 64, stages=3)
+    elif gemm.widens:  # the widened weights take registers, beside the accumulator
         tile = Tile(rows, 64, 128) if rows == 16 else Tile(rows, 128, 64 if rows == 128 else 128, warps=8, stages=3)
-        if any(weight.group_size % 4 and weight.group_size < weight.shape[-1] for weight in quantized):
-            shared_memory //= 3  # such groups load a scale for each weight or two, and the pipeline holds those too
     elif rows == 16:
         tile = Tile(rows, 64, 256, stages=3)
-    elif rows == 64:
+    elif rows <= 64:
         tile = Tile(rows, 128, 128 if depth >= 2048 else 64)
     else:  # a short reduction wants two programs on an SM, so that one multiplies while the other stores
         tile = Tile(rows, 256, 64, warps=8) if depth > 512 else Tile(rows, 128, 64, warps=8, stages=3)
-    return _fitted(tile, itemsize, shared_memory)
+    tile = _narrowed(tile, size)
+    if tile.columns < gemm.least_columns:
+        tile = Tile(min(rows, 64), gemm.least_columns, min(tile.depth, BLOCK // size), warps=8)
+    return _fitted(tile, size, _pipeline_bytes(gemm, gpu))
 
 
-def outer_tile(itemsize: int, shared_memory: int) -> Tile:
+def router_tile(problem: Problem, gpu: Gpu) -> Tile:
+    tokens, hidden = problem.x.shape
+    columns = max(16, 1 << (problem.experts - 1).bit_length())
+    if problem.options.batch_invariant or 64 < tokens <= 2048:
+        tile = Tile(64, min(columns, 64), 64, splits=min(4, -(-hidden // 256)))
+    elif tokens <= 64:
+        tile = Tile(16, 16, 256, stages=3, splits=min(8, -(-hidden // 256)))
+    else:
+        tile = Tile(64, min(columns, 128), 64)
+    size = max(problem.x.itemsize, present(problem.router).itemsize)
+    return _fitted(_narrowed(tile, size), size, gpu.shared_memory)
+
+
+def outer_tile(itemsize: int, gpu: Gpu) -> Tile:
     """For a weight's gradient, where the reduction runs over slots."""
-    return _fitted(Tile(128, 128, 32, warps=8), itemsize, shared_memory)
+    return _fitted(_narrowed(Tile(128, 128, 32, warps=8), itemsize), itemsize, gpu.shared_memory)
+
+
+def _gemms_of(p: Problem) -> tuple[Gemm, Gemm]:
+    experts = [(p.gate_up, p.down)]
+    if p.shared_down is not None:
+        experts.append((present(p.shared_activated), p.shared_down))
+    formats = [format_for(p.options.precision, *pair) for pair in experts]
+    ups, downs = (list(zip(formats, weights, strict=True)) for weights in zip(*experts, strict=True))
+    size, widens = p.x.itemsize, bool(p.quantized)
+    return Gemm(ups, size, widens, formats[0], p.activation.gated), Gemm(downs, size, widens)
+
+
+def _varied(tile: Tile, gemm: Gemm, gpu: Gpu, columns: float = 1, depth: float = 1, stages: float = 1) -> Tile:
+    """Scaled by these factors, as far as registers and shared memory allow."""
+    accumulators = 2**14 if gemm.scales_rows else 2**15
+    width = max(min(int(tile.columns * columns), 256, accumulators // tile.rows), gemm.least_columns)
+    step = max(32, min(int(tile.depth * depth), BLOCK if gemm.scales_rows else 256))
+    warps = 8 if 2 * tile.rows * width >= accumulators else tile.warps
+    changed = Tile(tile.rows, width, step, warps, max(2, round(tile.stages * stages)))
+    if columns == depth == 1:
+        changed = replace(tile, stages=changed.stages)
+    return _fitted(changed, gemm.operand_size(gpu), _pipeline_bytes(gemm, gpu))
+
+
+def _pipeline_bytes(gemm: Gemm, gpu: Gpu) -> int:
+    """Odd groups load a scale for each weight or two, and the pipeline holds those too."""
+    weights = (weight for _, weight in gemm.operands if isinstance(weight, QuantizedWeight))
+    return gpu.shared_memory // (3 if any(w.group_size % 4 and w.group_size < w.shape[-1] for w in weights) else 1)
 
 
 def _streaming_tile(weight: Weight) -> Tile:
@@ -77,19 +180,15 @@ def _streaming_tile(weight: Weight) -> Tile:
     return Tile(1, 4, 1024, stages=1) if depth > 512 else Tile(1, 16, 256)
 
 
-def _router_tile(tokens: int, hidden: int, experts: int) -> Tile:
-    columns = max(16, 1 << (experts - 1).bit_length())
-    if tokens <= 64:
-        return Tile(16, 16, 256, stages=3, splits=min(8, -(-hidden // 256)))
-    if tokens <= 2048:
-        return Tile(64, min(columns, 64), 64, splits=min(4, -(-hidden // 256)))
-    return Tile(64, min(columns, 128), 64)
+def _narrowed(tile: Tile, itemsize: int) -> Tile:
+    return replace(tile, columns=min(tile.columns, 64), depth=32) if itemsize == 4 else tile
 
 
 def _fitted(tile: Tile, itemsize: int, shared_memory: int) -> Tile:
     """The nearest tile whose pipeline fits the device."""
-    if itemsize == 4:
-        tile = replace(tile, columns=min(tile.columns, 64), depth=32)
     while (tile.rows + tile.columns) * tile.depth * itemsize * tile.stages > shared_memory:
-        tile = replace(tile, stages=tile.stages - 1) if tile.stages > 2 else replace(tile, depth=tile.depth // 2)
+        if tile.stages == 1:
+            break
+        shorter = tile.stages > 2 or tile.depth == 16
+        tile = replace(tile, stages=tile.stages - 1) if shorter else replace(tile, depth=tile.depth // 2)
     return tile

@@ -11,6 +11,7 @@ from ...problem import Problem, Routed, present
 from ...routing import Routing
 from .. import reference, triton
 from ..base import Backend, Forward
+from ..staging import Stages
 from .matrices import matrices_of
 
 MOST_EXPERTS = 1024  # a warp holds a token's logits in its registers,
@@ -32,7 +33,7 @@ class HopperBackend(Backend):
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
         self.prepare(problem)(problem, out, routed)
 
-    # Routing from given logits, and gradients, take the portable kernels.
+    # Routing from given logits, gradients and stages take the portable kernels.
 
     def route(
         self, logits: Tensor, routing: Routing, selection_bias: Tensor | None, batch_invariant: bool
@@ -44,6 +45,9 @@ class HopperBackend(Backend):
 
     def grouped_outer(self, left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:
         return _portable(left.device).grouped_outer(left, right, ids, experts)
+
+    def stages(self, device: torch.device) -> Stages:
+        return _portable(device).stages(device)
 
 
 def _portable(device: torch.device) -> Backend:

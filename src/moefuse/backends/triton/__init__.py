@@ -1,7 +1,8 @@
 """The Triton backend: every GPU, and CPU tensors under Triton's interpreter. Triton is imported on first use."""
 
 import os
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 from importlib.util import find_spec
 
 import torch
@@ -10,17 +11,36 @@ from torch import Tensor
 from ...formats import Weight
 from ...problem import Problem, Routed
 from ...routing import Routing
-from ..base import Backend
+from ...tuning.triton import Schedule, schedules
+from ..base import Backend, Forward
+from ..staging import Stages
 
 
 class TritonBackend(Backend):
     def unavailable(self, device: torch.device) -> str | None:
         return _unavailable(device)
 
-    def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
+    def declines(self, problem: Problem) -> str | None:
+        return None
+
+    def schedules(self, problem: Problem) -> Sequence[Schedule]:
+        from .device import target_of
+
+        return list(dict.fromkeys(schedules(problem, target_of(problem.x.device).gpu)))
+
+    def prepare(self, problem: Problem, schedule: Schedule | None = None) -> Forward:
+        from .device import target_of
         from .layer import forward
 
-        forward(problem, out, routed)
+        return partial(forward, tiles=schedule or next(schedules(problem, target_of(problem.x.device).gpu)))
+
+    def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
+        self.prepare(problem)(problem, out, routed)
+
+    def stages(self, device: torch.device) -> Stages:
+        from .stages import STAGES
+
+        return STAGES
 
     def route(
         self, logits: Tensor, routing: Routing, selection_bias: Tensor | None, batch_invariant: bool

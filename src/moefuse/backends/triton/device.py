@@ -8,14 +8,16 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ...tuning.triton import Gpu
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Target(NamedTuple):
-    shared_memory: int  # bytes for one program
+    gpu: Gpu
+    sms: int
     chained: bool  # programmatic dependent launch: a kernel is set up while the one before it runs
     nvidia: bool
-    e4m3: bool  # whether an instruction converts it
 
     def launch(self, warps: int, stages: int = 1) -> dict[str, Any]:
         """Keywords for a launch. Every kernel takes `CHAINED` and calls `await_inputs`."""
@@ -27,12 +29,14 @@ class Target(NamedTuple):
 @cache
 def target_of(device: torch.device) -> Target:
     if INTERPRETED:
-        return Target(2**18, chained=False, nvidia=False, e4m3=False)
+        return Target(Gpu(2**18, "none"), sms=4, chained=False, nvidia=False)
     driver = triton.runtime.driver.active
     target = driver.get_current_target()
     nvidia = target.backend == "cuda"
-    shared_memory = driver.utils.get_device_properties(device.index)["max_shared_mem"]
-    return Target(shared_memory, nvidia and target.arch >= 90, nvidia, nvidia and target.arch >= 89)
+    properties = driver.utils.get_device_properties(device.index)
+    fp8 = "fn" if nvidia and target.arch >= 89 else "fnuz" if target.arch == "gfx942" else "none"
+    gpu = Gpu(properties["max_shared_mem"], fp8)
+    return Target(gpu, properties["multiprocessor_count"], nvidia and target.arch >= 90, nvidia)
 
 
 @triton.jit

@@ -11,6 +11,11 @@ from ...formats.weight import FORMATS, QuantizedWeight, has_two_global_scales, r
 from .device import target_of
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """If it is e4m3, since not every GPU has the type."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
+
+
 class Grid(NamedTuple):
     """A tensor that is indexed by expert, row and column. `Any` marks a constexpr."""
 
@@ -21,12 +26,11 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor | None, stacked: bool) -> "Grid":
-        """An axis that it lacks has stride 0. e4m3 goes as bytes, since not every GPU has the type."""
+        """An axis that it lacks has stride 0."""
         if tensor is None:
             return cls(None, *map(tl.constexpr, (0, 0, 0)))
-        strides = (*(() if stacked else (0,)), *tensor.stride(), 0, 0)[:3]
-        start = tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
-        return cls(start, *map(tl.constexpr, strides))
+        strides = (*(() if stacked else (0,)), *tensor.stride(), 0, 0, 0)[:3]
+        return cls(as_bytes(tensor), *map(tl.constexpr, strides))
 
 
 class Packed(NamedTuple):
@@ -43,14 +47,14 @@ class Packed(NamedTuple):
     group: Any
     rows_per_scale: Any
     rows_per_global_scale: Any
-    native_e4m3: Any
+    fp8: Any  # as in `Gpu`
 
     @classmethod
     def of(cls, w: QuantizedWeight) -> "Packed":
         *stack, rows, columns = w.shape
         grids: list[Any] = [Grid.of(part, bool(stack)) for part in (w.data, w.scale, w.global_scale, w.zero)]
         sharing = (w.group_size, rows_per_scale(w), rows // 2 if has_two_global_scales(w) else rows)
-        constants = (w.format, FORMATS[w.format].per_byte, rows, columns, *sharing, target_of(w.device).e4m3)
+        constants = (w.format, FORMATS[w.format].per_byte, rows, columns, *sharing, target_of(w.device).gpu.fp8)
         return cls(*grids, *map(tl.constexpr, constants))
 
 
@@ -66,37 +70,42 @@ def load_tile(w, expert, row, exists, first, DEPTH: tl.constexpr):
     if w.columns % DEPTH != 0:
         has_byte, has_run = exists & (byte < w.columns // w.per_byte), exists & (run < (w.columns + RUN - 1) // RUN)
     group = run * 0 if w.group >= w.columns else run // (w.group // RUN)
-    data = _load(w.data, expert, row, byte, has_byte)
-    scale = _load(w.scale, expert, row // w.rows_per_scale, group, has_run)
+    data = load_at(w.data, expert, row, byte, has_byte)
+    scale = load_at(w.scale, expert, row // w.rows_per_scale, group, has_run)
 
     if w.format == "fp8":
-        values = _e4m3(data, w.native_e4m3)
+        values = e4m3(data, w.fp8 == "fn")
     elif w.format == "int8":
         values = _plus_2_23(data.to(tl.uint8, bitcast=True) ^ 128) - (2.0**23 + 128)
     elif w.format == "int4":
         zero = (
             2.0**23 + 8
             if w.zero.start is None
-            else _spread(_plus_2_23(_load(w.zero, expert, row, group, has_run)), RUN)
+            else spread(_plus_2_23(load_at(w.zero, expert, row, group, has_run)), RUN)
         )
         values = tl.interleave(_plus_2_23(data & 15), _plus_2_23(data >> 4)) - zero
     elif w.format == "nvfp4":
-        whole = _load(w.global_scale, expert, row // w.rows_per_global_scale, 0, exists)
-        values, scale = _e2m1_over_2_14(data), _e4m3(scale, w.native_e4m3) * (whole * 2.0**14)
+        whole = load_at(w.global_scale, expert, row // w.rows_per_global_scale, 0, exists)
+        values, scale = e2m1_over_2_14(data), e4m3(scale, w.fp8 == "fn") * (whole * 2.0**14)
     else:
         tl.static_assert(w.format == "mxfp4")
-        values, scale = _e2m1_over_2_14(data), _e8m0(scale) * 2.0**14
-    return values * _spread(scale.to(tl.float32), RUN)
+        values, scale = e2m1_over_2_14(data), _e8m0(scale) * 2.0**14
+    return values * spread(scale.to(tl.float32), RUN)
 
 
 @triton.jit
-def _load(grid, expert, row, column, mask):
+def address_of(grid, expert, row, column):
     start = grid.start + (expert.to(tl.int64) * grid.stride_e + row.to(tl.int64) * grid.stride_n)
-    return tl.load(start + tl.cast(column, tl.int64) * grid.stride_k, mask, 0)
+    return start + tl.cast(column, tl.int64) * grid.stride_k
 
 
 @triton.jit
-def _spread(per_run, RUN: tl.constexpr):
+def load_at(grid, expert, row, column, mask):
+    return tl.load(address_of(grid, expert, row, column), mask, 0)
+
+
+@triton.jit
+def spread(per_run, RUN: tl.constexpr):
     rows: tl.constexpr = per_run.shape[0]
     runs: tl.constexpr = per_run.shape[1]
     if runs == 1:
@@ -112,7 +121,7 @@ def _plus_2_23(unsigned):
 
 
 @triton.jit
-def _e2m1_over_2_14(data):
+def e2m1_over_2_14(data):
     """An e2m1's magnitude at the foot of a float16's exponent means its value over 2¹⁴. One word makes two."""
     pair = data.to(tl.uint32) * 0x1001 & 0x000F000F
     pair = (pair << 9 | pair << 12) & 0x8E008E00
@@ -121,13 +130,30 @@ def _e2m1_over_2_14(data):
 
 
 @triton.jit
-def _e4m3(data, NATIVE: tl.constexpr):
+def e4m3(data, NATIVE: tl.constexpr):
     if NATIVE:
         return data.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
     else:  # as for e2m1
         bits = data.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080  # 0xBF80
         values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 2.0**8
         return tl.where(data & 127 == 127, float("nan"), values)
+
+
+@triton.jit
+def fp8_operand(pointers, mask, FP8: tl.constexpr):
+    """e4m3 bytes as the tensor cores take them. As fnuz they mean half their value."""
+    if FP8 == "fn":
+        return tl.load(pointers.to(tl.pointer_type(tl.float8e4nv)), mask, 0.0)
+    elif FP8 == "fnuz":
+        return fnuz_bits(tl.load(pointers, mask, 0)).to(tl.float8e4b8, bitcast=True)
+    else:
+        return e4m3(tl.load(pointers, mask, 0), False).to(tl.float16)
+
+
+@triton.jit
+def fnuz_bits(data):
+    """AMD's e4m3 has its one NaN where e4m3fn has −0, and 240 where that has NaN."""
+    return tl.where(data == 128, 0, tl.where(data & 127 == 127, 128, data)).to(tl.uint8)
 
 
 @triton.jit

@@ -1,53 +1,51 @@
-"""The forward pass as a chain of launches: logits, top-k, sort, two GEMMs and a sum, or fewer for a few tokens."""
+"""The forward pass as a chain of launches: logits, top-k and the three stages, or two GEMVs for one token."""
 
 from torch import Tensor
 
+from ...formats.rows import Rows, format_for
 from ...problem import Problem, Routed, present
-from ...tuning.triton import schedule
+from ...tuning.triton import Schedule, router_tile
 from ..layout import not_dense, with_dense_copies
+from ..staging import Plan, activations_for, stages_of
 from .device import target_of
-from .gemm import grouped_gemm, sum_slots
 from .gemv import stream_down, stream_up
-from .plan import Choice, make_plan
+from .plan import Choice, fill_plan
 from .projection import Projection
 from .router import route_tokens
+from .stages import Shared, gather_gemm_activation, gemm_finalize
 
 
-def forward(problem: Problem, out: Tensor, routed: Routed | None) -> None:
+def forward(problem: Problem, out: Tensor, routed: Routed | None, tiles: Schedule) -> None:
     p = with_dense_copies(problem, not_dense(problem))
-    tiles, (tokens, hidden), top_k = schedule(p, target_of(out.device).shared_memory), out.shape, p.top_k
     if p.routing is None:
-        weights, ids, shared_scores = present(p.weights), present(p.ids), None
+        weights, ids, scores = present(p.weights), present(p.ids), None
     else:
-        weights, ids, shared_scores = route_tokens(p, tiles.router, routed)
+        weights, ids, scores = route_tokens(p, router_tile(p, target_of(out.device).gpu), routed)
+    shared = None
+    if p.shared_down is not None:
+        format = format_for(p.options.precision, p.shared_activated, p.shared_down)
+        h = activations_for(p.shared_down, format, p.x, len(out))
+        shared = Shared(present(p.shared_activated), p.shared_linear, p.shared_down, h, scores)
+    (_in_stages if tiles.sorts else _streamed)(p, weights, ids, shared, out, tiles)
+
+
+def _in_stages(p: Problem, weights: Tensor, ids: Tensor, shared: Shared | None, out: Tensor, tiles: Schedule) -> None:
+    plan = Plan.empty(ids, p.experts, max(tiles.up.rows, tiles.down.rows), 1)
+    fill_plan(ids, p.expert_map, plan, 1)
+    up, down = stages_of(p, weights, plan, out)
+    gather_gemm_activation(up, tiles.up, shared)
+    gemm_finalize(down, tiles.down, shared)
+
+
+def _streamed(p: Problem, weights: Tensor, ids: Tensor, shared: Shared | None, out: Tensor, tiles: Schedule) -> None:
+    x, h, y, gated = Rows(p.x), Rows(out.new_empty(ids.numel(), p.width)), Rows(out), p.activation.gated
+    up = Projection.of(x, h, p.gate_up, None, p.gate_up_bias, gated, p.interleaved)
+    down = Projection.of(h, y, p.down, bias=p.down_bias)
+    shared_up = shared_down = scores = None
+    if shared is not None:
+        shared_up = Projection.of(x, shared.h, shared.activated, shared.linear, gated=gated)
+        shared_down, scores = Projection.of(shared.h, y, shared.down), shared.scores
     choice = Choice.of(ids, p.expert_map, p.experts)
     on_input, on_output = (weights, None) if p.weight_on_input else (None, weights)
-
-    h = out.new_empty(tokens * top_k, p.width)
-    gated = p.activation.gated
-    up = Projection.of(p.x, h, p.gate_up, None, p.gate_up_bias, gated, p.interleaved)
-    parts = out.new_empty(tokens * top_k, hidden) if tiles.sorts else out
-    down = Projection.of(h, parts, p.down, bias=p.down_bias)
-    shared_up = shared_down = None
-    if p.shared_down is not None:
-        shared_h = out.new_empty(tokens, p.shared_width)
-        shared_up = Projection.of(p.x, shared_h, present(p.shared_activated), p.shared_linear, gated=gated)
-        shared_down = Projection.of(shared_h, out, p.shared_down)
-
-    if tiles.sorts:
-        plan = make_plan(choice, tiles.up.rows)
-        grouped_gemm(
-            up,
-            shared_up,
-            plan,
-            tiles.up,
-            slots_per_row=top_k,
-            scatter=False,
-            activation=p.activation,
-            before_bias=on_input,
-        )
-        grouped_gemm(down, shared_down, plan, tiles.down, slots_per_row=None, scatter=True, after_bias=on_output)
-        sum_slots(parts, choice, out, shared=shared_down is not None, shared_scores=shared_scores)
-    else:
-        stream_up(up, shared_up, choice, tiles.up, on_input, p.activation)
-        stream_down(down, shared_down, choice, tiles.down, on_output, shared_scores)
+    stream_up(up, shared_up, choice, tiles.up, on_input, p.activation)
+    stream_down(down, shared_down, choice, tiles.down, on_output, scores)

@@ -1,15 +1,12 @@
-"""A stable sort of slots by expert, on the device, and the token tiles that follow from it.
-
-A slot is one (token, choice) pair, numbered `token · k + choice`.
-"""
+"""A stable sort of slots by expert, on the device, and the token tiles that follow from it."""
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..staging import Plan
 from .device import await_inputs, target_of
 
 CHUNK = tl.constexpr(128)  # slots that one program ranks at a time, each against all the others
@@ -29,14 +26,6 @@ class Choice(NamedTuple):
     def of(cls, ids: Tensor, expert_map: Tensor | None, experts: int) -> "Choice":
         known = experts if expert_map is None else len(expert_map)
         return cls(ids, expert_map, *map(tl.constexpr, (known, experts, ids.shape[1])))
-
-
-class Plan(NamedTuple):
-    """int32 tables whose sizes depend on shapes alone. A sorted position is called a row."""
-
-    slots: Tensor  # [T·k]: each row's slot. Slots without an expert have no row.
-    starts: Tensor  # [E + 2]: each expert's first row; the number of rows; the number of tiles in use
-    tiles: Tensor  # [most tiles, 3]: a tile's expert, its first row, and the end of that expert's rows
 
 
 @triton.jit
@@ -72,8 +61,9 @@ def _count_kernel(choice, span_counts, slots, span, BINS: tl.constexpr, CHAINED:
 
 @triton.jit(do_not_specialize=["slots", "span"])
 def _sort_kernel(
-    choice, span_counts, plan, slots, span, BINS: tl.constexpr, TILE_ROWS: tl.constexpr, CHAINED: tl.constexpr
-):
+    choice, span_counts, plan, slots, span,
+    BINS: tl.constexpr, TILE_ROWS: tl.constexpr, ALIGNMENT: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
     """Each program places one span of slots. Without `span_counts` it counts the other spans for itself."""
     program, programs, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
     first = program * span
@@ -88,14 +78,17 @@ def _sort_kernel(
             other = start + tl.arange(0, at_once)[:, None]
             block = tl.load(span_counts + other * BINS + bins[None, :], other < programs, 0)
             earlier, counts = earlier + tl.sum(tl.where(other < program, block, 0), 0), counts + tl.sum(block, 0)
-    ends = tl.cumsum(counts, 0)
-    starts = ends - counts
+    padded = tl.cdiv(counts, ALIGNMENT) * ALIGNMENT
+    starts = tl.cumsum(padded, 0) - padded
+    ends = starts + counts
 
     next_rows, lane = starts + earlier, tl.arange(0, CHUNK)
     for start in range(first, tl.minimum(first + span, slots), CHUNK):
         expert = expert_of(choice, start + lane, start + lane < slots)
         ahead = tl.sum(((expert[:, None] == expert[None, :]) & (lane[None, :] < lane[:, None])).to(tl.int32), 1)
-        tl.store(plan.slots + tl.gather(next_rows, tl.maximum(expert, 0), 0) + ahead, start + lane, expert >= 0)
+        row = tl.gather(next_rows, tl.maximum(expert, 0), 0) + ahead
+        tl.store(plan.slots + row, start + lane, expert >= 0)
+        tl.store(plan.row_of + start + lane, tl.where(expert >= 0, row, -1), start + lane < slots)
         next_rows += _histogram(expert, BINS)
 
     tiles = tl.cdiv(counts, TILE_ROWS)
@@ -103,22 +96,19 @@ def _sort_kernel(
     for tile in range(program, tl.max(tiles), programs):
         tl.store(entries + 3 * tile, bins, tile < tiles)
         tl.store(entries + 3 * tile + 1, starts + tile * TILE_ROWS, tile < tiles)
-        tl.store(entries + 3 * tile + 2, ends, tile < tiles)
+        tl.store(entries + 3 * tile + 2, tl.minimum(ends, starts + (tile + 1) * TILE_ROWS), tile < tiles)
     if program == 0:
-        tl.store(plan.starts, 0)
-        tl.store(plan.starts + 1 + bins, ends, bins < choice.experts)
-        tl.store(plan.starts + 1 + choice.experts, tl.sum(tiles))
+        tl.store(plan.bounds, 0)
+        tl.store(plan.bounds + 1 + bins, ends, bins < choice.experts)
+        tl.store(plan.bounds + 1 + choice.experts, tl.sum(tiles))
 
 
-def make_plan(choice: Choice, tile_rows: int) -> Plan:
-    slots, experts, chunk = choice.ids.numel(), choice.experts.value, CHUNK.value
-    most_tiles = min(slots, (slots + (tile_rows - 1) * experts) // tile_rows)
-    plan = Plan(*(choice.ids.new_empty(size, dtype=torch.int32) for size in (slots, experts + 2, (most_tiles, 3))))
+def fill_plan(ids: Tensor, expert_map: Tensor | None, plan: Plan, alignment: int) -> None:
+    choice, slots, chunk = Choice.of(ids, expert_map, plan.experts), ids.numel(), CHUNK.value
     span = chunk * triton.cdiv(slots, chunk * MOST_SPANS)
-    spans, bins = triton.cdiv(slots, span), max(64, triton.next_power_of_2(experts))
-    launch, span_counts = target_of(choice.ids.device).launch(warps=4), None
+    spans, bins = triton.cdiv(slots, span), max(64, triton.next_power_of_2(plan.experts))
+    launch, span_counts = target_of(ids.device).launch(warps=4), None
     if spans > 2:
         span_counts = plan.slots.new_empty(spans, bins)
         _count_kernel[(spans,)](choice, span_counts, slots, span, bins, **launch)
-    _sort_kernel[(spans,)](choice, span_counts, plan, slots, span, bins, tile_rows, **launch)
-    return plan
+    _sort_kernel[(spans,)](choice, span_counts, plan, slots, span, bins, plan.tile_rows, alignment, **launch)

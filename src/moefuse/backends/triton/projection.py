@@ -1,6 +1,7 @@
 """One GEMM's operands, as both schedules take them, and the part of its weights that a program reads."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import triton
@@ -8,7 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...formats import QuantizedWeight, Weight
-from .formats import Packed
+from ...formats.rows import Rows
+from ...tuning.triton import all_fp8
+from ..staging import Partition, columns_of
+from .device import target_of
+from .formats import Packed, as_bytes
+from .rows import Scales
 
 
 class Projection(NamedTuple):
@@ -16,10 +22,14 @@ class Projection(NamedTuple):
 
     rows: Tensor  # [..., K], contiguous
     out: Tensor  # [..., N], contiguous
+    rows_scales: Scales | None
+    out_scales: Scales | None
     weight: Tensor | None  # [E, N or 2N, K], any strides
     up_weight: Tensor | None  # where the up rows start, if it is `split`; the same strides
     packed: Packed | None  # in place of those two
     bias: Tensor | None  # [E, N or 2N], contiguous
+    first: Any  # the output columns to compute, as `window` gives them
+    last: Any
     stride_e: Any
     stride_n: Any
     stride_k: Any
@@ -29,12 +39,16 @@ class Projection(NamedTuple):
     halves: Any  # weight rows for each output: 2 if gated
     split: Any  # gated and not interleaved
     transposed: Any  # `packed` is [E, K, N]
+    rows_format: Any  # "plain", "fp8" or "nvfp4"
+    out_format: Any
+    all_fp8: Any  # as `tuning.triton.all_fp8`
+    tf32x3: Any  # as for `dot`
 
     @classmethod
     def of(
         cls,
-        rows: Tensor,
-        out: Tensor,
+        rows: Rows,
+        out: Rows,
         weight: Weight,
         up_weight: Tensor | None = None,
         bias: Tensor | None = None,
@@ -43,20 +57,46 @@ class Projection(NamedTuple):
         transposed: bool = False,
     ) -> "Projection":
         """A gated `weight` holds the up rows too, unless there is an `up_weight`."""
-        sizes, split = (out.shape[-1], rows.shape[-1]), gated and not interleaved
-        form = (2 if gated else 1, split, transposed)
+        width, split, stacked = out.columns, gated and not interleaved, len(weight.shape) == 3
+        dense, packed, strides, alignment = None, None, [0, 0, 0], 0
         if isinstance(weight, QuantizedWeight):
-            return cls(rows, out, None, None, Packed.of(weight), bias, *map(tl.constexpr, (0, 0, 0, *sizes, 0, *form)))
-        if split and up_weight is None:
-            up_weight = weight[:, sizes[0] :]
-        if up_weight is not None and up_weight.stride() != weight.stride():
-            weight, up_weight = weight.contiguous(), up_weight.contiguous()
-        alignment = math.gcd(16, *(half.data_ptr() for half in (weight, up_weight) if half is not None))
-        constants = (*(0, *weight.stride())[-3:], *sizes, alignment, *form)
-        return cls(rows, out, weight, up_weight, None, bias, *map(tl.constexpr, constants))
+            packed = Packed.of(weight)
+        else:
+            if split and up_weight is None:
+                up_weight = weight[:, width:]
+            if up_weight is not None and up_weight.stride() != weight.stride():
+                weight, up_weight = weight.contiguous(), up_weight.contiguous()
+            dense, strides = weight, [0, *weight.stride()][-3:]
+            alignment = math.gcd(16, *(half.data_ptr() for half in (weight, up_weight) if half is not None))
+        activations: list[Any] = [
+            as_bytes(rows.data),
+            as_bytes(out.data),
+            Scales.of(rows, stacked),
+            Scales.of(out, stacked),
+        ]
+        form = (2 if gated else 1, split, transposed, rows.format or "plain", out.format or "plain")
+        path = (all_fp8(rows.format, weight), target_of(rows.data.device).nvidia)
+        constants = (0, width, *strides, width, rows.columns, alignment, *form, *path)
+        return cls._make((*activations, dense, up_weight, packed, bias, *map(_constant, constants)))
+
+    def share(self, partition: Partition) -> "Projection":
+        if partition[1] == 1:
+            return self
+        width, format = self.N.value, self.out_format.value
+        first, last = window(columns_of(partition, width, None if format == "plain" else format), width)
+        return self._replace(first=first, last=last)
 
     def column_tiles(self, columns: int) -> int:
-        return triton.cdiv(self.N.value * self.halves.value, columns)
+        first, last = (getattr(edge, "value", edge) for edge in (self.first, self.last))
+        return -(-(last - first) * self.halves.value // columns)
+
+
+_constant = lru_cache(maxsize=4096, typed=True)(tl.constexpr)  # making them is most of a record's cost
+
+
+def window(share: range, columns: int) -> tuple[Any, Any]:
+    """Its first column and its end. Only the whole width is a constexpr, so that partitions share a kernel."""
+    return (_constant(0), _constant(columns)) if len(share) == columns else (share.start, share.stop)
 
 
 @triton.jit
@@ -64,11 +104,11 @@ def rows_of(p, tile, COLUMNS: tl.constexpr):
     """For one column tile: each weight row's index, into the expert's bias too, and whether it exists."""
     column = tl.arange(0, COLUMNS)
     if p.split:
-        row = tile * (COLUMNS // 2) + column % (COLUMNS // 2)
-        return tl.where(column >= COLUMNS // 2, row + p.N, row), row < p.N
+        row = tile * (COLUMNS // 2) + p.first + column % (COLUMNS // 2)
+        return tl.where(column >= COLUMNS // 2, row + p.N, row), row < p.last
     else:
-        row = tile * COLUMNS + column
-        return row, row < p.halves * p.N
+        row = tile * COLUMNS + p.first * p.halves + column
+        return row, row < p.last * p.halves
 
 
 @triton.jit
@@ -76,15 +116,15 @@ def weight_rows(p, expert, tile, COLUMNS: tl.constexpr):
     """For one column tile of a dense weight: where each row starts, and whether it exists."""
     base, column = expert.to(tl.int64) * p.stride_e, tl.arange(0, COLUMNS)
     if p.up_weight is None:
-        row = tile * COLUMNS + column
-        return p.weight + (base + row.to(tl.int64) * p.stride_n), row < p.halves * p.N
+        row = tile * COLUMNS + p.first * p.halves + column
+        return p.weight + (base + row.to(tl.int64) * p.stride_n), row < p.last * p.halves
     else:
-        row, is_up = tile * (COLUMNS // 2) + column % (COLUMNS // 2), column >= COLUMNS // 2
+        row, is_up = tile * (COLUMNS // 2) + p.first + column % (COLUMNS // 2), column >= COLUMNS // 2
         # As integers: the AMD compiler cannot select between pointers.
         half = tl.where(is_up, p.up_weight.to(tl.int64), p.weight.to(tl.int64)).to(p.weight.dtype)
         half = tl.max_constancy(tl.multiple_of(half, p.alignment), COLUMNS // 2)
         starts = half + (base + row.to(tl.int64) * p.stride_n)
-        return starts, row < p.N
+        return starts, row < p.last
 
 
 @triton.jit

@@ -1,0 +1,111 @@
+"""The routed experts as three stages: the records that they take, and how partitions divide their columns.
+
+A slot is one (token, choice) pair, numbered `token · k + choice`. A row is its place when slots are sorted by expert.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..activations import Activation
+from ..formats import Weight
+from ..formats.rows import GROUPS, Rows, empty_rows, format_for
+from ..problem import Problem
+from ..settings import Options
+
+Partition = tuple[int, int]  # share p of n
+
+
+class Plan(NamedTuple):
+    """A stable sort of the slots by expert, in int32 tables whose sizes depend on shapes alone.
+
+    `rows` and `row_of` are public. The other fields are for the stages.
+    """
+
+    row_of: Tensor  # [T, k]: each slot's row, or -1 if it has no expert
+    slots: Tensor  # [M]: each row's slot, where it has one
+    bounds: Tensor  # [E + 2]: 0; where each expert's rows end; the number of tiles in use
+    tiles: Tensor  # [most tiles, 3]: a tile's expert, its first row and its end
+    tile_rows: int
+
+    @property
+    def rows(self) -> int:
+        return self.slots.shape[0]
+
+    @property
+    def experts(self) -> int:
+        return self.bounds.shape[0] - 2
+
+    @classmethod
+    def empty(cls, ids: Tensor, experts: int, tile_rows: int, alignment: int) -> "Plan":
+        """Each expert's rows start at a multiple of `alignment`."""
+
+        def most_tiles(height: int) -> int:
+            return min(ids.numel(), (ids.numel() + (height - 1) * experts) // height)
+
+        shapes = (ids.shape, alignment * most_tiles(alignment), experts + 2, (most_tiles(tile_rows), 3))
+        row_of, slots, bounds, tiles = (ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
+        return cls(row_of, slots, bounds, tiles, tile_rows)
+
+
+class Up(NamedTuple):
+    """The first stage's checked arguments. All but the weight are contiguous."""
+
+    x: Tensor  # [T, H]
+    gate_up: Weight
+    bias: Tensor | None
+    weights: Tensor | None  # [T, k]: they multiply the input
+    plan: Plan
+    h: Rows  # [M, I]
+    activation: Activation
+    interleaved: bool
+    partitions: tuple[Partition, ...]  # the shares to compute
+    options: Options
+
+
+class Down(NamedTuple):
+    """The second stage's."""
+
+    h: Rows
+    down: Weight
+    bias: Tensor | None
+    weights: Tensor | None  # [T, k]: they multiply the output
+    plan: Plan
+    out: Tensor  # [T, H]
+    partitions: tuple[Partition, ...]
+    options: Options
+
+
+class Stages(NamedTuple):
+    """A backend's three stages, for at least one token. Each fills its record's output."""
+
+    plan: Callable[[Tensor, Tensor | None, Plan, int], None]  # ids, expert_map, an empty plan and its alignment
+    gather_gemm_activation: Callable[[Up], None]
+    gemm_finalize: Callable[[Down], None]
+
+
+def stages_of(p: Problem, weights: Tensor, plan: Plan, out: Tensor) -> tuple[Up, Down]:
+    """A layer's routed experts, with a new buffer between the two stages."""
+    h = activations_for(p.down, format_for(p.options.precision, p.gate_up, p.down), p.x, plan.rows)
+    on_input, on_output = (weights, None) if p.weight_on_input else (None, weights)
+    shares = tuple((share, p.options.partitions) for share in range(p.options.partitions))
+    return (
+        Up(p.x, p.gate_up, p.gate_up_bias, on_input, plan, h, p.activation, p.interleaved, shares, p.options),
+        Down(h, p.down, p.down_bias, on_output, plan, out, shares, p.options),
+    )
+
+
+def activations_for(down: Weight, format: str | None, x: Tensor, rows: int) -> Rows:
+    """A buffer for what `down` multiplies, as the reference rounds it."""
+    global_scale = getattr(down, "input_scale", None) if format == "nvfp4" else None
+    return empty_rows(x, rows, down.shape[-1], format, global_scale, bounded=global_scale is not None)
+
+
+def columns_of(partition: Partition, columns: int, format: str | None = None) -> range:
+    """Shares are equal where that splits no scale's group. Otherwise they start on groups, or on multiples of 16."""
+    share, shares = partition
+    unit = GROUPS[format] if format else 16 if columns % shares else 1
+    units = -(-columns // unit)
+    return range(unit * (units * share // shares), min(columns, unit * (units * (share + 1) // shares)))

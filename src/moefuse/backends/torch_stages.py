@@ -1,0 +1,149 @@
+"""The stages in plain torch, for any device. They wait for it, and compute partitions in turn."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..formats import QuantizedWeight, Weight
+from ..formats.base import BLOCK
+from ..formats.cutting import rows_of
+from ..formats.rows import GROUPS, Rows, format_for, rounded_for, swizzled_offsets, to_fp8, to_nvfp4, values_of
+from ..problem import Problem, present
+from ..settings import Options
+from .staging import Down, Partition, Plan, Stages, Up, columns_of, stages_of
+
+
+def fill_plan(ids: Tensor, expert_map: Tensor | None, plan: Plan, alignment: int) -> None:
+    groups = dict(reference.slots_by_expert(reference.local_ids(ids, expert_map, plan.experts)))
+    plan.row_of.fill_(-1)
+    ends, tiles = [0], []
+    for expert in range(plan.experts):
+        start = end = ends[-1] + -ends[-1] % alignment
+        if (slots := groups.get(expert)) is not None:
+            end += len(slots)
+            plan.slots[start:end] = slots
+            plan.row_of.view(-1)[slots] = torch.arange(start, end, dtype=torch.int32, device=ids.device)
+        tiles += [(expert, row, min(end, row + plan.tile_rows)) for row in range(start, end, plan.tile_rows)]
+        ends.append(end)
+    plan.bounds.copy_(torch.tensor([*ends, len(tiles)]))
+    plan.tiles[: len(tiles)] = torch.tensor(tiles).view(-1, 3)
+
+
+def gather_gemm_activation(up: Up) -> None:
+    width, top_k = up.h.columns, up.plan.row_of.shape[1]
+    for expert, rows, slots in _groups(up.plan, up.options):
+        matrix = up.gate_up[expert]
+        x = _gemm_input(Rows(up.x[slots // top_k]), matrix, up.options)
+        for block, owned in _blocks(up.partitions, width, up.h.format):
+            index = list(block)
+            if up.activation.gated:
+                step, offset = (2, 1) if up.interleaved else (1, width)
+                index = [step * column + half for half in (0, offset) for column in block]
+            projected = _product(x, matrix, index)
+            if up.weights is not None:
+                projected *= up.weights.view(-1, 1)[slots]
+            if up.bias is not None:
+                projected += up.bias[expert, index]
+            _store(up.h, expert, rows, owned, _within(up.activation(projected), block, owned))
+
+
+def gemm_finalize(down: Down) -> None:
+    (tokens, top_k), hidden = down.plan.row_of.shape, down.out.shape[1]
+    parts = down.out.new_zeros(tokens * top_k, hidden, dtype=torch.float32)
+    for expert, rows, slots in _groups(down.plan, down.options):
+        matrix = down.down[expert]
+        h = _gemm_input(_load(down.h, expert, rows), matrix, down.options)
+        for block, owned in _blocks(down.partitions, hidden):
+            part = _product(h, matrix, list(block))
+            if down.bias is not None:
+                part += down.bias[expert, _cut(block)]
+            if down.weights is not None:
+                part *= down.weights.view(-1, 1)[slots]
+            parts[slots, _cut(owned)] = _within(part, block, owned)
+    for partition in down.partitions:
+        share = _cut(columns_of(partition, hidden))
+        down.out[:, share] = sum(parts.view(tokens, top_k, hidden)[..., share].unbind(1))
+
+
+def routed_experts(p: Problem, weights: Tensor, ids: Tensor) -> Tensor:
+    """As `reference.routed_experts`, in the problem's partitions."""
+    plan, out = Plan.empty(ids, p.experts, BLOCK, 1), p.x.new_empty(p.x.shape, dtype=torch.float32)
+    fill_plan(ids, None, plan, 1)
+    up, down = stages_of(p, weights.contiguous(), plan, out)
+    gather_gemm_activation(up)
+    gemm_finalize(down)
+    return out
+
+
+def _groups(plan: Plan, options: Options) -> Iterator[tuple[int, slice, Tensor]]:
+    """Runs of one expert's rows, with their slots. BLAS rounds a row differently according to its neighbours."""
+    for expert, first, end in plan.tiles[: int(plan.bounds[-1])].tolist():
+        step = 1 if options.batch_invariant else end - first
+        for row in range(first, end, step):
+            yield expert, slice(row, row + step), plan.slots[row : row + step].long()
+
+
+def _blocks(partitions: Sequence[Partition], columns: int, format: str | None = None) -> Iterator[tuple[range, range]]:
+    """Fixed blocks of columns, and a share's part of each. Whole blocks are computed, so a cut changes no bits."""
+    for share in filter(None, (columns_of(partition, columns, format) for partition in partitions)):
+        for first in range(share.start // BLOCK * BLOCK, share.stop, BLOCK):
+            end = min(first + BLOCK, columns)
+            yield range(first, end), range(max(first, share.start), min(end, share.stop))
+
+
+def _cut(columns: range, per_element: int = 1) -> slice:
+    return slice(columns.start // per_element, -(-columns.stop // per_element))
+
+
+def _within(values: Tensor, block: range, owned: range) -> Tensor:
+    return values[:, owned.start - block.start : owned.stop - block.start]
+
+
+def _gemm_input(rows: Rows, matrix: Weight, options: Options) -> Tensor:
+    if rows.format is None and format_for(options.precision, matrix):
+        return rounded_for(rows.data, matrix)
+    return values_of(rows)
+
+
+def _product(rows: Tensor, matrix: Weight, index: list[int]) -> Tensor:
+    chosen = rows_of(matrix, index) if isinstance(matrix, QuantizedWeight) else matrix[index]
+    return reference.linear(reference.in_whole_tiles(rows), chosen)[: len(rows)]
+
+
+def _store(h: Rows, expert: int, rows: slice, columns: range, values: Tensor) -> None:
+    if h.format is None:
+        h.data[rows, _cut(columns)] = values
+        return
+    new = to_fp8(values) if h.format == "fp8" else to_nvfp4(values, _global_scale(h, expert))
+    h.data[rows, _cut(columns, h.columns // h.data.shape[1])] = new.data
+    _as_integers(present(h.scale)).view(-1)[_scale_offsets(h, rows, columns)] = _as_integers(present(new.scale))
+
+
+def _load(h: Rows, expert: int, rows: slice) -> Rows:
+    if h.scale is None:
+        return Rows(h.data[rows])
+    scale = _as_integers(h.scale).view(-1)[_scale_offsets(h, rows, range(h.columns))].view(h.scale.dtype)
+    return Rows(h.data[rows], scale, h.format, _global_scale(h, expert))
+
+
+def _global_scale(h: Rows, expert: int) -> Tensor | None:
+    if h.global_scale is None:
+        return h.data.new_ones((), dtype=torch.float32) if present(h.scale).dtype == torch.float8_e4m3fn else None
+    return h.global_scale[expert] if h.global_scale.dim() else h.global_scale
+
+
+def _scale_offsets(h: Rows, rows: slice, columns: range) -> Tensor:
+    group = GROUPS[present(h.format)]
+    row, column = (torch.arange(cut.start, cut.stop, device=h.data.device) for cut in (rows, _cut(columns, group)))
+    groups = -(-h.columns // group)
+    return swizzled_offsets(row[:, None], column, groups) if h.swizzled else row[:, None] * groups + column
+
+
+def _as_integers(scale: Tensor) -> Tensor:
+    """Not every device can index float8."""
+    return scale.view(torch.uint8) if scale.itemsize == 1 else scale
+
+
+STAGES = Stages(fill_plan, gather_gemm_activation, gemm_finalize)

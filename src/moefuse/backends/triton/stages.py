@@ -1,0 +1,127 @@
+"""The three stages. The layer runs these, and adds its schedule's tiles and its shared expert."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...formats import QuantizedWeight, Weight
+from ...formats.rows import Rows, format_for
+from ...settings import Options
+from ...tuning.triton import INVARIANT_ROWS, Gemm, Tile, stage_tile
+from ..staging import Down, Partition, Plan, Stages, Up, columns_of
+from .device import Target, target_of
+from .gemm import grouped_gemm, sum_slots
+from .plan import fill_plan
+from .projection import Projection
+from .rows import to_fp8
+
+
+class Shared(NamedTuple):
+    """A shared expert, whose tiles join the routed experts' grids."""
+
+    activated: Weight
+    linear: Tensor | None
+    down: Weight
+    h: Rows  # [T, Is]
+    scores: Tensor | None  # [T]
+
+
+def gather_gemm_activation(up: Up, tile: Tile | None = None, shared: Shared | None = None) -> None:
+    gated, format = up.activation.gated, format_for(up.options.precision, up.gate_up)
+    tile = tile or _tile_for(up.plan, up.options, up.x, format, up.gate_up, up.h.format, gated)
+    x = _rounded(up.x, format, up.gate_up)
+    routed, common = Projection.of(x, up.h, up.gate_up, None, up.bias, gated, up.interleaved), None
+    if shared is not None:
+        own = x if shared.h.format == "fp8" else _rounded(up.x, shared.h.format, shared.activated)
+        common = Projection.of(own, shared.h, shared.activated, shared.linear, gated=gated)
+
+    def launch(partition: Partition, target: Target, most_programs: int | None) -> None:
+        grouped_gemm(
+            *(routed.share(partition), common and common.share(partition), up.plan, tile, target),
+            slots_per_row=up.plan.row_of.shape[1],
+            scatter=False,
+            activation=up.activation,
+            before_bias=up.weights,
+            most_programs=most_programs,
+        )
+
+    _side_by_side(launch, up.partitions, up.options, up.x.device)
+
+
+def gemm_finalize(down: Down, tile: Tile | None = None, shared: Shared | None = None) -> None:
+    out, plan, h = down.out, down.plan, down.h
+    if h.format is None:
+        h = _rounded(h.data, format_for(down.options.precision, down.down), down.down)
+    tile = tile or _tile_for(plan, down.options, out, h.format, down.down)
+    parts = out.new_empty(plan.row_of.numel(), out.shape[1])
+    routed = Projection.of(h, Rows(parts), down.down, bias=down.bias)
+    common, scores = (
+        (None, None) if shared is None else (Projection.of(shared.h, Rows(out), shared.down), shared.scores)
+    )
+
+    def launch(partition: Partition, target: Target, most_programs: int | None) -> None:
+        grouped_gemm(
+            *(routed.share(partition), common and common.share(partition), plan, tile, target),
+            slots_per_row=None,
+            scatter=True,
+            after_bias=down.weights,
+            most_programs=most_programs,
+        )
+        share = columns_of(partition, out.shape[1])
+        sum_slots(parts, plan, out, share, target, shared=shared is not None, shared_scores=scores)
+
+    _side_by_side(launch, down.partitions, down.options, out.device)
+
+
+def _rounded(rows: Tensor, format: str | None, weight: Weight) -> Rows:
+    """FP8 takes a pass of its own, for the tensor cores' sake. NVFP4 is rounded as it loads, by each expert's scale."""
+    if format == "nvfp4" and isinstance(weight, QuantizedWeight):
+        return Rows(rows, None, format, weight.input_scale)
+    return to_fp8(rows) if format == "fp8" else Rows(rows)
+
+
+def _tile_for(
+    plan: Plan,
+    options: Options,
+    like: Tensor,
+    format: str | None,
+    weight: Weight,
+    out_format: str | None = None,
+    gated: bool = False,
+) -> Tile:
+    gemm = Gemm([(format, weight)], like.itemsize, isinstance(weight, QuantizedWeight), out_format, gated)
+    return stage_tile(INVARIANT_ROWS if options.batch_invariant else plan.tile_rows, gemm, target_of(like.device).gpu)
+
+
+def _side_by_side(
+    launch: Callable[[Partition, Target, int | None], None],
+    partitions: Sequence[Partition],
+    options: Options,
+    device: torch.device,
+) -> None:
+    """Launch each share on a stream of its own, with its part of the SMs. They all join the current stream.
+
+    `launch` must not allocate: torch ties memory to the stream that asked for it.
+    """
+    target, shares = target_of(device), partitions[0][1]
+    sms = min(target.sms, options.max_sms or target.sms)
+    most_programs = None if (sms, shares) == (target.sms, 1) else max(1, sms // shares)
+    if len(partitions) == 1 or device.type != "cuda":
+        for partition in partitions:
+            launch(partition, target, most_programs)
+        return
+    # Torch deals streams out from pools. Those of default priority are likely to be in another thread's hands.
+    current = torch.cuda.current_stream()
+    streams = [torch.cuda.Stream(priority=-1) for _ in range(min(len(partitions), sms))]
+    for stream in streams:
+        stream.wait_stream(current)
+    for index, partition in enumerate(partitions):
+        with torch.cuda.stream(streams[index % len(streams)]):
+            launch(partition, target._replace(chained=False), most_programs)  # a chain does not cross streams
+    for stream in streams:
+        current.wait_stream(stream)
+
+
+STAGES = Stages(fill_plan, gather_gemm_activation, gemm_finalize)
