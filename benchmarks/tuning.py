@@ -84,8 +84,8 @@ def tune(name: str, format: str, given: argparse.Namespace, device: torch.device
 
 def ship(path: Path) -> None:
     """Only where the cost model lost. Entries for other keys are kept, from `path` if it exists."""
-    entries = tables.read(path) if path.exists() else tables.shipped()
-    entries = entries | {without_version(key): entry for key, entry in tables.user_cache().entries.items()}
+    both = tables.read(path if path.exists() else tables.SHIPPED) | tables.user_cache().entries
+    entries = {without_version(key): entry for key, entry in both.items()}
     tables.write(path, {key: entry for key, entry in entries.items() if entry.schedule is not None})
 
 

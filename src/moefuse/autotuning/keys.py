@@ -14,7 +14,7 @@ from ..settings import Options
 from .operation import Operation
 
 _KERNELS = "; kernels "  # starts a key's last field
-_SOURCES = (".py", ".cu", ".cuh", ".cpp", ".h")
+_CODE = (".py", ".cu", ".cuh", ".so", ".pyd")
 
 
 def buckets(device: torch.device) -> list[int]:
@@ -47,10 +47,10 @@ def without_version(key: str) -> str:
 
 @cache
 def kernel_version(backend: str) -> str:
-    """Changes with torch's version, and with the source of the backend or of its schedules."""
+    """Changes with torch's version, and with the code of the backend or of its schedules."""
     package, digest = Path(__file__).parents[1], hashlib.sha256(torch.__version__.encode())
     for path in sorted([*package.glob(f"*/{backend}.py"), *package.glob(f"backends/{backend}/**/*")]):
-        if path.suffix in _SOURCES:
+        if path.suffix in _CODE:
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 
