@@ -1,16 +1,22 @@
 """`moefuse quantize`, read back by `load` and by the compressed-tensors package."""
 
 import json
+import shutil
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
+from support import FORMATS
 from tiny_models import assert_same_logits, blocks_of, quantisable_model, rounded, tiny_model
 from torch import nn
+from transformers import AutoTokenizer
 
 import moefuse
 from moefuse.checkpoints import writing
 from moefuse.cli import main
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def run(source, out, format):
@@ -45,35 +51,67 @@ def test_load_gives_the_rounded_model(model_type, format, tmp_path, monkeypatch,
     assert_same_logits(model, rounded(stock, format))
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8", "int4", "nvfp4", "mxfp4"])
-def test_compressed_tensors_reads_the_same_weights(format, tmp_path):
+def assert_compressed_tensors_agrees(out, matrices, mlp, ours):
+    """It decompresses the named matrices of `out`. Those of `mlp`'s experts must be the module `ours`'s."""
     pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
-    tiny_model("qwen3_moe", hidden_size=128, moe_intermediate_size=256).bfloat16().save_pretrained(tmp_path / "source")
-    assert run(tmp_path / "source", tmp_path / "out", format) == 0
-    theirs = nn.Module()  # a Linear for every matrix of the source
-    for name, weight in tensors_in(tmp_path / "source").items():
-        if weight.dim() == 2:
-            *steps, last, _ = name.split(".")
-            parent = theirs
-            for step in steps:
-                parent = parent._modules.setdefault(step, nn.Module())
-            parent.add_module(last, nn.Linear(*weight.shape[::-1], bias=False, dtype=weight.dtype))
-    config = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
+    theirs = nn.Module()
+    for name, shape in matrices.items():
+        *steps, last = name.split(".")
+        parent = theirs
+        for step in steps:
+            parent = parent._modules.setdefault(step, nn.Module())
+        parent.add_module(last, nn.Linear(*shape[::-1], bias=False, dtype=torch.bfloat16))
+    config = json.loads((out / "config.json").read_text())["quantization_config"]
     apply_quantization_config(theirs, QuantizationConfig.model_validate(config | {"quantization_status": "frozen"}))
     compressor = ModelCompressor.from_pretrained_model(theirs)
     compressor.compress_model(theirs)
-    written = {name: tensor for name, tensor in tensors_in(tmp_path / "out").items() if "norm" not in name}
+    written = {name: tensor for name, tensor in tensors_in(out).items() if name.rpartition(".")[0] in matrices}
     theirs.requires_grad_(False).load_state_dict(written, assign=True)
     compressor.decompress_model(theirs)
-    ours = blocks_of(moefuse.load(tmp_path / "out"))[1].experts
-    for expert, mlp in enumerate(theirs.get_submodule("model.layers.1.mlp.experts").children()):
-        gate_up = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
-        for stack, expected in ((ours.gate_up_proj, gate_up), (ours.down_proj, mlp.down_proj.weight)):
+    for expert, own in enumerate(theirs.get_submodule(f"{mlp}.experts").children()):
+        gate_up = torch.cat([own.gate_proj.weight, own.up_proj.weight])
+        for stack, expected in ((ours.gate_up_proj, gate_up), (ours.down_proj, own.down_proj.weight)):
             # They may round to bfloat16, whose unit roundoff is 2⁻⁸.
             torch.testing.assert_close(stack[expert].dequantize(torch.float32), expected.float(), rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_compressed_tensors_reads_the_same_weights(format, tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    tiny_model("qwen3_moe", hidden_size=128, moe_intermediate_size=256).bfloat16().save_pretrained(source)
+    assert run(source, out, format) == 0
+    matrices = {name.removesuffix(".weight"): t.shape for name, t in tensors_in(source).items() if t.dim() == 2}
+    assert_compressed_tensors_agrees(out, matrices, "model.layers.1.mlp", blocks_of(moefuse.load(out))[1].experts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", FORMATS)
+@torch.no_grad()
+def test_granite_survives_and_compressed_tensors_reads_it(format, tmp_path):
+    try:
+        snapshot_download(GRANITE, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    except OSError as error:
+        pytest.skip(f"cannot download {GRANITE}: {error}")
+    out, mlp = tmp_path / "out", "model.layers.11.block_sparse_moe"
+    assert run(GRANITE, out, format) == 0
+    model, tokenizer = moefuse.load(out), AutoTokenizer.from_pretrained(out)
+    assert {layer.format for layer in moefuse.enable(model).layers} == {format}
+    turn = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+    assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0])
+
+    ours, source = model.get_submodule(mlp).experts, moefuse.MoE.from_pretrained(GRANITE, layer=11)
+    for stack, original in ((ours.gate_up_proj, source.gate_up), (ours.down_proj, source.down)):
+        expected = moefuse.quantize(original[-1], format).dequantize(torch.float32)
+        # NVFP4's global scale is stored inverted, which may change its last bit.
+        torch.testing.assert_close(stack[31].dequantize(torch.float32), expected, rtol=2**-21, atol=0)
+    shapes = {"gate_proj": (512, 1024), "up_proj": (512, 1024), "down_proj": (1024, 512)}
+    matrices = {f"{mlp}.experts.{expert}.{name}": shape for expert in range(32) for name, shape in shapes.items()}
+    assert_compressed_tensors_agrees(out, matrices, mlp, ours)
+    shutil.rmtree(out)  # a gigabyte, which pytest would keep
 
 
 def test_a_failure_leaves_nothing(tmp_path, capsys):
