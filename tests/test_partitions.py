@@ -10,7 +10,8 @@ from moefuse.functional import layer_problem
 
 SIZES = {"hidden": 160, "width": 144, "shared_width": 48}
 SPLITS = [{"partitions": 2}, {"partitions": 3, "max_sms": 2}, {"max_sms": 3}]
-TRITON = Target("triton", "cuda" if torch.cuda.is_available() else "cpu")
+GPU = torch.cuda.is_available()
+TRITON = pytest.param(Target("triton", "cuda" if GPU else "cpu"), marks=[pytest.mark.gpu] * GPU)
 on_triton = pytest.mark.parametrize("target", [TRITON], ids=["triton"], indirect=True)
 
 

@@ -10,6 +10,7 @@ from support import (
     assert_close,
     assert_right,
     assert_same_bits,
+    exact,
     experts_case,
     for_tokens,
     poison,
@@ -115,7 +116,7 @@ def test_one_expert_takes_every_token(target):
     assert_right(target, case, in_stages(case))
 
 
-@pytest.mark.sample
+@pytest.mark.sample("fp8", "0.01")
 @pytest.mark.parametrize(("format", "global_scale"), [("fp8", None), ("nvfp4", None), ("nvfp4", 0.01)])
 def test_h_is_requantised_and_multiplied_as_it_stands(target, format, global_scale):
     case = quantized(experts_case(target, **WIDE), format)
@@ -123,11 +124,11 @@ def test_h_is_requantised_and_multiplied_as_it_stands(target, format, global_sca
     scaled = {} if global_scale is None else {"global_scale": torch.tensor(global_scale, device=target.device)}
     plan = plan_of(case)
     h = first(case, plan, out_format=format, **scaled)
-    values, exact = decoded(h, plan, global_scale or 1.0), exact_h(case)
+    values, wanted = decoded(h, plan, global_scale or 1.0), exact_h(case)
     # Half the widest step: of e4m3 at 448, or of e2m1 at 6 under a scale that rounded up. Weights round to x's dtype.
     group, half_step = (128, 1 / 28) if format == "fp8" else (16, 1 / 6 * 17 / 16)
-    largest = exact.abs().unflatten(1, (-1, group)).amax(2).repeat_interleave(group, 1)
-    assert ((values - exact).abs() <= (half_step + 2 * allowance(torch.bfloat16, target)) * largest).all()
+    largest = wanted.abs().unflatten(1, (-1, group)).amax(2).repeat_interleave(group, 1)
+    assert ((values - wanted).abs() <= (half_step + 2 * allowance(torch.bfloat16, target)) * largest).all()
 
     wide = widened(case)
     expected = torch.einsum("tj,tjnk,tjk->tn", wide["weights"], wide["down"][wide["ids"]], values.view(4, 2, -1))
@@ -244,3 +245,38 @@ def test_bad_arguments_are_named():
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+@pytest.mark.parametrize("format", [None, "nvfp4"])
+def test_the_stages_compile_once_for_every_token_count(format):
+    def layer(case):
+        plan = plan_of(case)
+        h = first(case, plan, out_format=format, swizzle=bool(format))
+        y = second(case, plan, h, swizzle=bool(format), partition=(0, 2))
+        return second(case, plan, h, swizzle=bool(format), partition=(1, 2), out=y)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for turn, tokens in enumerate((3, 5, 17, 40)):
+        case = quantized(experts_case(CPU, tokens, activation=GPT_OSS, bias=True), format)
+        with torch.compiler.set_stance("fail_on_recompile" if turn > 1 else "default"):
+            assert_same_bits(compiled(case), layer(case))
+
+
+@pytest.mark.filterwarnings("error:moefuse.autotune")
+@pytest.mark.parametrize("format", [None, "fp8", "nvfp4"])
+def test_tuning_keys_ignore_the_callers_buffers(target, format, tmp_path, monkeypatch):
+    if target.device == "cuda" and (format != "nvfp4" or target.backend == "hopper"):
+        pytest.skip("each candidate is a compilation, so one case serves")
+    monkeypatch.setenv("MOEFUSE_CACHE_DIR", str(tmp_path))
+    swizzle = format == "nvfp4"
+    with moefuse.autotune() as tuner:
+        for tokens in (5, 7, 8):  # one bucket
+            case = quantized(experts_case(target, tokens, **WIDE), format)
+            plan = plan_of(case)
+            h = first(case, plan, out_format=format, swizzle=swizzle, partition=(0, 2))
+            out, out_scale = h if format else (h, None)
+            first(case, plan, out_format=format, swizzle=swizzle, partition=(1, 2), out=out, out_scale=out_scale)
+            y = second(case, plan, h, swizzle=swizzle)
+    assert (tuner.tuned, tuner.hits) == (2, 0)
+    assert_close(y, exact(case), {None: allowance(y.dtype, target), "fp8": 0.04, "nvfp4": 0.12}[format])

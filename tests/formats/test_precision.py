@@ -82,7 +82,7 @@ def test_the_reference_rounds_x_and_float32_h(shared_format):
     assert_close(run_in("a8", case, backend="reference"), expected, 2**-8)
 
 
-@pytest.mark.sample("few")
+@pytest.mark.sample("few-a8")
 @both_precisions
 @pytest.mark.parametrize("tokens", [1, 4, 300], ids=["one", "few", "many"])
 def test_ragged_layers(target, precision, tokens):
@@ -138,7 +138,7 @@ def test_an_exact_h_gets_the_specified_codes(target, format, global_scale):
         assert torch.equal(actual.view(torch.uint8).view(plan.rows, -1)[:16].cpu(), wanted.view(torch.uint8))
 
 
-@pytest.mark.sample
+@pytest.mark.sample("a8")
 @both_precisions
 def test_zeros_stay_exact_and_a_token_ignores_its_neighbours(target, precision):
     case = quantized(layer_case(target, 5, **RAGGED, shared_width=48), FORMATS[precision])

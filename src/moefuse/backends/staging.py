@@ -3,8 +3,8 @@
 A slot is one (token, choice) pair, numbered `token · k + choice`. A row is its place when slots are sorted by expert.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     bounds: Tensor  # [E + 2]: 0; where each expert's rows end; the number of tiles in use
     tiles: Tensor  # [most tiles, 3]: a tile's expert, its first row and its end
     tile_rows: int
+    global_experts: int  # how many the ids spread over
 
     @property
     def rows(self) -> int:
@@ -39,15 +40,15 @@ class Plan(NamedTuple):
         return self.bounds.shape[0] - 2
 
     @classmethod
-    def empty(cls, ids: Tensor, experts: int, tile_rows: int, alignment: int) -> "Plan":
+    def empty(cls, ids: Tensor, experts: int, global_experts: int, tile_rows: int, alignment: int) -> "Plan":
         """Each expert's rows start at a multiple of `alignment`."""
 
         def most_tiles(height: int) -> int:
-            return min(ids.numel(), (ids.numel() + (height - 1) * experts) // height)
+            return torch.sym_min(ids.numel(), (ids.numel() + (height - 1) * experts) // height)
 
         shapes = (ids.shape, alignment * most_tiles(alignment), experts + 2, (most_tiles(tile_rows), 3))
         row_of, slots, bounds, tiles = (ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
-        return cls(row_of, slots, bounds, tiles, tile_rows)
+        return cls(row_of, slots, bounds, tiles, tile_rows, global_experts)
 
 
 class Up(NamedTuple):
@@ -82,8 +83,9 @@ class Stages(NamedTuple):
     """A backend's three stages, for at least one token. Each fills its record's output."""
 
     plan: Callable[[Tensor, Tensor | None, Plan, int], None]  # ids, expert_map, an empty plan and its alignment
-    gather_gemm_activation: Callable[[Up], None]
-    gemm_finalize: Callable[[Down], None]
+    gather_gemm_activation: Callable[[Up, Any], None]  # also one of its schedules, or None for the first
+    gemm_finalize: Callable[[Down, Any], None]
+    schedules: Callable[[Up | Down], Sequence[Any]] = lambda stage: (None,)  # as `Backend.schedules`
 
 
 def stages_of(p: Problem, weights: Tensor, plan: Plan, out: Tensor) -> tuple[Up, Down]:

@@ -31,11 +31,11 @@ def fill_plan(ids: Tensor, expert_map: Tensor | None, plan: Plan, alignment: int
     plan.tiles[: len(tiles)] = torch.tensor(tiles).view(-1, 3)
 
 
-def gather_gemm_activation(up: Up) -> None:
+def gather_gemm_activation(up: Up, schedule: None = None) -> None:
     width, top_k = up.h.columns, up.plan.row_of.shape[1]
     for expert, rows, slots in _groups(up.plan, up.options):
         matrix = up.gate_up[expert]
-        x = _gemm_input(Rows(up.x[slots // top_k]), matrix, up.options)
+        x = gemm_input(Rows(up.x[slots // top_k]), matrix, up.options)
         for block, owned in _blocks(up.partitions, width, up.h.format):
             index = list(block)
             if up.activation.gated:
@@ -49,12 +49,12 @@ def gather_gemm_activation(up: Up) -> None:
             _store(up.h, expert, rows, owned, _within(up.activation(projected), block, owned))
 
 
-def gemm_finalize(down: Down) -> None:
+def gemm_finalize(down: Down, schedule: None = None) -> None:
     (tokens, top_k), hidden = down.plan.row_of.shape, down.out.shape[1]
     parts = down.out.new_zeros(tokens * top_k, hidden, dtype=torch.float32)
     for expert, rows, slots in _groups(down.plan, down.options):
         matrix = down.down[expert]
-        h = _gemm_input(_load(down.h, expert, rows), matrix, down.options)
+        h = gemm_input(rows_at(down.h, expert, rows), matrix, down.options)
         for block, owned in _blocks(down.partitions, hidden):
             part = _product(h, matrix, list(block))
             if down.bias is not None:
@@ -69,7 +69,7 @@ def gemm_finalize(down: Down) -> None:
 
 def routed_experts(p: Problem, weights: Tensor, ids: Tensor) -> Tensor:
     """As `reference.routed_experts`, in the problem's partitions."""
-    plan, out = Plan.empty(ids, p.experts, BLOCK, 1), p.x.new_empty(p.x.shape, dtype=torch.float32)
+    plan, out = Plan.empty(ids, p.experts, p.experts, BLOCK, 1), p.x.new_empty(p.x.shape, dtype=torch.float32)
     fill_plan(ids, None, plan, 1)
     up, down = stages_of(p, weights.contiguous(), plan, out)
     gather_gemm_activation(up)
@@ -77,12 +77,11 @@ def routed_experts(p: Problem, weights: Tensor, ids: Tensor) -> Tensor:
     return out
 
 
-def _groups(plan: Plan, options: Options) -> Iterator[tuple[int, slice, Tensor]]:
+def _groups(plan: Plan, options: Options) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Runs of one expert's rows, with their slots. BLAS rounds a row differently according to its neighbours."""
     for expert, first, end in plan.tiles[: int(plan.bounds[-1])].tolist():
-        step = 1 if options.batch_invariant else end - first
-        for row in range(first, end, step):
-            yield expert, slice(row, row + step), plan.slots[row : row + step].long()
+        for rows in torch.arange(first, end, device=plan.slots.device).split(1 if options.batch_invariant else end):
+            yield expert, rows, plan.slots[rows].long()
 
 
 def _blocks(partitions: Sequence[Partition], columns: int, format: str | None = None) -> Iterator[tuple[range, range]]:
@@ -101,10 +100,10 @@ def _within(values: Tensor, block: range, owned: range) -> Tensor:
     return values[:, owned.start - block.start : owned.stop - block.start]
 
 
-def _gemm_input(rows: Rows, matrix: Weight, options: Options) -> Tensor:
-    if rows.format is None and format_for(options.precision, matrix):
-        return rounded_for(rows.data, matrix)
-    return values_of(rows)
+def gemm_input(rows: Rows, matrix: Weight, options: Options) -> Tensor:
+    if rows.format is not None:
+        return values_of(rows)
+    return rounded_for(rows.data, matrix) if format_for(options.precision, matrix) else rows.data
 
 
 def _product(rows: Tensor, matrix: Weight, index: list[int]) -> Tensor:
@@ -112,20 +111,21 @@ def _product(rows: Tensor, matrix: Weight, index: list[int]) -> Tensor:
     return reference.linear(reference.in_whole_tiles(rows), chosen)[: len(rows)]
 
 
-def _store(h: Rows, expert: int, rows: slice, columns: range, values: Tensor) -> None:
+def _store(h: Rows, expert: int, rows: Tensor, columns: range, values: Tensor) -> None:
     if h.format is None:
-        h.data[rows, _cut(columns)] = values
+        h.data[rows, _cut(columns)] = values.to(h.data.dtype)
         return
     new = to_fp8(values) if h.format == "fp8" else to_nvfp4(values, _global_scale(h, expert))
-    h.data[rows, _cut(columns, h.columns // h.data.shape[1])] = new.data
+    _as_integers(h.data)[rows, _cut(columns, h.columns // h.data.shape[1])] = _as_integers(new.data)
     _as_integers(present(h.scale)).view(-1)[_scale_offsets(h, rows, columns)] = _as_integers(present(new.scale))
 
 
-def _load(h: Rows, expert: int, rows: slice) -> Rows:
+def rows_at(h: Rows, expert: int, rows: Tensor) -> Rows:
+    """Some rows of one expert, with row-major scales."""
     if h.scale is None:
         return Rows(h.data[rows])
     scale = _as_integers(h.scale).view(-1)[_scale_offsets(h, rows, range(h.columns))].view(h.scale.dtype)
-    return Rows(h.data[rows], scale, h.format, _global_scale(h, expert))
+    return Rows(_as_integers(h.data)[rows].view(h.data.dtype), scale, h.format, _global_scale(h, expert))
 
 
 def _global_scale(h: Rows, expert: int) -> Tensor | None:
@@ -134,16 +134,16 @@ def _global_scale(h: Rows, expert: int) -> Tensor | None:
     return h.global_scale[expert] if h.global_scale.dim() else h.global_scale
 
 
-def _scale_offsets(h: Rows, rows: slice, columns: range) -> Tensor:
+def _scale_offsets(h: Rows, rows: Tensor, columns: range) -> Tensor:
     group = GROUPS[present(h.format)]
-    row, column = (torch.arange(cut.start, cut.stop, device=h.data.device) for cut in (rows, _cut(columns, group)))
     groups = -(-h.columns // group)
-    return swizzled_offsets(row[:, None], column, groups) if h.swizzled else row[:, None] * groups + column
+    row, column = rows[:, None], torch.arange(groups, device=rows.device)[_cut(columns, group)]
+    return swizzled_offsets(row, column, groups) if h.swizzled else row * groups + column
 
 
-def _as_integers(scale: Tensor) -> Tensor:
+def _as_integers(part: Tensor) -> Tensor:
     """Not every device can index float8."""
-    return scale.view(torch.uint8) if scale.itemsize == 1 else scale
+    return part.view(torch.uint8) if part.itemsize == 1 else part
 
 
 STAGES = Stages(fill_plan, gather_gemm_activation, gemm_finalize)

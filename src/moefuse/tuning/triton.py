@@ -73,29 +73,29 @@ def all_fp8(format: str | None, weight: Weight) -> bool:
 def schedules(problem: Problem, gpu: Gpu) -> Iterator[Schedule]:
     """The cost model's choice, then its neighbours. Some may come twice."""
     p, tokens, options, gemms = problem, problem.x.shape[0], problem.options, _gemms_of(problem)
-
-    def at(rows: int) -> Schedule:
-        return Schedule(*(stage_tile(rows, gemm, gpu) for gemm in gemms))
-
-    def varied(tiles: Schedule, **factors: float) -> Schedule:
-        return Schedule(*(_varied(tile, gemm, gpu, **factors) for tile, gemm in zip(tiles, gemms, strict=True)))
-
-    if options.batch_invariant:  # only the pipeline's length leaves every instruction as it is
-        yield (tiles := at(INVARIANT_ROWS))
-        yield from (varied(tiles, stages=factor) for factor in (0.75, 1.5))
-        return
     whole_gpu = options.partitions == 1 and options.max_sms is None
-    if tokens == 1 and whole_gpu and not gemms[0].scales_rows:
-        yield (tiles := Schedule(_streaming_tile(p.gate_up), _streaming_tile(p.down)))
-        for columns, depth in ((2, 1), (0.5, 1), (2, 0.5), (0.5, 2)):
+    if tokens == 1 and whole_gpu and not (options.batch_invariant or gemms[0].scales_rows):
+        tiles = (_streaming_tile(p.gate_up), _streaming_tile(p.down))
+        for columns, depth in ((1, 1), (2, 1), (0.5, 1), (2, 0.5), (0.5, 2)):
             yield Schedule(*(replace(t, columns=int(t.columns * columns), depth=int(t.depth * depth)) for t in tiles))
-        yield at(16)
+        yield Schedule(*(stage_tile(16, gemm, gpu) for gemm in gemms))
+    else:
+        rows = token_tile(tokens, p.top_k, p.global_experts)
+        yield from map(Schedule, *(stage_tiles(rows, gemm, gpu, options.batch_invariant) for gemm in gemms))
+
+
+def stage_tiles(rows: int, gemm: Gemm, gpu: Gpu, batch_invariant: bool) -> Iterator[Tile]:
+    """As `schedules`, for one GEMM whose `token_tile` is `rows`."""
+    yield (tile := stage_tile(INVARIANT_ROWS if batch_invariant else rows, gemm, gpu))
+    if batch_invariant:  # only the pipeline's length leaves every instruction as it is
+        for stages in (tile.stages - 1, tile.stages + 1):
+            longer = replace(tile, stages=max(stages, 2))
+            yield longer if _fitted(longer, gemm.operand_size(gpu), _pipeline_bytes(gemm, gpu)) == longer else tile
         return
-    rows = token_tile(tokens, p.top_k, p.global_experts)
-    yield (tiles := at(rows))
-    yield from map(at, {16: (32, 64), 64: (32, 128), 128: (64,)}[rows])
-    for columns, depth, stages in ((0.5, 1, 1), (2, 1, 1), (1, 0.5, 1.5), (1, 2, 0.75), (2, 0.5, 1)):
-        yield varied(tiles, columns=columns, depth=depth, stages=stages)
+    for height in {16: (32, 64), 64: (32, 128), 128: (64,)}[rows]:
+        yield stage_tile(height, gemm, gpu)
+    for factors in ((0.5, 1, 1), (2, 1, 1), (1, 0.5, 1.5), (1, 2, 0.75), (2, 0.5, 1)):
+        yield _varied(tile, gemm, gpu, *factors)
 
 
 def token_tile(tokens: int, top_k: int, experts: int) -> int:
@@ -153,15 +153,13 @@ def _gemms_of(p: Problem) -> tuple[Gemm, Gemm]:
     return Gemm(ups, size, widens, formats[0], p.activation.gated), Gemm(downs, size, widens)
 
 
-def _varied(tile: Tile, gemm: Gemm, gpu: Gpu, columns: float = 1, depth: float = 1, stages: float = 1) -> Tile:
+def _varied(tile: Tile, gemm: Gemm, gpu: Gpu, columns: float, depth: float, stages: float) -> Tile:
     """Scaled by these factors, as far as registers and shared memory allow."""
     accumulators = 2**14 if gemm.scales_rows else 2**15
     width = max(min(int(tile.columns * columns), 256, accumulators // tile.rows), gemm.least_columns)
     step = max(32, min(int(tile.depth * depth), BLOCK if gemm.scales_rows else 256))
     warps = 8 if 2 * tile.rows * width >= accumulators else tile.warps
     changed = Tile(tile.rows, width, step, warps, max(2, round(tile.stages * stages)))
-    if columns == depth == 1:
-        changed = replace(tile, stages=changed.stages)
     return _fitted(changed, gemm.operand_size(gpu), _pipeline_bytes(gemm, gpu))
 
 

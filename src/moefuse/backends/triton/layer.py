@@ -30,7 +30,7 @@ def forward(problem: Problem, out: Tensor, routed: Routed | None, tiles: Schedul
 
 
 def _in_stages(p: Problem, weights: Tensor, ids: Tensor, shared: Shared | None, out: Tensor, tiles: Schedule) -> None:
-    plan = Plan.empty(ids, p.experts, max(tiles.up.rows, tiles.down.rows), 1)
+    plan = Plan.empty(ids, p.experts, p.global_experts, max(tiles.up.rows, tiles.down.rows), 1)
     fill_plan(ids, p.expert_map, plan, 1)
     up, down = stages_of(p, weights, plan, out)
     gather_gemm_activation(up, tiles.up, shared)

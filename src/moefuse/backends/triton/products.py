@@ -39,7 +39,7 @@ def _outer_kernel(
 
 def _plan(ids: Tensor, experts: int, tile_rows: int) -> Plan:
     """Without padding, so that one expert's rows end where the next one's start."""
-    plan = Plan.empty(ids, experts, tile_rows, 1)
+    plan = Plan.empty(ids, experts, experts, tile_rows, 1)
     fill_plan(ids.contiguous(), None, plan, 1)
     return plan
 

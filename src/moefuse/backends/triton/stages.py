@@ -1,6 +1,6 @@
 """The three stages. The layer runs these, and adds its schedule's tiles and its shared expert."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 from ...formats import QuantizedWeight, Weight
 from ...formats.rows import Rows, format_for
 from ...settings import Options
-from ...tuning.triton import INVARIANT_ROWS, Gemm, Tile, stage_tile
-from ..staging import Down, Partition, Plan, Stages, Up, columns_of
+from ...tuning.triton import Gemm, Tile, stage_tiles
+from ..staging import Down, Partition, Stages, Up, columns_of
 from .device import Target, target_of
 from .gemm import grouped_gemm, sum_slots
 from .plan import fill_plan
@@ -30,7 +30,7 @@ class Shared(NamedTuple):
 
 def gather_gemm_activation(up: Up, tile: Tile | None = None, shared: Shared | None = None) -> None:
     gated, format = up.activation.gated, format_for(up.options.precision, up.gate_up)
-    tile = tile or _tile_for(up.plan, up.options, up.x, format, up.gate_up, up.h.format, gated)
+    tile = tile or next(_tiles(up))
     x = _rounded(up.x, format, up.gate_up)
     routed, common = Projection.of(x, up.h, up.gate_up, None, up.bias, gated, up.interleaved), None
     if shared is not None:
@@ -54,7 +54,7 @@ def gemm_finalize(down: Down, tile: Tile | None = None, shared: Shared | None = 
     out, plan, h = down.out, down.plan, down.h
     if h.format is None:
         h = _rounded(h.data, format_for(down.options.precision, down.down), down.down)
-    tile = tile or _tile_for(plan, down.options, out, h.format, down.down)
+    tile = tile or next(_tiles(down))
     parts = out.new_empty(plan.row_of.numel(), out.shape[1])
     routed = Projection.of(h, Rows(parts), down.down, bias=down.bias)
     common, scores = (
@@ -82,17 +82,15 @@ def _rounded(rows: Tensor, format: str | None, weight: Weight) -> Rows:
     return to_fp8(rows) if format == "fp8" else Rows(rows)
 
 
-def _tile_for(
-    plan: Plan,
-    options: Options,
-    like: Tensor,
-    format: str | None,
-    weight: Weight,
-    out_format: str | None = None,
-    gated: bool = False,
-) -> Tile:
-    gemm = Gemm([(format, weight)], like.itemsize, isinstance(weight, QuantizedWeight), out_format, gated)
-    return stage_tile(INVARIANT_ROWS if options.batch_invariant else plan.tile_rows, gemm, target_of(like.device).gpu)
+def _tiles(stage: Up | Down) -> Iterator[Tile]:
+    """The cost model's choice first."""
+    if isinstance(stage, Up):
+        like, weight, format, epilogue = stage.x, stage.gate_up, None, (stage.h.format, stage.activation.gated)
+    else:
+        like, weight, format, epilogue = stage.out, stage.down, stage.h.format, (None, False)
+    operands = [(format or format_for(stage.options.precision, weight), weight)]
+    gemm = Gemm(operands, like.itemsize, isinstance(weight, QuantizedWeight), *epilogue)
+    return stage_tiles(stage.plan.tile_rows, gemm, target_of(like.device).gpu, stage.options.batch_invariant)
 
 
 def _side_by_side(
@@ -124,4 +122,4 @@ def _side_by_side(
         current.wait_stream(stream)
 
 
-STAGES = Stages(fill_plan, gather_gemm_activation, gemm_finalize)
+STAGES = Stages(fill_plan, gather_gemm_activation, gemm_finalize, lambda stage: list(dict.fromkeys(_tiles(stage))))
