@@ -17,7 +17,7 @@ from moefuse.backends import load
 from moefuse.functional import layer_problem
 
 SHARED_MEMORY = {"80": 166912, "86": 101376, "90": 232448, "100": 232448, "gfx942": 65536}
-FP8_PRODUCT = re.compile(r"mma\S*e4m3|v_mfma\S*fp8")
+FP8_PRODUCT = re.compile(r"mma\S*(e4m3|f8f6f4)|v_mfma\S*fp8")
 
 
 def pretend(backend, arch):
