@@ -11,6 +11,8 @@
 namespace moefuse {
 namespace {
 
+constexpr Size kShortestRun = 512;  // of a transposed matrix's column, that memory still delivers quickly
+
 // Uninitialised float32 rows, each aligned and with room for whole vectors.
 class Rows {
  public:
@@ -54,21 +56,22 @@ class Call {
 #pragma omp for schedule(static)
     for (Size token = 0; token < tokens; ++token) read_token(token);
     if (has_router) {
-      share(router_tasks, [&](const Task& task) { project_logits(task, workspace); });
+      share(router_tasks, layer.router, [&](const Task& task) { project_logits(task, workspace); });
 #pragma omp for schedule(static)
       for (Size token = 0; token < tokens; ++token) route(token, routing_scratch[thread]);
     }
 #pragma omp single
     plan();
-    share(up_tasks, [&](const Task& task) { project_up(task, workspace, thread); });
-    share(down_tasks, [&](const Task& task) { project_down(task, workspace); });
+    share(up_tasks, layer.routed.gate, [&](const Task& task) { project_up(task, workspace, thread); });
+    share(down_tasks, layer.routed.down, [&](const Task& task) { project_down(task, workspace); });
 #pragma omp for schedule(static) nowait
     for (Size token = 0; token < tokens; ++token) sum(token);
   }
 
  private:
-  template <class Work> void share(Tasks& tasks, Work work) {
-    for (Task task; (task = tasks.take(layer.task_columns, threads)).group;) work(task);
+  template <class Work> void share(Tasks& tasks, const Matrix& typical, Work work) {
+    const Size fewest = typical.transposed && typical.streams ? kShortestRun : kColumnUnit;
+    for (Task task; (task = tasks.take(fewest, layer.task_columns, threads)).group;) work(task);
 #pragma omp barrier
   }
 

@@ -67,7 +67,7 @@ NB_MODULE(_kernels, module) {
                 {"float32", "bfloat16", "float16", "e4m3", "e8m0", "e2m1", "int4", "int8", "uint8", "int32", "int64"});
   choices<Curve>(module, "Curve", {"silu", "gelu", "gelu_tanh", "relu", "relu2"});
   choices<Scoring>(module, "Scoring", {"softmax", "sigmoid", "sqrt_softplus"});
-  record<Array, int, Type, Size, Size, Size>(module, "Array");
+  record<Array, int, Type, Size, Size, Size, Size>(module, "Array");
   record<Matrix, Array, Array, Array, Array, Size, Size, Size, Size, bool, bool>(module, "Matrix");
   record<Activation, Curve, bool, float, float, float>(module, "Activation");
   record<Experts, Matrix, Matrix, Matrix, Size, bool, Array, Array>(module, "Experts");

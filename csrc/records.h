@@ -15,6 +15,7 @@ struct Array {
   int argument = -1;  // its place among the call's addresses; negative if there is no such tensor
   Type type = Type::float32;
   Size expert_stride = 0, row_stride = 0, column_stride = 0;
+  Size bytes = 0;  // from its first element to the end of its last
   char* data = nullptr;
 };
 

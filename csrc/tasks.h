@@ -37,11 +37,12 @@ class Tasks {
   }
 
   // Tasks start long, which streams best, and shrink so that all threads end together. The last has no group.
-  Task take(Size most_columns, Size threads) {
+  Task take(Size fewest_columns, Size most_columns, Size threads) {
     const Size total = ends.empty() ? 0 : ends.back();
     for (Size unit = taken.load(std::memory_order_relaxed); unit < total;) {
       const Size index = std::upper_bound(ends.begin(), ends.end(), unit) - ends.begin();
-      const Size share = std::clamp<Size>((total - unit) / (2 * threads), 1, most_columns / kColumnUnit);
+      const Size share =
+          std::min(std::max((total - unit) / (2 * threads), fewest_columns / kColumnUnit), most_columns / kColumnUnit);
       const Size end = std::min(unit + share, ends[index]);
       if (!taken.compare_exchange_weak(unit, end, std::memory_order_relaxed)) continue;
       const Size first = (unit - (index ? ends[index - 1] : 0)) * kColumnUnit;

@@ -83,8 +83,9 @@ void sum(const Term* terms, Size term_count, Size count, Type type, char* out) {
     for (const Term* term = terms; term != terms + term_count; ++term) {
       Floats values = load<Floats>(term->values + at);
       if (term->bias) {
-        values += with_float_type(
-            term->bias_type, [&](auto tag) { return load_floats<tag.type>(term->bias + at * tag.bytes, count - at); });
+        values += with_float_type(term->bias_type, [&](auto tag) {
+          return load_floats<tag.type>(term->bias + at * tag.bytes, (count - at) * tag.bytes);
+        });
       }
       total = multiply_add(values, splat(term->weight), total);
     }

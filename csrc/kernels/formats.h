@@ -9,9 +9,15 @@ namespace {
 
 template <int kColumns, bool kHasScale> struct Format {
   static constexpr int kParts = kColumns;
+  static constexpr int kRunWords = kHasScale ? 4 : 2;  // of one lane in one streaming step; they must share a scale
   static constexpr bool kScaled = kHasScale, kHasZero = false;
   static constexpr float kUnit = 1;
   static constexpr Size bytes(Size columns) { return columns * 4 / kParts; }
+
+  static INLINE Floats scales(Type type, const char* from, Size bytes) {
+    return with_float_type(type,
+                           [&](auto tag) __attribute__((always_inline)) { return load_floats<tag.type>(from, bytes); });
+  }
 };
 
 struct Float32 : Format<1, false> {
@@ -39,8 +45,10 @@ struct Fp8 : Format<4, true> {
   static constexpr float kUnit = 256;
   static INLINE Floats part(Words words, int index) {
     const auto pairs = (Vector<std::uint16_t, 2 * kLanes>)words;
-    return Float16::part((Words)e4m3_as_float16(index % 2 ? pairs : pairs << 8), index / 2);
+    const auto extended = (Vector<std::int16_t, 2 * kLanes>)(index % 2 ? pairs : pairs << 8) >> 8;
+    return Float16::part((Words)e4m3_as_float16(extended), index / 2);
   }
+  static INLINE Floats scales(Type, const char* from, Size bytes) { return load_up_to<Floats>(from, bytes); }
 };
 
 struct Int8 : Format<4, true> {
@@ -80,6 +88,16 @@ struct Fp4 : Format<8, true> {
   }
 };
 
+struct Mxfp4 : Fp4 {
+  static INLINE Floats scales(Type, const char* from, Size bytes) { return load_floats<Type::e8m0>(from, bytes); }
+};
+
+struct Nvfp4 : Fp4 {
+  static constexpr int kRunWords = 2;
+  static constexpr float kUnit = 256;
+  static INLINE Floats scales(Type, const char* from, Size bytes) { return load_floats<Type::e4m3>(from, bytes); }
+};
+
 template <class Body> INLINE void with_format(const Matrix& matrix, Body body) {
   switch (matrix.values.type) {
     case Type::bfloat16:
@@ -91,7 +109,7 @@ template <class Body> INLINE void with_format(const Matrix& matrix, Body body) {
     case Type::int8:
       return body(Int8{});
     case Type::e2m1:
-      return body(Fp4{});
+      return matrix.scale.type == Type::e4m3 ? body(Nvfp4{}) : body(Mxfp4{});
     case Type::int4:
       return matrix.zero.data ? body(Int4WithZero{}) : body(Int4{});
     default:
@@ -103,25 +121,43 @@ INLINE const char* row_of(const Array& array, Size expert, Size row) {
   return array.data + expert * array.expert_stride + row * array.row_stride;
 }
 
-// What multiplies all of a row: the format's unit and the global scale.
-template <class F> INLINE float row_factor(const Matrix& matrix, Size expert, Size row) {
-  if (!F::kScaled || !matrix.global_scale.data) return F::kUnit;
-  return F::kUnit * load<float>(row_of(matrix.global_scale, expert, 2 * row >= matrix.rows));
+// What multiplies all of a product: the format's unit and the global scale. No product spans a matrix's two halves.
+template <class F> INLINE float common_factor(const Product& p) {
+  const Matrix& matrix = *p.matrix;
+  if (!matrix.global_scale.data) return F::kUnit;
+  return F::kUnit * load<float>(row_of(matrix.global_scale, p.expert, 2 * p.first >= matrix.rows));
 }
 
-// Some groups' scales, and their zero points less the offset that `part` has taken off already. Writes whole vectors.
-template <class F>
-INLINE void widen_groups(const Matrix& matrix, Size expert, Size row, Size first, Size count, float* scales,
-                         float* zeros) {
-  const Size scale_row = matrix.rows_per_scale == 1 ? row : row / matrix.rows_per_scale;
-  const char* from = row_of(matrix.scale, expert, scale_row) + first * matrix.scale.column_stride;
-  widen(matrix.scale.type, from, count, scales);
-  if constexpr (F::kHasZero) {
-    const char* points = row_of(matrix.zero, expert, row) + first;
-    for (Size at = 0; at < count; at += kLanes)
-      store(zeros + at, load_floats<Type::uint8>(points + at, count - at) - float{F::kOffset});
+// One row's scales and zero points, kLanes groups at a time. Lanes past the row's end hold anything.
+template <class F> class Groups {
+ public:
+  Groups() = default;
+
+  INLINE Groups(const Matrix& matrix, Size expert, Size row) {
+    if constexpr (F::kScaled)
+      scale = row_of(matrix.scale, expert, matrix.rows_per_scale == 1 ? row : row / matrix.rows_per_scale);
+    if constexpr (F::kHasZero) zero = row_of(matrix.zero, expert, row);
   }
-}
+
+  INLINE Floats scales(const Matrix& matrix, Size first) const {
+    const char* from = scale + first * matrix.scale.column_stride;
+    return F::scales(matrix.scale.type, from, matrix.scale.data + matrix.scale.bytes - from);
+  }
+
+  // Less the offset that `part` has taken off already.
+  INLINE Floats zeros(const Matrix& matrix, Size first) const {
+    return load_floats<Type::uint8>(zero + first, matrix.zero.data + matrix.zero.bytes - (zero + first)) -
+           float{F::kOffset};
+  }
+
+  INLINE void prefetch_ahead(Size bytes) const {
+    if constexpr (F::kScaled) prefetch(scale, bytes);
+    if constexpr (F::kHasZero) prefetch(zero, bytes);
+  }
+
+ private:
+  const char *scale = nullptr, *zero = nullptr;
+};
 
 }  // namespace
 }  // namespace moefuse

@@ -8,21 +8,22 @@ namespace moefuse {
 namespace {
 
 Size workspace_floats(const Matrix& matrix, Size tokens) {
-  if (!matrix.streams) return kTileFloats;
-  const StreamMemory layout(matrix);
-  return layout.tokens_at + tokens * layout.token_floats;
+  Size floats = 0;
+  if (matrix.streams)
+    with_format(matrix, [&](auto format) { floats = Stream<decltype(format)>::workspace_floats(matrix, tokens); });
+  return floats > kTileFloats ? floats : kTileFloats;
 }
 
 void multiply(const Product& p, Workspace& workspace) {
   const Matrix& matrix = *p.matrix;
-  if (!matrix.streams) {
-    workspace.arranged_tokens = nullptr;
+  if (matrix.streams && matrix.transposed)
+    return with_float_type(matrix.values.type, [&](auto tag) { stream_transposed<tag.type>(p); });
+  with_format(matrix, [&](auto format) {
+    using Streamed = Stream<decltype(format)>;
+    if (matrix.streams && Streamed::can_read(matrix)) return Streamed(p, workspace).run();
+    workspace.arranged_for = nullptr;
     multiply_in_tiles(p, workspace.memory);
-  } else if (matrix.transposed) {
-    with_float_type(matrix.values.type, [&](auto tag) { stream_transposed<tag.type>(p); });
-  } else {
-    with_format(matrix, [&](auto format) { Stream<decltype(format)>(p, workspace).run(); });
-  }
+  });
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ template <Type kType> struct Tag {
 };
 
 template <class Body> INLINE auto with_float_type(Type type, Body body) {
-  if (type == Type::bfloat16) return body(Tag<Type::bfloat16>{});
+  if (__builtin_expect(type == Type::bfloat16, 1)) return body(Tag<Type::bfloat16>{});
   if (type == Type::float16) return body(Tag<Type::float16>{});
   return body(Tag<Type::float32>{});
 }
@@ -35,54 +35,59 @@ INLINE Floats from_float16(Halves halves) {
 #endif
 }
 
-// From e4m3 in the high byte of each 16 bits, to the float16 of 1/256 its value.
-template <class V> INLINE V e4m3_as_float16(V bits) {
-  const V half = (V)((Vector<std::int16_t, sizeof(V) / 2>)bits >> 1) & 0xbf80;
-  return half | ((half + 0x80) & 0x4000);  // only NaN carries into the exponent's top bit
+// From e4m3 with its sign extended to 16 bits, to the float16 of 1/256 its value.
+template <class V> INLINE auto e4m3_as_float16(V extended) {
+  const auto bits = (Vector<std::uint16_t, sizeof(V) / 2>)extended << 7;
+  return bits ^ ((bits + 0x80) & 0x4000);  // clears the second sign bit, unless a NaN carries into it
 }
 
-// kLanes bytes, each in a lane of its own.
-INLINE Words load_bytes(const char* from, Size count) {
+INLINE auto load_signed_bytes(const char* from, Size bytes) {
 #if defined(__AVX512F__)
-  return (Words)_mm512_cvtepu8_epi32(load_up_to<__m128i>(from, count));
+  return _mm256_cvtepi8_epi16(load_up_to<__m128i>(from, bytes));
 #elif defined(__AVX2__)
-  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_up_to<long long>(from, count)));
+  return _mm_cvtepi8_epi16(_mm_cvtsi64_si128(load_up_to<long long>(from, bytes)));
 #else
-  return __builtin_convertvector(load_up_to<Vector<std::uint8_t>>(from, count), Words);
+  return __builtin_convertvector(load_up_to<Vector<std::int8_t> >(from, bytes), Vector<std::int16_t>);
 #endif
 }
 
-// The first kLanes of `count` numbers, and zero bits for any that are missing.
-template <Type kType> INLINE Floats load_floats(const char* from, Size count) {
+// kLanes bytes, each in a lane of its own.
+INLINE Words load_bytes(const char* from, Size bytes) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu8_epi32(load_up_to<__m128i>(from, bytes));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_up_to<long long>(from, bytes)));
+#else
+  return __builtin_convertvector(load_up_to<Vector<std::uint8_t> >(from, bytes), Words);
+#endif
+}
+
+// The first kLanes of the numbers in that many bytes, and zero bits for any that are missing. e4m3 comes at 1/256 of
+// its value.
+template <Type kType> INLINE Floats load_floats(const char* from, Size bytes) {
   if constexpr (kType == Type::float32) {
-    return load_up_to<Floats>(from, 4 * count);
+    return load_up_to<Floats>(from, bytes);
   } else if constexpr (kType == Type::bfloat16) {
-    return (Floats)(zero_extended(load_up_to<Halves>(from, 2 * count)) << 16);
+    return (Floats)(zero_extended(load_up_to<Halves>(from, bytes)) << 16);
   } else if constexpr (kType == Type::float16) {
-    return from_float16(load_up_to<Halves>(from, 2 * count));
+    return from_float16(load_up_to<Halves>(from, bytes));
   } else if constexpr (kType == Type::e4m3) {
-    const Halves bytes = __builtin_convertvector(load_up_to<Vector<std::uint8_t>>(from, count), Halves);
-    return from_float16(e4m3_as_float16(bytes << 8)) * 256.0f;
+    return from_float16(e4m3_as_float16(load_signed_bytes(from, bytes)));
   } else if constexpr (kType == Type::e8m0) {  // 0 is the subnormal 2^-127, and 255 is NaN
-    const Words exponent = load_bytes(from, count);
-    return (Floats)(exponent << 23 | ((Words)(((exponent + 1) & 254) == 0) & 1u << 22));
+    const Ints bits = (Ints)load_bytes(from, bytes) << 23, smallest = Ints{} + (1 << 22);
+    return (Floats)((bits > smallest ? bits : smallest) | (bits == 255 << 23));
   } else {
     static_assert(kType == Type::uint8);
-    return to_floats((Ints)load_bytes(from, count));
+    return to_floats((Ints)load_bytes(from, bytes));
   }
 }
 
 // Writes whole vectors.
-INLINE void widen(Type type, const char* from, Size count, float* to) {
-  const auto run = [&](auto tag) __attribute__((always_inline)) {
-    Size at = 0;
-    for (; at + kLanes <= count; at += kLanes) store(to + at, load_floats<tag.type>(from + at * tag.bytes, kLanes));
-    if (at < count) store(to + at, load_floats<tag.type>(from + at * tag.bytes, count - at));
-  };
-  if (type == Type::e4m3) run(Tag<Type::e4m3>{});
-  else if (type == Type::e8m0) run(Tag<Type::e8m0>{});
-  else if (type == Type::uint8) run(Tag<Type::uint8>{});
-  else with_float_type(type, run);
+void widen(Type type, const char* from, Size count, float* to) {
+  with_float_type(type, [&](auto tag) {
+    for (Size at = 0; at < count; at += kLanes)
+      store(to + at, load_floats<tag.type>(from + at * tag.bytes, (count - at) * tag.bytes));
+  });
 }
 
 // To nearest, with ties to even.
@@ -109,7 +114,7 @@ template <Type kType> INLINE auto narrowed(Floats values) {
 
 template <Type kType> INLINE Floats rounded(Floats values) {
   const auto narrow = narrowed<kType>(values);
-  return load_floats<kType>(reinterpret_cast<const char*>(&narrow), kLanes);
+  return load_floats<kType>(reinterpret_cast<const char*>(&narrow), sizeof narrow);
 }
 
 }  // namespace

@@ -66,12 +66,30 @@ template <class V> INLINE V load(const void* from) {
   return vector;
 }
 
-// Reads no more than `bytes`, and fills up with zeros.
-template <class V> INLINE V load_up_to(const void* from, Size bytes) {
-  if (__builtin_expect(bytes >= Size{sizeof(V)}, 1)) return load<V>(from);
+template <std::size_t... kLane> INLINE Ints counting(std::index_sequence<kLane...>) { return Ints{kLane...}; }
+
+template <class V> __attribute__((noinline, cold)) V load_padded(const void* from, Size bytes) {
   char padded[sizeof(V)] = {};
   if (bytes > 0) std::memcpy(padded, from, bytes);
   return load<V>(padded);
+}
+
+// Reads no more than `bytes`, and fills up with zeros.
+template <class V> INLINE V load_up_to(const void* from, Size bytes) {
+  if (__builtin_expect(bytes >= Size{sizeof(V)}, 1)) return load<V>(from);
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) == kVectorBytes) {
+    if (bytes % 4 == 0) {
+      const Ints lanes = counting(EachLane{}), words = Ints{} + static_cast<int>(bytes / 4);
+#if defined(__AVX512F__)
+      return (V)_mm512_maskz_loadu_epi32(_mm512_cmplt_epi32_mask((Register)lanes, (Register)words), from);
+#else
+      return (V)_mm256_maskload_epi32(static_cast<const int*>(from), (Register)(lanes < words));
+#endif
+    }
+  }
+#endif
+  return load_padded<V>(from, bytes);
 }
 
 template <class V> INLINE void store(void* to, V vector) { std::memcpy(to, &vector, sizeof vector); }
@@ -79,6 +97,20 @@ template <class V> INLINE void store(void* to, V vector) { std::memcpy(to, &vect
 // The address need not lie in any array.
 INLINE void prefetch(const char* base, Size offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset));
+}
+
+// Makes the compiler finish a running sum here. It would rather form all the terms first, and run out of registers.
+template <class V> INLINE V settled(V value) {
+#if defined(X86)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
+// The same address. The compiler reads it anew, and does not copy what it read before to the stack.
+INLINE const Floats* unshared(const Floats* address) {
+  asm volatile("" : "+r"(address));
+  return address;
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
@@ -123,9 +155,11 @@ template <class V, std::size_t... kLane> INLINE auto sum_of_halves(V v, std::ind
   return __builtin_shufflevector(v, v, kLane...) + __builtin_shufflevector(v, v, (kLane + sizeof...(kLane))...);
 }
 
-template <class V> INLINE float sum_of_lanes(V v) {
-  if constexpr (sizeof v == 8) return v[0] + v[1];
-  else return sum_of_lanes(sum_of_halves(v, std::make_index_sequence<sizeof v / 8>{}));
+// Within each four lanes: every second one of a, then of b.
+template <int kFirst, std::size_t... kLane>
+INLINE Words alternate_in_fours(Words a, Words b, std::index_sequence<kLane...>) {
+  return (Words)__builtin_shufflevector((Floats)a, (Floats)b,
+                                        (kLane / 2 % 2 * kLanes + kLane / 4 * 4 + kLane % 2 * 2 + kFirst)...);
 }
 
 // Within each four lanes: runs of kRun from a and b in turn, taken from their lower or upper two lanes.
@@ -142,6 +176,20 @@ INLINE void transpose_fours(Words (&v)[4]) {
   const Words c = zip<1, 0>(v[2], v[3], each), d = zip<1, 1>(v[2], v[3], each);
   v[0] = zip<2, 0>(a, c, each), v[1] = zip<2, 1>(a, c, each), v[2] = zip<2, 0>(b, d, each),
   v[3] = zip<2, 1>(b, d, each);
+}
+
+template <class V> INLINE Vector<float, 4> sum_of_fours(V v) {
+  if constexpr (sizeof v == 16) return v;
+  else return sum_of_fours(sum_of_halves(v, std::make_index_sequence<sizeof v / 8>{}));
+}
+
+// The sum of each vector's lanes, in the same order for each.
+INLINE Vector<float, 4> sums_of_lanes(const Floats (&v)[4]) {
+  const auto in_pairs = [](Floats a, Floats b) {
+    return (Floats)alternate_in_fours<0>((Words)a, (Words)b, EachLane{}) +
+           (Floats)alternate_in_fours<1>((Words)a, (Words)b, EachLane{});
+  };
+  return sum_of_fours(in_pairs(in_pairs(v[0], v[1]), in_pairs(v[2], v[3])));
 }
 
 // One vector from the four-lane pieces `piece(first)`, `piece(first + 1)` and so on.

@@ -6,174 +6,169 @@
 namespace moefuse {
 namespace {
 
-constexpr int kStreams = 4;       // rows that are read at once, far apart: one core needs several to fill its bus
-constexpr int kStreamTokens = 4;  // that share one widening
+constexpr int kStreams = 4;  // rows that are read at once, far apart: one core needs several to fill its bus
 constexpr Size kAheadBytes = 512;
-constexpr Size kWidestStep = 8 * kLanes;
 
-// For each step, the first scale that it needs, and how far after that one each lane's is.
+// For each step, the first group that it needs, and how far after that one each lane's is.
 struct StepGroups {
   Words lanes;
   Size first;
 };
 
-// The workspace, in pieces.
-struct StreamMemory {
-  Size token_floats, group_floats;
-  Size groups_at, scales_at, zeros_at, tokens_at;
-
-  explicit StreamMemory(const Matrix& matrix) {
-    const Size groups = matrix.group ? divide_up(matrix.columns, matrix.group) : 0;
-    token_floats = round_up(matrix.columns, kWidestStep) + kLanes;  // so that tokens do not share cache sets
-    group_floats = round_up(groups, kLanes) + kLanes;
-    groups_at = 0;
-    scales_at = groups ? divide_up(matrix.columns, 4 * kLanes) * sizeof(StepGroups) / 4 : 0;
-    zeros_at = scales_at + kStreams * group_floats;
-    tokens_at = zeros_at + kStreams * group_floats;
-  }
-};
-
 template <class F> class Stream {
+  static constexpr int kWords = Step<F>::kWords, kVectors = Step<F>::kVectors;
+  static constexpr Size kRunColumns = kVectors, kStepColumns = kLanes * kRunColumns, kStepBytes = kWords * kVectorBytes;
+  static constexpr int kMostTokens = F::kParts == 8 ? 2 : 4;  // that share one widening
+
  public:
+  static bool can_read(const Matrix& matrix) {
+    return matrix.group % kRunColumns == 0 || matrix.group == matrix.columns;
+  }
+
+  static Size workspace_floats(const Matrix& matrix, Size tokens) {
+    return divide_up(matrix.columns, kStepColumns) * Size{sizeof(StepGroups) / 4} +
+           tokens * token_vectors(matrix) * kLanes;
+  }
+
   Stream(const Product& product, Workspace& workspace)
-      : p(product), matrix(*product.matrix), layout(matrix), memory(workspace.memory) {
-    if (workspace.arranged_tokens != p.tokens || !same_arrangement(workspace.arranged_for)) arrange();
+      : p(product),
+        matrix(*product.matrix),
+        step_groups(reinterpret_cast<StepGroups*>(workspace.memory)),
+        arranged(reinterpret_cast<Floats*>(workspace.memory + workspace_floats(matrix, 0))) {
+    const Matrix* last = workspace.arranged_for;
+    const bool alike = last && last->values.type == matrix.values.type && last->group == matrix.group &&
+                       !last->zero.data == !matrix.zero.data && last->columns == matrix.columns;
+    if (F::kScaled && !alike) find_groups();
+    if (!alike || workspace.arranged_tokens != p.tokens) arrange();
     workspace.arranged_tokens = p.tokens, workspace.arranged_for = &matrix;
   }
 
+  // Further tokens take a few rows at a time, while those are in the cache.
   void run() const {
-    const Size length = divide_up(p.count, kStreams), groups = F::kScaled ? divide_up(matrix.columns, matrix.group) : 0;
-    for (Size along = 0; along < length; ++along) {
-      Size rows[kStreams];
-      for (int s = 0; s < kStreams; ++s) {
-        rows[s] = least(s * length + along, p.count - 1);  // a stream that has run out repeats the last row
-        if constexpr (F::kScaled) {
-          float *scales = memory + layout.scales_at + s * layout.group_floats, *zeros = scales + zeros_offset();
-          widen_groups<F>(matrix, p.expert, p.first + rows[s], 0, groups, scales, zeros);
-          if (matrix.rows_per_scale == 1) prefetch(row_of(matrix.scale, p.expert, p.first + rows[s]), 4 * kLineBytes);
-        }
-      }
-      for (Size token = 0; token < p.token_count; token += kStreamTokens) {
-        with_constant<kStreamTokens>(least(kStreamTokens, p.token_count - token), [&](auto count) {
-          constexpr int kRows = count.value <= 2 ? kStreams : kStreams / 2;  // as registers allow
-          for (int s = 0; s < kStreams; s += kRows) dot<kRows, count.value>(rows, s, token);
+    const Size length = divide_up(p.count, kStreams), piece = p.token_count > kMostTokens ? 2 : length;
+    for (Size along = 0; along < length; along += piece) {
+      for (Size token = 0; token < p.token_count; token += kMostTokens) {
+        with_constant<kMostTokens>(least(kMostTokens, p.token_count - token), [&](auto count) {
+          dot<count.value>(token, length, along, least(along + piece, length));
         });
       }
     }
   }
 
  private:
-  static constexpr Size kStepColumns = kLanes * F::kParts;
+  // One more, so that tokens do not share cache sets.
+  static Size token_vectors(const Matrix& matrix) { return divide_up(matrix.columns, kStepColumns) * kVectors + 1; }
 
-  Size zeros_offset() const { return layout.zeros_at - layout.scales_at; }
-  StepGroups* step_groups() const { return reinterpret_cast<StepGroups*>(memory + layout.groups_at); }
-  Floats* arranged(Size token) const {
-    return reinterpret_cast<Floats*>(memory + layout.tokens_at + token * layout.token_floats);
-  }
-
-  bool same_arrangement(const Matrix* other) const {
-    return other->values.type == matrix.values.type && other->group == matrix.group;
+  void find_groups() const {
+    Words runs[kWords];
+    for (int w = 0; w < kWords; ++w) runs[w] = ((Words)counting(EachLane{}) + unsigned(w * kLanes)) / kWords;
+    gather_runs(runs);
+    for (Size start = 0; start < matrix.columns; start += kStepColumns) {
+      StepGroups& step = step_groups[start / kStepColumns];
+      step.first = start / matrix.group;
+      for (int lane = 0; lane < kLanes; ++lane)
+        step.lanes[lane] = least(start + runs[0][lane] * kRunColumns, matrix.columns - 1) / matrix.group - step.first;
+    }
   }
 
   void arrange() const {
+    const Size columns = matrix.columns;
     for (Size token = 0; token < p.token_count; ++token) {
-      for (Size column = 0; column < matrix.columns; column += kStepColumns) {
-        Floats parts[F::kParts];
-        UNROLL for (int j = 0; j < F::kParts; ++j) {
-          const Size at = least(column + j * kLanes, matrix.columns);
-          parts[j] = load_up_to<Floats>(p.tokens[token] + at, 4 * (matrix.columns - at));
-        }
-        Step<F>::arrange(parts);
-        UNROLL for (int j = 0; j < F::kParts; ++j) arranged(token)[column / kLanes + j] = parts[j];
-      }
-    }
-    if constexpr (F::kScaled) {
-      for (Size start = 0, group = 0; start < matrix.columns; start += kStepColumns) {
-        StepGroups& step = step_groups()[start / kStepColumns];
-        for (int lane = 0; lane < kLanes; ++lane) {
-          group += least(start + lane * F::kParts, matrix.columns - 1) >= (group + 1) * matrix.group;
-          if (lane == 0) step.first = group;
-          step.lanes[lane] = group - step.first;
-        }
-      }
+      Floats* to = arranged + token * token_vectors(matrix);
+      std::memcpy(to, p.tokens[token], 4 * columns);
+      std::memset(reinterpret_cast<float*>(to) + columns, 0, 4 * (round_up(columns, kStepColumns) - columns));
+      for (Size column = 0; column < columns; column += kStepColumns) Step<F>::arrange(to + column / kLanes);
     }
   }
 
-  template <int kRows, int kTokens> void dot(const Size* rows, int first_stream, Size first_token) const {
-    const char* weights[kRows];
-    UNROLL for (int r = 0; r < kRows; ++r) weights[r] =
-        row_of(matrix.values, p.expert, p.first + rows[first_stream + r]);
-    const Size bytes = F::bytes(matrix.columns), token_vectors = layout.token_floats / kLanes;
-    const Size group_floats = layout.group_floats, zeros_after = zeros_offset();
-    const float* scales = memory + layout.scales_at + first_stream * group_floats;
-    const StepGroups* groups = step_groups();
-    const Floats* token = arranged(first_token);
-    Floats sums[kRows][kTokens] = {};
-
-    const auto step = [&](Size at, Size available) __attribute__((always_inline)) {
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        prefetch(weights[r], at + kAheadBytes);
-        const Words words = load_up_to<Words>(weights[r] + at, available);
-        Floats scale = {}, zero = {};
-        if constexpr (F::kScaled) {
-          const float* own = scales + r * group_floats + groups->first;
-          scale = look_up(load<Floats>(own), groups->lanes);
-          if constexpr (F::kHasZero) zero = look_up(load<Floats>(own + zeros_after), groups->lanes);
+  // Rows `from` to `to` of each stream. One that has run out repeats the last row.
+  template <int kTokens> __attribute__((noinline)) void dot(Size first_token, Size length, Size from, Size to) const {
+    constexpr int kRows = kTokens <= 2 ? kStreams : kStreams / 2;  // as registers allow
+    const Matrix matrix = this->matrix;                            // copies, which no store can change
+    const Product p = this->p;
+    const Size bytes = F::bytes(matrix.columns), stride = token_vectors(matrix);
+    const float factor = common_factor<F>(p);
+    for (Size along = from; along < to; ++along) {
+      for (int stream = 0; stream < kStreams; stream += kRows) {
+        Size rows[kRows];
+        const char* weights[kRows];
+        Groups<F> groups[kRows];
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          rows[r] = least((stream + r) * length + along, p.count - 1);
+          weights[r] = row_of(matrix.values, p.expert, p.first + rows[r]);
+          groups[r] = Groups<F>(matrix, p.expert, p.first + rows[r]);
+          groups[r].prefetch_ahead(2 * kLineBytes);
         }
-        UNROLL for (int t = 0; t < kTokens; ++t) sums[r][t] =
-            Step<F>::add(sums[r][t], words, token + t * token_vectors, scale, zero);
-      }
-      token += F::kParts;
-      if constexpr (F::kScaled) ++groups;
-    };
-    Size at = 0;
-    for (; at + kVectorBytes <= bytes; at += kVectorBytes) step(at, kVectorBytes);
-    if (at < bytes) step(at, bytes - at);
+        const StepGroups* where = step_groups;
+        const Floats* tokens = arranged + first_token * stride;
+        Floats sums[kRows][kTokens] = {};
+        const auto step = [&](Size at, Size available) __attribute__((always_inline)) {
+          UNROLL for (int r = 0; r < kRows; ++r) {
+            UNROLL for (Size line = 0; line < kStepBytes; line += kLineBytes)
+                prefetch(weights[r], at + line + kAheadBytes);
+            Words words[kWords];
+            UNROLL for (int w = 0; w < kWords; ++w) {
+              const Size skipped = least(w * kVectorBytes, available);
+              words[w] = settled(load_up_to<Words>(weights[r] + at + skipped, available - skipped));
+            }
+            Floats scale = {}, zero = {};
+            if constexpr (F::kScaled)
+              gather_runs(words), scale = look_up(groups[r].scales(matrix, where->first), where->lanes);
+            if constexpr (F::kHasZero) zero = look_up(groups[r].zeros(matrix, where->first), where->lanes);
+            Step<F>::add(sums[r], words, F::kScaled ? unshared(tokens) : tokens, stride, scale, zero);
+          }
+          tokens += kVectors, ++where;
+        };
+        Size at = 0;
+        for (; at + kStepBytes <= bytes; at += kStepBytes) step(at, kStepBytes);
+        if (at < bytes) step(at, bytes - at);
 
-    UNROLL for (int r = 0; r < kRows; ++r) {
-      const Size row = rows[first_stream + r];
-      const float factor = row_factor<F>(matrix, p.expert, p.first + row);
-      UNROLL for (int t = 0; t < kTokens; ++t) p.out[(first_token + t) * p.out_stride + row] =
-          factor * sum_of_lanes(sums[r][t]);
+        UNROLL for (int t = 0; t < kTokens; ++t) {
+          const auto totals = factor * sums_of_lanes({sums[0][t], sums[1][t], sums[2 % kRows][t], sums[3 % kRows][t]});
+          UNROLL for (int r = 0; r < kRows; ++r) p.out[(first_token + t) * p.out_stride + rows[r]] = totals[r];
+        }
+      }
     }
   }
 
   const Product& p;
   const Matrix& matrix;
-  const StreamMemory layout;
-  float* const memory;
+  StepGroups* const step_groups;
+  Floats* const arranged;
 };
 
 // Weights stored [in, out]: each column, times a token's element, is added to that token's outputs.
 template <Type kType> void stream_transposed(const Product& p) {
-  constexpr int kColumns = 8;
-  constexpr Size kBytes = Tag<kType>::bytes;
+  constexpr Size kBytes = Tag<kType>::bytes, kLineRows = kLineBytes / kBytes;
   const Matrix& matrix = *p.matrix;
-  const Size stride = matrix.values.column_stride, count = p.count;
-  for (Size token = 0; token < p.token_count; ++token) std::memset(p.out + token * p.out_stride, 0, 4 * count);
+  const Size stride = matrix.values.column_stride, count = p.count, length = matrix.columns / kStreams;
+  const char* start = row_of(matrix.values, p.expert, p.first);
+  for (Size token = 0; token < p.token_count; ++token)
+    std::memset(p.out + token * p.out_stride, 0, 4 * round_up(count, kLanes));
 
-  const auto add = [&](Size column, auto columns) __attribute__((always_inline)) {
-    const char* weights = row_of(matrix.values, p.expert, p.first) + column * stride;
+  const auto add = [&](Size column, auto streams) __attribute__((always_inline)) {
     for (Size token = 0; token < p.token_count; ++token) {
       float* out = p.out + token * p.out_stride;
-      Floats elements[columns.value];
-      UNROLL for (int c = 0; c < columns.value; ++c) elements[c] = splat(p.tokens[token][column + c]);
+      const char* weights[streams.value];
+      Floats elements[streams.value];
+      UNROLL for (int s = 0; s < streams.value; ++s) weights[s] = start + (column + s * length) * stride,
+                                                     elements[s] = splat(p.tokens[token][column + s * length]);
       const auto step = [&](Size at, Size available) __attribute__((always_inline)) {
         Floats sum = {};
-        UNROLL for (int c = 0; c < columns.value; ++c) {
-          prefetch(weights, (c + kColumns) * stride + at * kBytes);
-          sum = multiply_add(load_floats<kType>(weights + c * stride + at * kBytes, available), elements[c], sum);
-        }
+        UNROLL for (int s = 0; s < streams.value; ++s) sum =
+            multiply_add(load_floats<kType>(weights[s] + at * kBytes, available * kBytes), elements[s], sum);
         store(out + at, load<Floats>(out + at) + sum);
       };
       Size at = 0;
-      for (; at + kLanes <= count; at += kLanes) step(at, kLanes);
-      if (at < count) step(at, count - at);
+      for (; at + kLineRows <= count; at += kLineRows) {
+        UNROLL for (int s = 0; s < streams.value; ++s) prefetch(weights[s], stride + at * kBytes);
+        UNROLL for (Size within = 0; within < kLineRows; within += kLanes) step(at + within, kLanes);
+      }
+      for (; at < count; at += kLanes) step(at, count - at);
     }
   };
-  Size column = 0;
-  for (; column + kColumns <= matrix.columns; column += kColumns) add(column, Constant<kColumns>{});
-  for (; column < matrix.columns; ++column) add(column, Constant<1>{});
+  for (Size column = 0; column < length; ++column) add(column, Constant<kStreams>{});
+  for (Size column = kStreams * length; column < matrix.columns; ++column) add(column, Constant<1>{});
 }
 
 }  // namespace

@@ -12,6 +12,8 @@ constexpr Size kPanelColumns = kLanes == 16 ? 128 : 256;
 constexpr int kTileTokens = kLanes == 16 ? 8 : 6;
 constexpr Size kPanelGroups = kPanelColumns / 4 + kLanes;  // room for a row's scales: a group is a word or more
 constexpr Size kTileFloats = kPanelRows * kPanelColumns + 2 * kLanes * kPanelGroups;
+constexpr Size kFetchColumns = 8;  // between prefetches: a burst of them would stall the arithmetic
+constexpr Size kCachedTokenBytes = 128 << 10;
 static_assert(kColumnUnit % kPanelRows == 0);
 
 // The part of a matrix that a panel holds, as [column][row].
@@ -27,15 +29,18 @@ template <class F> void widen_rows(const Product& p, const Panel panel, Floats* 
     rows[lane] = row_of(matrix.values, p.expert, panel.row + least(lane, panel.rows - 1)) + F::bytes(panel.column);
 
   float *scales = scratch, *zeros = scratch + kLanes * kPanelGroups;
-  Floats factor = {}, scale = {}, zero = {};
+  Floats scale = {}, zero = {};
   Size group = 0, group_end = 0;  // counted from the panel's first
   const Size first_group = F::kScaled ? panel.column / matrix.group : 0;
   if constexpr (F::kScaled) {
     const Size groups = divide_up(panel.column + panel.columns, matrix.group) - first_group;
+    const float factor = common_factor<F>(p);
     for (int lane = 0; lane < kLanes; ++lane) {
-      const Size row = panel.row + least(lane, panel.rows - 1), at = lane * kPanelGroups;
-      widen_groups<F>(matrix, p.expert, row, first_group, groups, scales + at, zeros + at);
-      factor[lane] = row_factor<F>(matrix, p.expert, row);
+      const Groups<F> own(matrix, p.expert, panel.row + least(lane, panel.rows - 1));
+      for (Size at = 0; at < groups; at += kLanes) {
+        store(scales + lane * kPanelGroups + at, factor * own.scales(matrix, first_group + at));
+        if constexpr (F::kHasZero) store(zeros + lane * kPanelGroups + at, own.zeros(matrix, first_group + at));
+      }
     }
   }
 
@@ -50,7 +55,7 @@ template <class F> void widen_rows(const Product& p, const Panel panel, Floats* 
     UNROLL for (int w = 0; w < 4; ++w) {
       const Size column = (at / 4 + w) * F::kParts;
       if (F::kScaled && column >= group_end && column < panel.columns) {
-        scale = factor * every(kPanelGroups, scales + group, EachLane{});
+        scale = every(kPanelGroups, scales + group, EachLane{});
         if constexpr (F::kHasZero) zero = every(kPanelGroups, zeros + group, EachLane{});
         group_end = (first_group + ++group) * matrix.group - panel.column;
       }
@@ -70,7 +75,7 @@ template <Type kType> void widen_transposed(const Product& p, const Panel panel,
   const Size stride = p.matrix->values.column_stride;
   const char* from = row_of(p.matrix->values, p.expert, panel.row) + panel.column * stride;
   for (Size column = 0; column < panel.columns; ++column)
-    to[column * kPanelVectors] = load_floats<kType>(from + column * stride, panel.rows);
+    to[column * kPanelVectors] = load_floats<kType>(from + column * stride, panel.rows * Tag<kType>::bytes);
 }
 
 void widen_panel(const Product& p, const Panel& panel, float* memory) {
@@ -90,42 +95,49 @@ class Lines {
  public:
   Lines() = default;
 
-  Lines(const Product& p, const Panel& panel) {
+  // `fetch_some` will be called that many times.
+  Lines(const Product& p, const Panel& panel, Size calls) {
     const Array& values = p.matrix->values;
-    const bool nibbles = values.type == Type::e2m1 || values.type == Type::int4;
+    const bool nibbles = values.type == Type::e2m1 || values.type == Type::int4, transposed = p.matrix->transposed;
     start = row_of(values, p.expert, panel.row) + (panel.column >> nibbles) * values.column_stride;
-    if (p.matrix->transposed) stride = values.column_stride, bytes = panel.rows * values.row_stride;
-    else stride = values.row_stride, bytes = (panel.columns >> nibbles) * values.column_stride;
-    runs = p.matrix->transposed ? panel.columns : panel.rows;
+    stride = transposed ? values.column_stride : values.row_stride;
+    bytes = transposed ? panel.rows * values.row_stride : (panel.columns >> nibbles) * values.column_stride;
+    runs = transposed ? panel.columns : panel.rows;
+    share = divide_up(runs * divide_up(bytes, kLineBytes), calls);
   }
 
-  Size count() const { return runs * divide_up(bytes, kLineBytes); }
-
-  INLINE void fetch_next() {
-    if (run == runs) return;
-    prefetch(start, run * stride + at);
-    if ((at += kLineBytes) >= bytes) at = 0, ++run;
+  INLINE void fetch_some() {
+    for (Size line = 0; line < share && at < bytes; ++line) {
+      prefetch(start, run * stride + at);
+      if (++run == runs) run = 0, at += kLineBytes;
+    }
   }
 
  private:
   const char* start = nullptr;
-  Size stride = 0, bytes = 0, runs = 0, run = 0, at = 0;
+  Size stride = 0, bytes = 0, runs = 0, share = 0, run = 0, at = 0;
 };
 
 template <int kTokens>
 __attribute__((noinline)) void multiply_tile(const Product& p, const Panel& panel, const Floats* weights,
-                                             Size first_token) {
+                                             Size first_token, Lines& ahead) {
   const float* tokens[kTokens];
   UNROLL for (int t = 0; t < kTokens; ++t) tokens[t] = p.tokens[first_token + t] + panel.column;
   Floats sums[kTokens][kPanelVectors] = {};
   const Size columns = panel.columns;
-#pragma GCC unroll 4
-  for (Size column = 0; column < columns; ++column, weights += kPanelVectors) {
+  const auto add = [&](Size column) __attribute__((always_inline)) {
     UNROLL for (int t = 0; t < kTokens; ++t) {
       const Floats element = splat(tokens[t][column]);
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[t][v] = multiply_add(weights[v], element, sums[t][v]);
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[t][v] =
+          multiply_add(weights[column * kPanelVectors + v], element, sums[t][v]);
     }
+  };
+  Size column = 0;
+  for (; column + kFetchColumns <= columns; column += kFetchColumns) {
+    ahead.fetch_some();
+    UNROLL for (Size within = 0; within < kFetchColumns; ++within) add(column + within);
   }
+  for (; column < columns; ++column) add(column);
   const bool first = panel.column == 0;
   const Size stride = p.out_stride;
   Floats* out = reinterpret_cast<Floats*>(p.out + first_token * stride + (panel.row - p.first));
@@ -135,9 +147,13 @@ __attribute__((noinline)) void multiply_tile(const Product& p, const Panel& pane
 }
 
 void multiply_in_tiles(const Product& p, float* memory) {
-  const Size across = divide_up(p.count, kPanelRows), panels = across * divide_up(p.matrix->columns, kPanelColumns);
+  const Size across = divide_up(p.count, kPanelRows), along = divide_up(p.matrix->columns, kPanelColumns),
+             panels = across * along;
+  // Memory prefers whole rows. But tokens that do not stay in the cache must meet all rows a few columns at a time.
+  const bool by_rows = !p.matrix->transposed && 4 * p.token_count * p.matrix->columns <= kCachedTokenBytes;
   const auto panel_at = [&](Size index) {
-    const Size row = index % across * kPanelRows, column = index / across * kPanelColumns;
+    const Size row = (by_rows ? index / along : index % across) * kPanelRows;
+    const Size column = (by_rows ? index % along : index / across) * kPanelColumns;
     return Panel{p.first + row, least(kPanelRows, p.count - row), column,
                  least(kPanelColumns, p.matrix->columns - column)};
   };
@@ -147,13 +163,13 @@ void multiply_in_tiles(const Product& p, float* memory) {
   for (Size index = 0; index < panels; ++index) {
     const Panel panel = panel_at(index);
     widen_panel(p, panel, memory);
-    Lines ahead = index + 1 < panels ? Lines(p, panel_at(index + 1)) : Lines();
-    const Size share = divide_up(ahead.count(), tiles);
+    Lines ahead =
+        index + 1 < panels ? Lines(p, panel_at(index + 1), tiles * divide_up(panel.columns, kFetchColumns)) : Lines();
     for (Size tile = 0, token = 0; tile < tiles; ++tile) {
-      for (Size line = 0; line < share; ++line) ahead.fetch_next();
       const Size count = fewest + (tile < fuller);
-      with_constant<kTileTokens>(
-          count, [&](auto tokens) { multiply_tile<tokens.value>(p, panel, reinterpret_cast<Floats*>(memory), token); });
+      with_constant<kTileTokens>(count, [&](auto tokens) {
+        multiply_tile<tokens.value>(p, panel, reinterpret_cast<Floats*>(memory), token, ahead);
+      });
       token += count;
     }
   }

@@ -6,8 +6,10 @@ import torch
 
 from ..problem import Problem
 
-STREAM_ROWS = 5  # up to this many rows for an average expert, dot products beat widening a panel
-TORCH_ROWS = 128  # from this many, a CPU's bfloat16 units make up for torch's steps between the GEMMs
+STREAM_ROWS = 6  # up to this many rows for an average expert, dot products beat widening a panel
+# A CPU's bfloat16 units, which only torch uses, must have this much to do to make up for torch's steps between GEMMs.
+TORCH_ROWS = 64
+TORCH_PRODUCTS = 2**28  # rows × hidden size × width
 
 
 class Schedule(NamedTuple):
@@ -25,14 +27,16 @@ def typical_rows(p: Problem) -> float:
 def schedules(p: Problem, has_bfloat16_units: bool) -> list[Schedule]:
     """The expected best comes first. Under `batch_invariant` all are tiled."""
     rows, invariant = typical_rows(p), p.options.batch_invariant
-    first = Schedule(stream_rows=0 if invariant else STREAM_ROWS)
-    found = [first, first._replace(task_columns=64), first._replace(task_columns=1024)]
+    streams = rows <= STREAM_ROWS and not invariant
+    first = Schedule(stream_rows=0 if invariant else STREAM_ROWS, task_columns=1024 if streams else 256)
+    found = [first, first._replace(task_columns=256 if streams else 1024), first._replace(task_columns=64)]
     if rows > first.task_tokens / 2:
         found += [first._replace(task_tokens=96), first._replace(task_tokens=384)]
     if invariant:
         return found
-    if 1 < rows <= 16:
-        found.append(first._replace(stream_rows=1 if rows <= STREAM_ROWS else 16))
-    if has_bfloat16_units and p.x.dtype == torch.bfloat16 and not p.quantized and rows > STREAM_ROWS:
-        found.insert(0 if rows >= TORCH_ROWS else len(found), Schedule(through_torch=True))
+    if 2 < rows <= 24:
+        found.append(Schedule(stream_rows=2) if streams else Schedule(stream_rows=24, task_columns=1024))
+    if has_bfloat16_units and p.x.dtype == torch.bfloat16 and not p.quantized and not streams:
+        pays = rows >= TORCH_ROWS and rows * p.x.shape[1] * p.width >= TORCH_PRODUCTS
+        found.insert(0 if pays else len(found), Schedule(through_torch=True))
     return found

@@ -135,5 +135,7 @@ class _Description:
             for size, step in zip(tensor.shape, tensor.stride(), strict=True)
         ]
         strides = [0, 0, *strides][-3:] if stacked is None else [*[0] * (not stacked), *strides, 0, 0][:3]
+        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
         argument = self.paths.setdefault(path, len(self.paths))
-        return self.native.Array(argument, self.native.Type[type or str(tensor.dtype).removeprefix("torch.")], *strides)
+        element = self.native.Type[type or str(tensor.dtype).removeprefix("torch.")]
+        return self.native.Array(argument, element, *strides, (last + 1) * tensor.itemsize)
