@@ -8,7 +8,7 @@ import torch
 from moefuse import Activation, Routing, backends, options
 from moefuse.cli import common, main
 from moefuse.cli.bench import layers, timing
-from moefuse.cli.bench.cases import floor_seconds
+from moefuse.cli.bench.cases import Subject, floor_seconds
 from moefuse.cli.bench.stock import stock_forwards
 
 CPU = torch.device("cpu")
@@ -31,7 +31,7 @@ def config(tmp_path):
 def quick(monkeypatch):
     """Fixed rates and single rounds, where the measuring is not what is tested."""
     monkeypatch.setattr(timing.Timer, "rates", lambda self, dtype: timing.Rates(1e9, 1e9))
-    monkeypatch.setattr(timing, "_rounds", lambda one_round: [one_round(0)])
+    monkeypatch.setattr(timing, "_rounds", lambda one_round, *most: [one_round(0)])
 
 
 def small(name, dtype=torch.float32, width=16):
@@ -56,6 +56,31 @@ def test_results_as_a_table_json_and_a_plot(config, tmp_path, capsys, device):
         assert f"{case['speedup']:.2f}x" in table
     assert plot.read_bytes().startswith(b"\x89PNG")
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "results.json", "plot.png"}
+
+
+def test_formats_are_set_against_the_dense_layer(config, quick, tmp_path, capsys):
+    arguments = ["-t", "1,3", "--format", "int4,fp8", "--format", "int4", "--plot", str(tmp_path / "plot.svg")]
+    assert main(["bench", config, "--device", "cpu", "--json", "-", *arguments]) == 0
+    out, table = capsys.readouterr()
+    dense, quantized = {case["tokens"]: case for case in json.loads(out)["cases"]}, json.loads(out)["quantized"]
+    assert [(case["tokens"], case["format"]) for case in quantized] == [
+        (1, "int4"),
+        (1, "fp8"),
+        (3, "int4"),
+        (3, "fp8"),
+    ]
+    for case in quantized:
+        assert case["speedup"] == dense[case["tokens"]]["seconds"] / case["seconds"]
+        assert f"{case['speedup']:.2f}x" in table
+    assert "moefuse, int4" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_predecessor_runs_on_other_weights_before_each_call(quick):
+    subject, calls = Subject.of(small("olmoe")), []
+    assert subject.twin.down.data_ptr() != subject.layer.down.data_ptr()
+    contender = timing.Contender(lambda x: calls.append(("timed", len(x))), lambda x: calls.append(("before", len(x))))
+    timing.Timer(CPU).compare([contender], [torch.ones(3, 1)])
+    assert calls[1:] == [("before", 1), ("timed", 3)]
 
 
 def test_json_alone_is_on_standard_output(config, quick, capsys):
@@ -121,6 +146,8 @@ def test_the_floor_counts_touched_bytes_or_flops():
     expert, dense = 3 * 32 * 16, 32 * 32 + 3 * 32 * 24
     assert floor_seconds(layer, counts, timing.Rates(1, 1e30)) == 4 * (4 * expert + dense)
     assert floor_seconds(layer, counts, timing.Rates(1e30, 1)) == 2 * 3 * (4 * expert + dense)
+    packed = 4 * (expert + 4 * (2 * 16 + 32))  # a byte a weight, and a scale a row
+    assert floor_seconds(layers.rounded(layer, "int8"), counts, timing.Rates(1, 1e30)) == packed + 4 * dense
 
 
 @pytest.mark.gpu
@@ -139,6 +166,7 @@ def test_only_calls_that_never_wait_are_captured():
         (["--tokens", "1,024"], "--tokens is '1,024'"),
         (["--tokens", "many"], "--tokens is 'many'"),
         (["--tokens", "2000000000"], "GiB"),
+        (["--format", "int4,int3"], "--format is 'int4,int3'; expected some of fp8"),
         (["--dtype", "int8"], "bfloat16"),
         (["--device", "cuda:99"], "--device is 'cuda:99'"),
         (["--backend", "quick"], "backend is 'quick'"),

@@ -15,14 +15,15 @@ from ..common import (
     BackendOption,
     DeviceOption,
     Dtype,
+    Format,
     check_writable,
     device_name,
     require,
     use_device,
     write_atomically,
 )
-from .cases import Case, run_case
-from .layers import NAMED, build, spec_of
+from .cases import Case, QuantizedCase, Subject, run_cases
+from .layers import NAMED, build, rounded, spec_of
 from .plot import FORMATS, draw
 from .timing import Timer
 
@@ -40,11 +41,15 @@ def bench(
     backend: BackendOption = "auto",
     json_file: Annotated[Path | None, typer.Option("--json", help="Write the results here; - is stdout.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
+    formats: Annotated[
+        list[str] | None, typer.Option("--format", help="Also time the routed experts in these, such as int4,fp8.")
+    ] = None,
 ) -> None:
     """Check one layer, then time it against stock PyTorch and the device's floor."""
     place = use_device(device)
     default_layer, default_tokens = _DEFAULTS[place.type]
     name, counts = default_layer if layer is None else layer, _token_counts(tokens or [default_tokens])
+    formats = _formats(formats or [])
     spec, piped = spec_of(name), json_file == Path("-")
     if json_file and not piped:
         check_writable(json_file)
@@ -55,10 +60,11 @@ def bench(
         check_writable(plot)
 
     console = Console(stderr=piped, highlight=False, markup=False, soft_wrap=True)
-    with options(backend=backend), torch.no_grad():
+    with options(backend=backend, precision="a16"), torch.no_grad():
         torch.manual_seed(0)
-        moe, timer = build(spec, place, dtype.in_torch, counts[-1]), Timer(place)
+        moe, timer = build(spec, place, dtype.in_torch, counts[-1], len(formats)), Timer(place)
         moe.explain(counts[0])  # a forced backend that cannot run says so before any output
+        dense, packed = Subject.of(moe), {format: Subject.of(rounded(moe, format)) for format in formats}
         rates = timer.rates(dtype.in_torch)
         console.print(f"{name} in {dtype}: {moe.extra_repr()}")
         read, product = rates.bytes_per_second / 1e9, rates.flops_per_second / 1e12
@@ -66,22 +72,26 @@ def bench(
         console.print(
             _ROW.format("tokens", "backend", "error", "moefuse", "stock", "", "speed-up", "of floor"), style="bold"
         )
-        cases = []
+        cases, quantized = [], []
         for count in counts:
-            cases.append(run_case(moe, count, timer, rates))
-            console.print(_row(cases[-1]))
+            case, in_formats = run_cases(dense, packed, count, timer, rates)
+            cases.append(case)
+            quantized += in_formats
+            console.print(_row(case), *(_quantized_row(own, case, dtype) for own in in_formats), sep="\n")
 
     if json_file:
         setting = {"layer": name, "dtype": dtype, "device": device_name(place), "torch": torch.__version__}
         sizes = {key: getattr(spec, key) for key in ("hidden", "width", "experts", "shared_width")}
         maths = {"routing": asdict(spec.routing), "activation": asdict(spec.activation)}
-        text = json.dumps({**setting, **sizes, **maths, **rates._asdict(), "cases": list(map(asdict, cases))}, indent=2)
+        results = {"cases": list(map(asdict, cases)), "quantized": list(map(asdict, quantized))}
+        text = json.dumps({**setting, **sizes, **maths, **rates._asdict(), **results}, indent=2)
         if piped:
             print(text)
         else:
             write_atomically(json_file, f"{text}\n".encode())
     if plot:
-        write_atomically(plot, draw(cases, f"{name} in {dtype}\n{device_name(place)}", plot.suffix[1:].lower()))
+        title = f"{name} in {dtype}\n{device_name(place)}"
+        write_atomically(plot, draw(cases, quantized, title, plot.suffix[1:].lower()))
 
 
 def _token_counts(given: list[str]) -> list[int]:
@@ -90,6 +100,20 @@ def _token_counts(given: list[str]) -> list[int]:
     if not all(re.fullmatch(r"[1-9][0-9]*", word) for word in words):
         raise ValueError(f"--tokens is {text!r}; expected positive whole numbers, such as 1,16,1024")
     return sorted(set(map(int, words)))
+
+
+def _formats(given: list[str]) -> list[str]:
+    words = list(dict.fromkeys(word for text in given for word in re.split(r"[,\s]+", text.strip(", "))))
+    if not set(words) <= set(Format):
+        raise ValueError(f"--format is {','.join(given)!r}; expected some of {', '.join(Format)}")
+    return words
+
+
+def _quantized_row(case: QuantizedCase, dense: Case, dtype: Dtype) -> str:
+    """It is set against the dense layer, where that one is set against stock PyTorch."""
+    times = (_duration(case.seconds), _duration(dense.seconds), f"({dtype})")
+    ratios = (f"{case.speedup:.2f}x", f"{case.floor_share:.0%}")
+    return _ROW.format(case.format, case.backend, f"{case.error:.0e}", *times, *ratios)
 
 
 def _row(case: Case) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ... import MoE, checkpoints
+from ... import MoE, checkpoints, quantize
 from ..common import memory_bytes
 
 
@@ -54,8 +54,11 @@ def spec_of(layer: str) -> checkpoints.LayerSpec:
     return checkpoints.describe(checkpoints.read_config(layer))
 
 
-def build(spec: checkpoints.LayerSpec, device: torch.device, dtype: torch.dtype, tokens: int) -> MoE:
-    """Random weights, laid out as the family stores them. Refuses what cannot fit beside that many tokens."""
+def build(spec: checkpoints.LayerSpec, device: torch.device, dtype: torch.dtype, tokens: int, formats: int = 0) -> MoE:
+    """Random weights, laid out as the family stores them.
+
+    Refuses what cannot fit beside that many tokens and quantised copies.
+    """
     family = spec.family
     keys = ("hidden_size", "moe_intermediate_size", "num_experts", family.shared_width_key or "n_shared_experts")
     sizes: tuple[Any, ...] = (spec.hidden, spec.width, spec.experts, spec.shared_width)
@@ -76,7 +79,7 @@ def build(spec: checkpoints.LayerSpec, device: torch.device, dtype: torch.dtype,
         device="meta",
         dtype=dtype,
     ).requires_grad_(False)
-    _check_fits(layer, device, tokens)
+    _check_fits(layer, device, tokens, formats)
     layer.to_empty(device=device).reset_parameters()
     for name, tensor in layer.state_dict().items():
         if name.endswith("bias"):
@@ -87,8 +90,16 @@ def build(spec: checkpoints.LayerSpec, device: torch.device, dtype: torch.dtype,
     return layer
 
 
-def _check_fits(layer: MoE, device: torch.device, tokens: int) -> None:
-    weights = sum(parameter.nbytes for parameter in layer.parameters())
+def rounded(moe: MoE, format: str, group_size: int | None = None) -> MoE:
+    """With its routed experts in a format."""
+    arguments = moe._arguments()
+    for name in ("gate_up", "down"):
+        arguments[name] = quantize(arguments[name], format, group_size=group_size)
+    return MoE.from_weights(**arguments)
+
+
+def _check_fits(layer: MoE, device: torch.device, tokens: int, formats: int) -> None:
+    weights = sum(parameter.nbytes + formats * parameter.numel() for parameter in layer.parameters())
     rows = tokens * (layer.routing.top_k + 1) * sum(layer.gate_up.shape[1:]) * layer.down.itemsize
     # Stock PyTorch holds about three sets of rows, and both it and the reference copy some experts.
     needed, memory = 1.25 * weights + 3 * rows + 2**30, memory_bytes(device)

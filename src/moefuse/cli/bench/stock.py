@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ... import MoE
 from ...routing import scores_of
+from .timing import Forward
 
-Forward = Callable[[Tensor], Tensor]
 Product = Callable[[Tensor, Tensor], Tensor]  # rows, and a stack of weights
 
 

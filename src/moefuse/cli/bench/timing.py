@@ -4,14 +4,17 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 Call = Callable[[], object]
+Forward = Callable[[Tensor], Tensor]
 
 _ROUNDS, _LEAST_ROUNDS = 9, 3
+_HOST_ROUNDS = 31  # a host's times vary more
 _BUDGET_SECONDS = 0.7  # for one timing's rounds, once the least number are done
 
 
@@ -25,6 +28,14 @@ class Timing(NamedTuple):
     from_graph: bool
 
 
+class Contender(NamedTuple):
+    """`predecessor` is the same function on other weights. As the layer before it in a model would, it leaves the
+    interpreter's own code and data in the caches."""
+
+    forward: Forward
+    predecessor: Forward | None = None
+
+
 class Timer:
     """Before each call a long read empties the caches, as the rest of a model would. Its time is left out."""
 
@@ -33,17 +44,35 @@ class Timer:
         cache = getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0) if self.on_gpu else 2**27
         self._filler = torch.ones(max(2 * cache, 2**27) // 4, device=device)
 
-    def measure(self, forward: Callable[[Tensor], Tensor], batches: Sequence[Tensor]) -> Timing:
+    def measure(self, forward: Forward, batches: Sequence[Tensor]) -> Timing:
         """The median time of one call. A GPU replays it from a CUDA graph, unless it waits for the host."""
         forward(batches[0])
         if self.on_gpu and not _waits_for_host(lambda: forward(batches[0])):
             return Timing(self._replayed(forward, batches), True)
+        return self._in_turns([Contender(forward)], batches)[0]
+
+    def compare(self, contenders: Sequence[Contender], batches: Sequence[Tensor]) -> list[Timing]:
+        """As `measure`. On a CPU they take turns, so that a change in the machine's speed meets them all."""
+        if self.on_gpu:
+            return [self.measure(contender.forward, batches) for contender in contenders]
+        for contender in contenders:
+            contender.forward(batches[0])
+        return self._in_turns(contenders, batches)
+
+    def _in_turns(self, contenders: Sequence[Contender], batches: Sequence[Tensor]) -> list[Timing]:
+        times: list[list[float]] = [[] for _ in contenders]
 
         def one_round(number: int) -> float:
-            self._filler.sum()
-            return self._elapsed(lambda: forward(batches[number % len(batches)]))
+            x = batches[number % len(batches)]
+            for own, (forward, predecessor) in zip(times, contenders, strict=True):
+                self._filler.sum()
+                if predecessor is not None:
+                    predecessor(x[:1])
+                own.append(self._elapsed(partial(forward, x)))
+            return statistics.mean(own[-1] for own in times)
 
-        return Timing(_median(one_round), False)
+        _rounds(one_round, _ROUNDS if self.on_gpu else _HOST_ROUNDS)
+        return [Timing(statistics.median(own), False) for own in times]
 
     def rates(self, dtype: torch.dtype) -> Rates:
         """The best rates of a long read and of a large dense product."""
@@ -62,8 +91,8 @@ class Timer:
         call()
         return min(_rounds(lambda _: self._elapsed(call)))
 
-    def _replayed(self, forward: Callable[[Tensor], Tensor], batches: Sequence[Tensor]) -> float:
-        def graph_of(step: Callable[[Tensor], Tensor]) -> torch.cuda.CUDAGraph:
+    def _replayed(self, forward: Forward, batches: Sequence[Tensor]) -> float:
+        def graph_of(step: Forward) -> torch.cuda.CUDAGraph:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 for x in batches:
@@ -73,7 +102,8 @@ class Timer:
             return graph
 
         whole, reads = graph_of(forward), graph_of(lambda x: x)
-        return _median(lambda _: self._elapsed(whole.replay) - self._elapsed(reads.replay)) / len(batches)
+        times = _rounds(lambda _: self._elapsed(whole.replay) - self._elapsed(reads.replay))
+        return statistics.median(times) / len(batches)
 
     def _elapsed(self, call: Call) -> float:
         if not self.on_gpu:
@@ -89,15 +119,11 @@ class Timer:
         return start.elapsed_time(end) / 1000
 
 
-def _rounds(one_round: Callable[[int], float]) -> list[float]:
+def _rounds(one_round: Callable[[int], float], most: int = _ROUNDS) -> list[float]:
     times: list[float] = []
-    while len(times) < _LEAST_ROUNDS or (len(times) < _ROUNDS and sum(times) < _BUDGET_SECONDS):
+    while len(times) < _LEAST_ROUNDS or (len(times) < most and sum(times) < _BUDGET_SECONDS):
         times.append(one_round(len(times)))
     return times
-
-
-def _median(one_round: Callable[[int], float]) -> float:
-    return statistics.median(_rounds(one_round))
 
 
 def _waits_for_host(call: Call) -> bool:
