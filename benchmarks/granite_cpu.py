@@ -4,6 +4,7 @@ python benchmarks/granite_cpu.py
 """
 
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ import moefuse
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PREFILL, DECODE = 256, 16
 TEXT = Path(__file__).parents[1] / "docs" / "architecture.md"
+WAYS = {"stock": moefuse.disable, "moefuse": moefuse.enable, "int4": partial(moefuse.enable, quantize="int4")}
 
 
 @torch.no_grad()
@@ -30,7 +32,7 @@ def rates(model: torch.nn.Module, prompt: torch.Tensor) -> tuple[float, float]:
 def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
     prompt = AutoTokenizer.from_pretrained(MODEL)(TEXT.read_text(), return_tensors="pt").input_ids
-    for name, switch in (("stock", moefuse.disable), ("moefuse", moefuse.enable)):
+    for name, switch in WAYS.items():
         switch(model)
         prefill, decode = map(max, zip(*(rates(model, prompt[:, :PREFILL]) for _ in range(3)), strict=True))
         print(f"{name:8} prefill {prefill:.1f}, decode {decode:.1f} tokens/s on {torch.get_num_threads()} threads")

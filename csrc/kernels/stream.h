@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kStreams = 4;  // rows that are read at once, far apart: one core needs several to fill its bus
 constexpr Size kAheadBytes = 512;
+constexpr Size kPagesAheadBytes = 8192;  // one line from here has a page's address translated in time
 
 // For each step, the first group that it needs, and how far after that one each lane's is.
 struct StepGroups {
@@ -97,7 +98,8 @@ template <class F> class Stream {
           rows[r] = least((stream + r) * length + along, p.count - 1);
           weights[r] = row_of(matrix.values, p.expert, p.first + rows[r]);
           groups[r] = Groups<F>(matrix, p.expert, p.first + rows[r]);
-          groups[r].prefetch_ahead(2 * kLineBytes);
+          groups[r].prefetch_ahead(kAheadBytes);
+          prefetch(weights[r], kPagesAheadBytes);
         }
         const StepGroups* where = step_groups;
         const Floats* tokens = arranged + first_token * stride;

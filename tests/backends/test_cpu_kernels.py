@@ -25,7 +25,9 @@ from moefuse import Activation, QuantizedWeight, Routing, options, quantize, rou
 from moefuse.activations import NAMES
 from moefuse.backends.cpu import backend, extension
 from moefuse.functional import layer_problem
-from moefuse.tuning.cpu import Schedule
+from moefuse.problem import Problem
+from moefuse.settings import Options
+from moefuse.tuning.cpu import Schedule, schedules
 
 pytestmark = pytest.mark.skipif(not extension.instruction_sets(), reason="the C++ extension is not built")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -75,6 +77,14 @@ def test_zero_points_and_short_last_groups(kernel, group_size):
     case["gate_up"] = QuantizedWeight("int4", up.data, up.scale, zero=zero, group_size=group_size)
     for format in ("int8", "fp8"):
         assert_right(CPU, {**case, "down": quantize(case["down"], format, group_size=group_size // 2 // 4 * 4)})
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
+def test_the_largest_integer_sums_do_not_overflow(kernel, format):
+    signs = torch.tensor([1.0, -1])[:, None].expand(2, 512)
+    x = signs * (1 - 2.0**-24)
+    case = unit_case(torch.cat([x, signs]), (6 * signs)[None], torch.eye(512, 2)[None], Activation("silu", alpha=0))
+    assert_right(CPU, quantized(case, gate_up=format))
 
 
 @pytest.mark.parametrize("tokens", range(1, 18))
@@ -198,7 +208,8 @@ def test_the_layer_routes_as_the_specification(routing, experts, biased):
     torch.testing.assert_close(weights, expected_weights, equal_nan=True)
 
 
-def test_what_the_kernels_cannot_read_goes_to_torch_with_a_reason():
+def test_what_the_kernels_cannot_read_goes_to_torch_with_a_reason(caplog):
+    caplog.set_level("INFO", "moefuse")
     case = layer_case(CPU)
     packed = quantize(case["down"], "int4")
     unreadable = {
@@ -206,10 +217,11 @@ def test_what_the_kernels_cannot_read_goes_to_torch_with_a_reason():
         "down is in groups of 12, which is no multiple of 8": quantize(case["down"], "int4", group_size=12),
         "the rows of down.scale": QuantizedWeight("int4", packed.data, packed.scale.mT.contiguous().mT),
     }
-    assert backend.why_torch(layer_problem(**case)) is None
+    run(case)
+    assert not caplog.text
     for reason, down in unreadable.items():
-        assert reason in backend.why_torch(layer_problem(**{**case, "down": down}))
         assert_right(CPU, {**case, "down": down})
+        assert reason in caplog.text
 
 
 def test_a_strided_router_and_misaligned_parts(kernel):
@@ -219,6 +231,20 @@ def test_a_strided_router_and_misaligned_parts(kernel):
         tensor = getattr(case["down"], part)
         setattr(case["down"], part, torch.nn.functional.pad(tensor, (1, 2), value=255)[..., 1:-2])
     assert_right(CPU, case)
+
+
+def test_only_large_dense_groups_go_to_torch_for_its_bfloat16_units():
+    def through_torch(tokens, has_units=True, dtype=torch.bfloat16, **changes):
+        x, gate_up, down = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes(tokens))
+        ids = torch.empty(tokens, 2, device="meta")
+        return schedules(Problem(x, gate_up, down, ids=ids, options=Options(**changes)), has_units)[0].through_torch
+
+    def shapes(tokens):
+        return (tokens, 4096), (8, 8192, 4096), (8, 4096, 4096)
+
+    assert through_torch(4096) and not through_torch(16)
+    assert not through_torch(4096, has_units=False) and not through_torch(4096, dtype=torch.float16)
+    assert not through_torch(4096, batch_invariant=True)
 
 
 def test_an_instruction_set_that_is_not_there_is_refused(monkeypatch):

@@ -1,5 +1,6 @@
 """The CPU backend: C++ kernels for the forward pass, and plain torch for gradients and for what they cannot run."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from . import extension, gemm, native
 from .experts import routed_experts
 
 NATIVE_SCRATCH_BYTES = 2**29  # a longer chunk gains nothing
+
+_log = logging.getLogger(__name__)
 
 
 class CpuBackend(ReferenceBackend):
@@ -42,7 +45,8 @@ class CpuBackend(ReferenceBackend):
 
     def prepare(self, problem: Problem, schedule: Any = None) -> Forward:
         schedule = schedule or self.schedules(problem)[0]
-        if schedule.through_torch or self.why_torch(problem):
+        if reason := self.why_torch(problem) or (schedule.through_torch and "it uses this CPU's bfloat16 units"):
+            _log.info("a call of %d tokens runs through torch: %s", problem.x.shape[0], reason)
             return self.forward
         kernels = native.prepare(problem, schedule)
         return lambda problem, out, routed: self.forward(problem, out, routed, kernels)
