@@ -1,3 +1,4 @@
+MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -60,10 +61,12 @@ lint: $(READY)
 	PYTHONPATH=src $(BIN)/lint-imports --no-logo
 
 # A GPU build of torch pins its own kernel compilers, so ours are added only beside a CPU build.
+# The package is found by a path file: an editable install's import hook would override PYTHONPATH.
 $(READY): pyproject.toml requirements/dev.txt requirements/cpu-torch.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install "$(TORCH)" -r requirements/dev.txt -e . \
-		--config-settings wheel.cmake=false --config-settings editable.mode=inplace
+	$(BIN)/python -m pip install "$(TORCH)" -r requirements/dev.txt . \
+		--config-settings wheel.cmake=false --config-settings 'wheel.exclude=moefuse/*'
+	echo "$(CURDIR)/src" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/moefuse.pth"
 	$(BIN)/python -c "import sys, torch; sys.exit(not (torch.version.cuda or torch.version.hip))" \
 		|| $(BIN)/python -m pip install -r requirements/cpu-torch.txt
 	touch $@
