@@ -88,6 +88,17 @@ class Routed(NamedTuple):
     ids: Tensor
 
 
+class Saved(NamedTuple):
+    """The pre-activations, which a forward pass keeps for the backward one. Contiguous, and in x's dtype.
+
+    Each is what the activation is given: after the bias, and after the routing weight if that is on the input.
+    Columns are in the order of the weight's rows. A slot that has no expert need not be written.
+    """
+
+    projected: Tensor  # [T·k, 2I], or [T·k, I] if ungated: slot (t, j) has row t·k + j
+    shared: Tensor  # [T, 2·Is], gate columns first, or [T, Is]; no columns without a shared expert
+
+
 def present(tensor: _Field | None) -> _Field:
     """A field that the checks guarantee, given another."""
     assert tensor is not None

@@ -11,9 +11,10 @@ from ..formats import Weight
 from ..problem import Problem, Routed
 from ..routing import Routing
 from . import torch_stages
+from .backward import IN_TORCH, Backward
 from .staging import Stages
 
-Forward = Callable[[Problem, Tensor, Routed | None], None]
+Forward = Callable[..., None]  # (problem, out, routed), and in training a fourth, `saved`: see `Backend.saves`
 
 SCRATCH_BYTES = 3 * 2**29  # of one `forward`; leaves room under 2 GiB for tables and copies of strided inputs
 MOST_TOKENS = 2**22  # their tiles must fit a launch grid's second dimension
@@ -58,6 +59,19 @@ class Backend(ABC):
         `schedule` is one of `schedules(problem)`, or None for the first.
         """
         return self.forward
+
+    def saves(self, problem: Problem) -> bool:
+        """Whether `prepare`'s function takes a `Saved` as an optional fourth argument, and fills it.
+
+        It is given one only if gradients are wanted, 16-byte aligned, and `out` must get the same bits as without.
+        Where this is False the function never sees one, and `Backward.project` computes the first GEMM again.
+        """
+        return False
+
+    def backward(self, device: torch.device) -> Backward:
+        """What runs the backward pass on a device that is available. To take over one half of it, subclass
+        another backend's: `through_down` and `through_gate_up` are the activations' half, `outer` the weights'."""
+        return IN_TORCH
 
     def stages(self, device: torch.device) -> Stages:
         """What runs `moefuse.stages` on a device that is available."""

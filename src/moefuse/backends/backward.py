@@ -1,0 +1,156 @@
+"""The steps of the backward pass, in plain torch, one expert at a time. A backend overrides those it has kernels for.
+
+Every `Problem` here has `weights` and local int32 `ids`, contiguous, with -1 for a slot that has no expert. It has no
+router and no shared expert: `gradients.py` runs the shared expert as a problem of its own.
+All steps share one `Plan`, without padding. A tensor *by row* is in its order; rows that no slot owns are unspecified.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats.weight import Weight, widened
+from ..problem import Problem, present
+from ..routing import Routing, choose_backward
+from . import torch_stages
+from .staging import Plan
+
+
+class Operand(NamedTuple):
+    """A contiguous matrix with a row for each slot."""
+
+    rows: Tensor
+    sharing: int | None = None  # slot s has row `s // sharing`: k for a tensor by token. None if it is by row.
+
+
+class LowRank(NamedTuple):
+    """A term `rows @ weight[e].T` that joins a GEMM's sum."""
+
+    rows: Tensor  # [T·k, r], by row
+    weight: Tensor  # [E, N, r]
+
+
+class SlotGradients(NamedTuple):
+    grad_projected: Tensor  # [T·k, 2I] by row, in x's dtype: of the pre-activation, in its column order
+    h: Tensor | None  # [T·k, I] by row, in x's dtype: times the routing weight, unless that is on the input
+    grad_weights: Tensor | None  # float32 [T, k]: `h · (grad_y @ down)` before any weight; 0 where there is no expert
+
+
+class Backward:
+    def sort(self, ids: Tensor, experts: int) -> Plan:
+        plan = Plan.empty(ids, experts, experts, 128, 1)
+        torch_stages.STAGES.plan(ids, None, plan, 1)
+        return plan
+
+    def project(self, p: Problem, plan: Plan, out: Tensor) -> None:
+        """Compute `Saved.projected` again, for a forward pass that does not fill it."""
+        for expert, _, slots in _groups(plan):
+            total = p.x[slots // p.top_k].float() @ widened(p.gate_up[expert], torch.float32).T
+            if p.weight_on_input:
+                total *= _weights_at(p, slots)
+            out[slots] = (total if p.gate_up_bias is None else total + p.gate_up_bias[expert]).to(out.dtype)
+
+    # The activations' half.
+
+    def through_down(
+        self, p: Problem, plan: Plan, grad_y: Tensor, projected: Tensor, low_rank: LowRank | None, with_h: bool
+    ) -> SlotGradients:
+        """Gather `grad_y`, multiply by `down` and go back through the activation.
+
+        With `weight_on_input` no routing weight is read, and `grad_weights` is left to `through_gate_up`.
+        """
+        grad_projected = torch.empty_like(projected)
+        weighted = projected.new_empty(len(projected), p.width) if with_h else None
+        grad_weights = None if p.weight_on_input else torch.zeros_like(present(p.ids), dtype=torch.float32)
+        for expert, rows, slots in _groups(plan):
+            grad_h = _transposed_product(grad_y[slots // p.top_k], p.down, low_rank, expert, rows)
+            own = projected[slots].float()
+            h = p.activation(own, p.interleaved)
+            if grad_weights is not None:
+                grad_weights.view(-1)[slots] = (grad_h * h).sum(1)
+                grad_h, h = grad_h * _weights_at(p, slots), h * _weights_at(p, slots)
+            grad_projected[rows] = p.activation.backward(grad_h, own, p.interleaved)
+            if weighted is not None:
+                weighted[rows] = h
+        return SlotGradients(grad_projected, weighted, grad_weights)
+
+    def through_gate_up(
+        self, p: Problem, plan: Plan, grad_projected: Tensor, low_rank: LowRank | None, start: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Multiply by `gate_up` and add each token's slots, in a fixed order, to `start`, which may be overwritten.
+
+        Gives the gradient of x in its dtype and, with `weight_on_input`, the float32 one of the routing weights.
+        """
+        grad_x = torch.zeros_like(p.x, dtype=torch.float32) if start is None else start.float()
+        grad_weights = torch.zeros_like(present(p.ids), dtype=torch.float32) if p.weight_on_input else None
+        for expert, rows, slots in _groups(plan):
+            part, tokens = (
+                _transposed_product(grad_projected[rows], p.gate_up, low_rank, expert, rows),
+                slots // p.top_k,
+            )
+            if grad_weights is not None:
+                grad_weights.view(-1)[slots] = (part * p.x[tokens]).sum(1)
+                part *= _weights_at(p, slots)
+            if part.is_cpu:
+                grad_x.index_add_(0, tokens, part)
+            else:  # there `index_add_` uses atomics, and an id may repeat in a row
+                grad_x.index_put_((tokens,), part, accumulate=True)
+        return grad_x.to(p.x.dtype), grad_weights
+
+    # The weights' half.
+
+    def outer(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None = None) -> None:
+        """`out[e] = Σ factors[slot] · outer(left, right)` over the expert's slots in rising order; zeros if it has none.
+
+        `out` is `[E, N, K]`, contiguous, in any float dtype.
+        """
+        out[(plan.bounds[1:-1] == plan.bounds[:-2]).nonzero()[:, 0]] = 0
+        for expert, rows, slots in _groups(plan):
+            lefts, rights = (_rows_of(operand, rows, slots) for operand in (left, right))
+            lefts = lefts if factors is None else lefts * factors.view(-1, 1)[slots]
+            if out.dtype == torch.float32:
+                torch.mm(lefts.T, rights, out=out[expert])
+            else:
+                out[expert] = lefts.T @ rights
+
+    # The small steps, of adapters, biases and the router.
+
+    def narrow(self, operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
+        """`scale · operand @ weight[e].T` by row, for a weight `[E, r, K]` of few rows."""
+        out = operand.rows.new_empty(plan.rows, weight.shape[1], dtype=dtype)
+        for expert, rows, slots in _groups(plan):
+            out[rows] = scale * (_rows_of(operand, rows, slots) @ weight[expert].float().T)
+        return out
+
+    def through_routing(
+        self, grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing, dtype: torch.dtype
+    ) -> Tensor:
+        """As `routing.choose_backward`, rounded to `dtype`."""
+        return choose_backward(grad_weights, logits, ids, routing).to(dtype)
+
+
+def _groups(plan: Plan) -> Iterator[tuple[int, slice, Tensor]]:
+    """Each expert that has work, with its rows and their slots."""
+    slots = plan.slots.long()
+    for expert, (first, end) in enumerate(pairwise(plan.bounds[:-1].tolist())):
+        if first < end:
+            yield expert, slice(first, end), slots[first:end]
+
+
+def _rows_of(operand: Operand, rows: slice, slots: Tensor) -> Tensor:
+    return operand.rows[rows if operand.sharing is None else slots // operand.sharing].float()
+
+
+def _weights_at(p: Problem, slots: Tensor) -> Tensor:
+    return present(p.weights).view(-1, 1)[slots].float()
+
+
+def _transposed_product(own: Tensor, weight: Weight, low_rank: LowRank | None, expert: int, rows: slice) -> Tensor:
+    total = own.float() @ widened(weight[expert], torch.float32)
+    return total if low_rank is None else total.addmm_(low_rank.rows[rows].float(), low_rank.weight[expert].float().T)
+
+
+IN_TORCH = Backward()
