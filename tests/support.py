@@ -9,12 +9,13 @@ from typing import NamedTuple
 import torch
 
 import moefuse
-from moefuse import Activation, QuantizedWeight, Routing, reference
+from moefuse import Activation, LoRA, QuantizedWeight, Routing, reference
 from moefuse.activations import as_activation
 from moefuse.problem import Problem
 
 GPT_OSS = Activation("swiglu", limit=1.5, alpha=1.702, up_offset=1.0)  # with a limit that these cases reach
 FORMATS = ("fp8", "int8", "nvfp4", "mxfp4", "int4")
+LORA_SCALE = 1.5
 TOP_2 = Routing(2, renormalize=True)
 
 
@@ -115,8 +116,26 @@ def quantized(case, format=None, **by_name):
     return {name: moefuse.quantize(v, formats[name]) if formats.get(name) else v for name, v in case.items()}
 
 
+def adapted(case, dtype=None, **ranks):
+    """With an adapter of each named stack, whose factors are `gate_up_a` and so on. Its term is not faint."""
+    case, x = dict(case), case["x"]
+    for seed, (name, rank) in enumerate(ranks.items()):
+        experts, rows, columns = case[name].shape
+        a, b = _matrix((experts, rank, columns), False, 20 + seed), _matrix((experts, rows, rank), False, 30 + seed) / 2
+        b = b.permute(1, 2, 0).contiguous().permute(2, 0, 1)  # as PEFT stores it
+        case[f"{name}_a"], case[f"{name}_b"] = (factor.to(x.device, dtype or x.dtype) for factor in (a, b))
+    return case
+
+
+def _with_loras(case):
+    for name in ("gate_up", "down"):
+        if f"{name}_a" in case:
+            case[f"{name}_lora"] = LoRA(case.pop(f"{name}_a"), case.pop(f"{name}_b"), LORA_SCALE)
+    return case
+
+
 def run(case, **changes):
-    return (moefuse.fused_moe if "router" in case else moefuse.fused_experts)(**{**case, **changes})
+    return (moefuse.fused_moe if "router" in case else moefuse.fused_experts)(**_with_loras({**case, **changes}))
 
 
 def module_of(case):
@@ -142,6 +161,9 @@ def widened(case):
 def exact(case, *, return_routing=False, **changes):
     """The specification in float64, differentiable by autograd."""
     fields = widened({**case, **changes})
+    for name in ("gate_up", "down"):
+        if f"{name}_a" in fields:
+            fields[name] = fields[name] + LORA_SCALE * fields.pop(f"{name}_b") @ fields.pop(f"{name}_a")
     fields["activation"] = as_activation(fields.get("activation", "swiglu"))
     if (shared := fields.pop("shared_gate_up", None)) is not None:
         halves = shared.chunk(2) if fields["activation"].gated else (shared, None)

@@ -132,7 +132,7 @@ class TestEachCallHasItsOwnOptions:
         assert ran == ["reference", "cpu", "reference", "cpu", "reference"]
 
     def test_in_backward(self, wrap, layer, x, monkeypatch):
-        multiplied = spy_on("grouped_matmul", monkeypatch)
+        multiplied = spy_on("backward", monkeypatch)
         with options(backend="reference"):
             y = wrap(layer)(x)
         with options(backend="cpu"):

@@ -102,10 +102,11 @@ class OperatorCalls(TorchDispatchMode):
 def test_opcheck():
     with OperatorCalls() as calls:
         gradients(run, layer_case(CPU, dtype=torch.float32, **MODELS["qwen"]))
+        run(layer_case(CPU, dtype=torch.float32))
         route(normal(5, 16), GROUPED, selection_bias=normal(16))
     assert len(calls.arguments) == 4
     for operator, arguments in calls.arguments.items():
-        differentiable = "grouped" not in operator.name()
+        differentiable = operator.name() in ("moefuse::general_layer", "moefuse::route")
         leaves = [value.detach().requires_grad_(differentiable) if is_float(value) else value for value in arguments]
         assert set(torch.library.opcheck(operator, tuple(leaves)).values()) == {"SUCCESS"}
 

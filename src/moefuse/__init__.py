@@ -7,8 +7,9 @@ from . import parallel, stages
 from .activations import Activation
 from .autotuning import autotune
 from .formats import QuantizedWeight, quantize
-from .functional import fused_experts, fused_moe, route
+from .functional import fused_experts, fused_moe, load_balancing_loss, route
 from .layer import MoE
+from .problem import LoRA
 from .routing import Routing
 from .settings import options, set_options
 
@@ -20,12 +21,14 @@ if TYPE_CHECKING:
 # Without `enable`, `disable` and `load`: `import *` must work where Transformers is not installed.
 __all__ = [
     "Activation",
+    "LoRA",
     "MoE",
     "QuantizedWeight",
     "Routing",
     "autotune",
     "fused_experts",
     "fused_moe",
+    "load_balancing_loss",
     "options",
     "parallel",
     "quantize",

@@ -1,5 +1,6 @@
 """Refuse what cannot be computed, before any kernel runs."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.autograd import forward_ad
 
 from .formats.rows import FORMAT_OF_PRECISION, format_for
 from .formats.weight import QuantizedWeight, Weight, checked_group_size, has_two_global_scales
-from .problem import Problem
+from .problem import LoRA, Problem
 from .routing import MAX_EXPERTS, MAX_TOP_K, Routing
 from .tensors import check_dense
 
@@ -85,6 +86,8 @@ def check_problem(problem: Problem) -> None:
         if p.router_bias is not None:
             check_tensor("router_bias", p.router_bias, (experts,), FLOATS, device)
     _check_shared(p, hidden, like_down, device)
+    if p.adapted:
+        _check_adapters(p, device)
     if p.quantized:
         _check_global_scales(p)
     check_precision(p.options.precision, "gate_up", p.gate_up)
@@ -92,6 +95,30 @@ def check_problem(problem: Problem) -> None:
     check_pairs("x", p.x.shape[0], p.top_k)
     check_flag("interleaved", p.interleaved)
     check_flag("weight_on_input", p.weight_on_input)
+
+
+def check_lora_types(p: Problem) -> None:
+    for name, lora in (("gate_up_lora", p.gate_up_lora), ("down_lora", p.down_lora)):
+        if lora is not None and not isinstance(lora, LoRA):
+            raise TypeError(f"{name} is a {type(lora).__name__}; expected a LoRA or None")
+
+
+def _check_adapters(p: Problem, device: torch.device) -> None:
+    check_lora_types(p)
+    for name, lora, weight in (("gate_up_lora", p.gate_up_lora, p.gate_up), ("down_lora", p.down_lora, p.down)):
+        if lora is None:
+            continue
+        experts, rows, columns = weight.shape
+        check_tensor(f"{name}.a", lora.a, (experts, "r", columns), FLOATS, device)
+        if lora.a.shape[1] == 0:
+            raise ValueError(f"{name}.a has rank 0; expected None where there is no adapter")
+        check_tensor(f"{name}.b", lora.b, (experts, rows, lora.a.shape[1]), FLOATS, device)
+        if not isinstance(lora.scale, int | float):
+            raise TypeError(f"{name}.scale is {lora.scale!r}; expected a float")
+        if not abs(lora.scale) < math.inf:
+            raise ValueError(f"{name}.scale is {lora.scale}; expected a finite number")
+    if p.options.precision in FORMAT_OF_PRECISION:
+        raise ValueError(f"precision is {p.options.precision!r}; expected 'auto' or 'a16' with an adapter")
 
 
 def check_flag(name: str, flag: Any) -> None:

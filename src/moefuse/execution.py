@@ -11,7 +11,8 @@ from . import autotuning, backends
 from .backends.base import Backend, Forward
 from .checks import check_problem
 from .formats.weight import QuantizedWeight, layout_of
-from .problem import TENSOR_FIELDS, Problem, Routed
+from .gradients import save_again
+from .problem import TENSOR_FIELDS, LoRA, Problem, Routed, Saved, present
 
 _MOST_SIGNATURES = 4096
 _ALREADY_CURRENT = nullcontext()
@@ -19,8 +20,11 @@ _prepared: dict[Hashable, Forward] = {}
 autotuning.on_change(_prepared.clear)
 
 
-def prepare(problem: Problem) -> Forward:
-    """Check a problem whose tensors are plain and dense, and return the function that computes it."""
+def prepare(problem: Problem, saving: bool = False) -> Forward:
+    """Check a problem whose tensors are plain and dense, and return the function that computes it.
+
+    If `saving`, that takes a `Saved` too, and fills it.
+    """
     signature = (
         *[
             None
@@ -30,8 +34,11 @@ def prepare(problem: Problem) -> Forward:
             else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16)
             for t in problem.tensors
         ],
-        *problem[TENSOR_FIELDS:],
+        *problem[TENSOR_FIELDS:-2],
+        saving,
     )
+    if problem.gate_up_lora is not None or problem.down_lora is not None:
+        signature += (_adapter_layout(problem.gate_up_lora), _adapter_layout(problem.down_lora))
     try:
         return _prepared[signature]
     except (KeyError, TypeError):  # what cannot be hashed does not pass the check
@@ -39,34 +46,47 @@ def prepare(problem: Problem) -> Forward:
     check_problem(problem)
     if len(_prepared) >= _MOST_SIGNATURES:
         _prepared.clear()
-    forward, keep = _prepare_anew(problem)
+    forward, keep = _prepare_anew(problem, saving)
     if keep:
         _prepared[signature] = forward
     return forward
 
 
-def _prepare_anew(problem: Problem) -> tuple[Forward, bool]:
+def _adapter_layout(lora: LoRA | None) -> Hashable:
+    if lora is None:
+        return None
+    return lora.scale, *[None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in lora[:2]]
+
+
+def _prepare_anew(problem: Problem, saving: bool) -> tuple[Forward, bool]:
     """The function, and whether it may be kept: the autotuner may still want to see such a call."""
-    tokens, device = problem.x.shape[0], problem.x.device
+    tokens, top_k, device = problem.x.shape[0], problem.top_k, problem.x.device
     name = backends.dispatch(problem.options.backend, device, problem).backend
-    backend = backends.load(name)
+    backend = present(backends.load(name).for_adapters()) if problem.adapted else backends.load(name)
     step = backend.tokens_per_call(problem)
 
-    def in_chunks(problem: Problem, out: Tensor, routed: Routed | None) -> None:
+    def in_chunks(problem: Problem, out: Tensor, routed: Routed | None, *saved: Saved) -> None:
         for start in range(0, tokens, step):
-            rows = slice(start, start + step)
-            chunk = problem.for_tokens(rows)
-            prepare(chunk)(chunk, out[rows], routed and Routed(*(part[rows] for part in routed)))
+            rows, slots = slice(start, start + step), slice(start * top_k, (start + step) * top_k)
+            chunk, kept = problem.for_tokens(rows), [Saved(own.projected[slots], own.shared[rows]) for own in saved]
+            prepare(chunk, saving)(chunk, out[rows], routed and Routed(*(part[rows] for part in routed)), *kept)
 
     if not 0 < tokens <= step:
         return in_chunks, True
-    with made_current(device):
-        schedule, keep = autotuning.schedule_for(autotuning.Layer(name, problem))
-        forward = backend.prepare(problem, schedule)
+    with made_current(device):  # the autotuner's tables are of layers without adapters
+        schedule, keep = (None, True) if problem.adapted else autotuning.schedule_for(autotuning.Layer(name, problem))
+        prepared = backend.prepare(problem, schedule)
 
-    def on_its_device(problem: Problem, out: Tensor, routed: Routed | None) -> None:
+    def then_saving(problem: Problem, out: Tensor, routed: Routed | None, saved: Saved) -> None:
+        prepared(problem, out, routed)
+        with torch._C._DisableAutocast():
+            save_again(problem, routed, saved, backend.backward(device))
+
+    forward: Forward = then_saving if saving and not backend.saves(problem) else prepared
+
+    def on_its_device(problem: Problem, out: Tensor, routed: Routed | None, *saved: Saved) -> None:
         with made_current(device):
-            forward(problem, out, routed)
+            forward(problem, out, routed, *saved)
 
     return on_its_device if device.type == "cuda" and torch.cuda.device_count() > 1 else forward, keep
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from .activations import Activation, as_activation
-from .checks import FLOATS, check_pairs, check_problem, check_routing, check_tensor, check_weight
+from .checks import FLOATS, INTEGERS, check_pairs, check_problem, check_routing, check_tensor, check_weight
 from .formats import QuantizedWeight, Weight
 from .ops import run_layer, run_route
-from .problem import Problem
-from .routing import Routing, count_tokens
+from .problem import LoRA, Problem
+from .routing import Routing, balance_of, count_tokens
 from .settings import current_options
 
 _GEMM_OPERANDS = ("x", "gate_up", "down", "shared_activated", "shared_linear", "shared_down")
@@ -28,6 +28,17 @@ def route(logits: Tensor, routing: Routing, *, selection_bias: Tensor | None = N
     return weights, ids
 
 
+def load_balancing_loss(logits: Tensor, counts: Tensor, routing: Routing) -> Tensor:
+    """`E · Σ_e (e's share of the slots) · (e's mean share of a token's scores)`: a float32 scalar, 1 when balanced.
+
+    `logits` `[T, E]` and `counts` `[E]` are those of `return_routing`. Its gradient is through the logits alone.
+    """
+    check_tensor("logits", logits, ("T", "E"), FLOATS, None)
+    check_routing(routing, logits.shape[1], None, logits.device)
+    check_tensor("counts", counts, (logits.shape[1],), (*INTEGERS, *FLOATS), logits.device)
+    return balance_of(logits, counts, routing.scoring)
+
+
 def fused_experts(
     x: Tensor,
     gate_up: Weight,
@@ -42,6 +53,8 @@ def fused_experts(
     weight_on_input: bool = False,
     expert_map: Tensor | None = None,
     out: Tensor | None = None,
+    gate_up_lora: LoRA | None = None,
+    down_lora: LoRA | None = None,
 ) -> Tensor:
     """`y[t] = Σ_j weights[t, j] · expert(ids[t, j])(x[t])`, for x `[T, H]`.
 
@@ -61,6 +74,8 @@ def fused_experts(
             weight_on_input=weight_on_input,
             activation=as_activation(activation),
             options=current_options(),
+            gate_up_lora=gate_up_lora,
+            down_lora=down_lora,
         )
     )
     return run_layer(problem, False, out)[0]
@@ -78,7 +93,8 @@ def fused_moe(
 ) -> Any:
     """The whole layer on x `[..., H]`, from weights that the caller owns.
 
-    `layer` takes the keywords of `MoE.from_weights`; `shared_gate_up` may also be a pair `(gate, up)`.
+    `layer` takes the keywords of `MoE.from_weights`, `gate_up_lora` and `down_lora`.
+    `shared_gate_up` may also be a pair `(gate, up)`.
     With `return_routing`, gives `y, (logits, weights, ids, counts)` over the flattened tokens.
     `counts=False` puts None in the last place, and saves its launches.
     """
@@ -112,6 +128,8 @@ def _layer_problem(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     weight_on_input: bool = False,
+    gate_up_lora: LoRA | None = None,
+    down_lora: LoRA | None = None,
 ) -> Problem:
     if routing is None:
         raise TypeError("routing is None; expected a Routing")
@@ -145,6 +163,8 @@ def _layer_problem(
             activation=activation,
             routing=routing,
             options=current_options(),
+            gate_up_lora=gate_up_lora,
+            down_lora=down_lora,
         )
     )
 

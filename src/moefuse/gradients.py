@@ -1,101 +1,198 @@
-"""The layer's backward pass, built from a backend's two grouped products. It recomputes the first GEMM."""
+"""The layer's backward pass, from a backend's steps. Each large buffer goes as soon as its last reader has run."""
 
-from collections.abc import Callable, Container
-from typing import NamedTuple
+from collections.abc import Container
 
 import torch
 from torch import Tensor
 
-from .formats import Weight
-from .problem import Problem, Routed, present
+from .backends.backward import Backward, LowRank, Operand
+from .backends.layout import dense_as, dense_lora
+from .backends.staging import Plan
+from .problem import Problem, Routed, Saved, present
 from .reference import local_ids
-from .routing import choose_backward
+
+_SHARED = ("shared_activated", "shared_linear", "shared_down", "shared_gate")
 
 
-class Products(NamedTuple):
-    """`Backend.grouped_matmul` and `Backend.grouped_outer`."""
+def save_again(p: Problem, routed: Routed | None, saved: Saved, steps: Backward) -> None:
+    """Fill `saved` after a forward pass that does not."""
+    pairs = [(_routed_experts(p, routed), saved.projected)]
+    if p.shared_down is not None:
+        pairs.append((_shared_expert(p._replace(shared_gate=None)), saved.shared))
+    for own, out in pairs:
+        steps.project(own, steps.sort(present(own.ids), own.experts), out)
 
-    matmul: Callable[[Tensor, Weight, Tensor, bool], Tensor]
-    outer: Callable[[Tensor, Tensor, Tensor, int], Tensor]
+
+def empty_gradient(tensor: Tensor) -> Tensor:
+    """Contiguous, but for a stack that is stored `[in, out]`: that is how its parameter wants it."""
+    stored_transposed = tensor.dim() == 3 and tensor.stride(1) == 1 and tensor.stride(2) != 1
+    return tensor.new_empty(tensor.mT.shape).mT if stored_transposed else tensor.new_empty(tensor.shape)
 
 
 def layer_gradients(
-    p: Problem, routed: Routed, grad_y: Tensor, grad_routed: Routed, wanted: Container[str], products: Products
+    p: Problem,
+    routed: Routed,
+    saved: list[Tensor],
+    grad_outputs: tuple[Tensor, Tensor | None, Tensor | None],
+    wanted: Container[str],
+    steps: Backward,
 ) -> dict[str, Tensor]:
-    """Gradients by field of `Problem`: at least the wanted ones. `routed` is read only if there is a router."""
-    if p.routing is None:
-        ids = local_ids(present(p.ids), p.expert_map, p.experts).int()
-        return _expert_gradients(p._replace(ids=ids), grad_y, wanted, products)
-    grads = _expert_gradients(p._replace(weights=routed.weights, ids=routed.ids), grad_y, wanted, products)
-    grad_weights = grads.pop("weights") + grad_routed.weights
-    grad_logits = choose_backward(grad_weights, routed.logits, routed.ids, p.routing) + grad_routed.logits
-    grads["router_bias"] = grad_logits.sum(0)
+    """At least the wanted ones, by their names in `Problem.trainable`, given those of y, the logits and the weights.
+
+    `saved` holds the fields of a `Saved`. They are taken out of it, so that their memory is free for the weights'.
+    """
+    grad_y, grad_logits, grad_weights = grad_outputs
+    p, grad_y, shared = p._replace(x=dense_as(p.x)), dense_as(grad_y), saved.pop()
+    grads = {} if p.shared_down is None else _shared_gradients(p, shared, grad_y, wanted, steps)
+    del shared
+    own = _routed_experts(p, routed)
+    through_router = p.routing is not None and any(name in wanted for name in ("x", "router", "router_bias"))
+    with_weights = through_router or "weights" in wanted
+    grads |= _expert_gradients(own, saved, grad_y, grads.pop("x", None), wanted, with_weights, steps)
+    if not through_router:
+        return grads
+
+    grad_weights = grads["weights"] if grad_weights is None else grads["weights"] + grad_weights
+    exact = grad_logits is not None or "router_bias" in wanted
+    dtype = torch.float32 if exact else p.x.dtype
+    total = steps.through_routing(grad_weights, routed.logits, routed.ids, present(p.routing), dtype)
+    total = total if grad_logits is None else total + grad_logits
+    if "router_bias" in wanted:
+        grads["router_bias"] = total.sum(0)
+    total = total.to(p.x.dtype)
     if "router" in wanted:
-        grads["router"] = grad_logits.T @ p.x.float()
+        grads["router"] = _product(total.T, p.x, present(p.router).dtype)
     if "x" in wanted:
-        grads["x"] = grads["x"] + grad_logits @ present(p.router).float()
-    if p.shared_down is not None:
-        shared = _shared_gradients(p, grad_y, wanted, products)
-        grads = {**grads, **shared, **({"x": grads["x"] + shared["x"]} if "x" in wanted else {})}
+        _add_product(grads["x"], total, present(p.router))
     return grads
 
 
-def _expert_gradients(p: Problem, grad_y: Tensor, wanted: Container[str], products: Products) -> dict[str, Tensor]:
-    ids, dtype, x, grad_y = present(p.ids), p.x.dtype, p.x[:, None], grad_y[:, None]
-    weights = present(p.weights).float()[..., None]
-    inner, outer = (weights, None) if p.weight_on_input else (None, weights)
+def _routed_experts(p: Problem, routed: Routed | None) -> Problem:
+    if p.routing is None:
+        weights, ids = present(p.weights), local_ids(present(p.ids), p.expert_map, p.experts).int()
+    else:
+        _, weights, ids = present(routed)
+    absent = dict.fromkeys(("expert_map", "routing", "router", "router_bias", "selection_bias", *_SHARED))
+    return p._replace(x=dense_as(p.x), weights=dense_as(weights), ids=dense_as(ids), **absent)  # type: ignore[arg-type]
 
-    def weighted(rows: Tensor, factor: Tensor | None) -> Tensor:
-        return rows if factor is None else rows * factor
 
-    def summed(left: Tensor, right: Tensor) -> Tensor:
-        return products.outer(left.to(dtype), right.to(dtype), ids, p.experts)
+def _shared_expert(p: Problem) -> Problem:
+    """As a layer of one expert that every token chooses, weighted by its gate."""
+    x, gate_up = dense_as(p.x), present(p.shared_activated)
+    ids = x.new_zeros(len(x), 1, dtype=torch.int32)
+    if p.shared_gate is None:
+        score = torch.ones_like(ids, dtype=torch.float32)
+    else:
+        score = _product(x, p.shared_gate[:, None], torch.float32).sigmoid()
+    if isinstance(gate_up, Tensor) and p.shared_linear is not None:
+        gate_up = torch.cat([gate_up, p.shared_linear])
+    return Problem(x, gate_up[None], present(p.shared_down)[None], weights=score, ids=ids, activation=p.activation)
 
-    product = products.matmul(x, p.gate_up, ids, False)
-    projected = weighted(product.float(), inner)
-    if p.gate_up_bias is not None:
-        projected = projected + p.gate_up_bias[ids]
-    h, grad_h = p.activation(projected, p.interleaved), products.matmul(grad_y, p.down, ids, True).float()
-    grad_projected = p.activation.backward(weighted(grad_h, outer), projected, p.interleaved)
-    grad_product = weighted(grad_projected, inner).to(dtype)
 
-    grad_weights = (grad_projected * product if p.weight_on_input else grad_h * h).sum(-1)
-    if p.down_bias is not None and not p.weight_on_input:
-        grad_weights = grad_weights + (grad_y.float() * p.down_bias[ids]).sum(-1)
-    grads = {"weights": grad_weights.masked_fill(ids < 0, 0)}
-    if "x" in wanted:
-        grads["x"] = products.matmul(grad_product, p.gate_up, ids, True).sum(1, dtype=torch.float32)
-    if "gate_up" in wanted:
-        grads["gate_up"] = summed(grad_product, x)
+def _expert_gradients(
+    p: Problem,
+    saved: list[Tensor],
+    grad_y: Tensor,
+    start: Tensor | None,
+    wanted: Container[str],
+    with_weights: bool,
+    steps: Backward,
+) -> dict[str, Tensor]:
+    """`start` is what the gradient of x holds so far."""
+    plan, dtype, grads = steps.sort(present(p.ids), p.experts), p.x.dtype, {}
+    x, grad_out, tensors = Operand(p.x, p.top_k), Operand(grad_y, p.top_k), p.trainable
+    on_input, on_output = (p.weights, None) if p.weight_on_input else (None, p.weights)
+
+    def outer(name: str, left: Operand, right: Operand, factors: Tensor | None = None) -> None:
+        grad = grads[name] = empty_gradient(tensors[name])
+        if grad.is_contiguous():
+            steps.outer(left, right, plan, grad.view(p.experts, grad.shape[1], -1), factors)
+        else:
+            steps.outer(right, left, plan, grad.mT, factors)
+
+    def narrow(operand: Operand, weight: Tensor, scale: float) -> Operand:
+        return Operand(steps.narrow(operand, weight, plan, scale, dtype))
+
+    def column(values: Tensor | None) -> Operand:
+        return Operand(p.x.new_ones(plan.rows, 1) if values is None else values.to(dtype).view(-1, 1), 1)
+
+    first, second = (lora and dense_lora(lora, dtype) for lora in (p.gate_up_lora, p.down_lora))
+    grad_second = second and narrow(grad_out, second.b.mT, second.scale)
+    low_rank = second and LowRank(present(grad_second).rows, second.a.mT)
+    with_h = any(name in wanted for name in ("down", "down_a", "down_b"))
+    grad_rows, h, grad_weights = steps.through_down(p, plan, grad_y, saved.pop(), low_rank, with_h)
+    grad_projected = Operand(grad_rows)
+    grad_first = first and narrow(grad_projected, first.b.mT, first.scale)
+    if "x" in wanted or (with_weights and p.weight_on_input):
+        low_rank = first and LowRank(present(grad_first).rows, first.a.mT)
+        grads["x"], through_input = steps.through_gate_up(p, plan, grad_rows, low_rank, start)
+        grad_weights = through_input if p.weight_on_input else grad_weights
+    if with_weights:
+        grads["weights"] = present(grad_weights)
+        if p.down_bias is not None and not p.weight_on_input:
+            grads["weights"] += _by_slot(steps.narrow(grad_out, p.down_bias[:, None], plan, 1.0, torch.float32), plan)
+
     if "down" in wanted:
-        grads["down"] = summed(grad_y, weighted(h, outer))
-    if "gate_up_bias" in wanted:
-        grads["gate_up_bias"] = summed(grad_projected, torch.ones_like(weights))[..., 0]
+        outer("down", grad_out, Operand(present(h)))
+    if second and "down_a" in wanted:
+        outer("down_a", present(grad_second), Operand(present(h)))
+    if second and "down_b" in wanted:
+        outer("down_b", grad_out, narrow(Operand(present(h)), second.a, second.scale))
     if "down_bias" in wanted:
-        grads["down_bias"] = summed(grad_y, weighted(torch.ones_like(weights), outer))[..., 0]
+        outer("down_bias", grad_out, column(on_output))
+    del h
+    if "gate_up" in wanted:
+        outer("gate_up", grad_projected, x, on_input)
+    if first and "gate_up_a" in wanted:
+        outer("gate_up_a", present(grad_first), x, on_input)
+    if first and "gate_up_b" in wanted:
+        outer("gate_up_b", grad_projected, narrow(x, first.a, first.scale), on_input)
+    if "gate_up_bias" in wanted:
+        outer("gate_up_bias", grad_projected, column(None))
     return grads
 
 
-def _shared_gradients(p: Problem, grad_y: Tensor, wanted: Container[str], products: Products) -> dict[str, Tensor]:
-    """The shared expert is a layer of one expert that every token chooses, weighted by its gate."""
-    ids = p.x.new_zeros(p.x.shape[0], 1, dtype=torch.int32)
-    gate = None if p.shared_gate is None else p.shared_gate.float()[:, None]
-    score = torch.ones_like(ids, dtype=torch.float32) if gate is None else (p.x.float() @ gate).sigmoid()
-    gate_up = present(p.shared_activated)
-    if isinstance(gate_up, Tensor):
-        gate_up = torch.cat([half for half in (gate_up, p.shared_linear) if half is not None])
-    alone = Problem(p.x, gate_up[None], present(p.shared_down)[None], weights=score, ids=ids, activation=p.activation)
-    renamed = {"x": "x", "shared_activated": "gate_up", "shared_linear": "gate_up", "shared_down": "down"}
-    own = _expert_gradients(alone, grad_y, {new for old, new in renamed.items() if old in wanted}, products)
+def _by_slot(by_row: Tensor, plan: Plan) -> Tensor:
+    return by_row.view(-1)[plan.row_of.clamp(min=0)].masked_fill(plan.row_of < 0, 0)
 
-    grads = {"x": own["x"]} if "x" in own else {}
-    if "gate_up" in own:
-        grads.update(zip(("shared_activated", "shared_linear"), own["gate_up"][0].split(p.shared_width), strict=False))
-    if "down" in own:
-        grads["shared_down"] = own["down"][0]
-    if gate is not None:
-        grad_logit = own["weights"] * score * (1 - score)
-        grads["shared_gate"] = (grad_logit.T @ p.x.float())[0]
-        if "x" in grads:
-            grads["x"] = grads["x"] + grad_logit * gate.T
+
+def _shared_gradients(
+    p: Problem, projected: Tensor, grad_y: Tensor, wanted: Container[str], steps: Backward
+) -> dict[str, Tensor]:
+    """Its rows are in the tokens' order, so its weights' gradients are ordinary products."""
+    if not any(name in wanted for name in ("x", *_SHARED)):
+        return {}
+    own, grads = _shared_expert(p), {}
+    plan = steps.sort(present(own.ids), 1)
+    grad_projected, h, grad_score = steps.through_down(own, plan, grad_y, projected, None, "shared_down" in wanted)
+    if "x" in wanted:
+        grads["x"] = steps.through_gate_up(own, plan, grad_projected, None, None)[0]
+    if h is not None:
+        grads["shared_down"] = _product(grad_y.T, h, h.dtype)
+    for name, half in zip(_SHARED, grad_projected.split(p.shared_width, 1), strict=False):
+        if name in wanted:
+            grads[name] = _product(half.T, p.x, half.dtype)
+    if p.shared_gate is not None:
+        score = present(own.weights)
+        grad_logit = (present(grad_score) * score * (1 - score)).to(p.x.dtype)
+        if "shared_gate" in wanted:
+            grads["shared_gate"] = _product(grad_logit.T, p.x, p.shared_gate.dtype)[0]
+        if "x" in wanted:
+            _add_product(grads["x"], grad_logit, p.shared_gate[None])
     return grads
+
+
+def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """In `dtype`. Only a GPU takes 16-bit operands as they are: most CPUs multiply those slowly."""
+    if not left.is_cuda:
+        return (left.float() @ right.float()).to(dtype)
+    if dtype == torch.float32 and left.dtype != dtype and torch.version.hip is None:
+        return torch.mm(left, right.to(left.dtype), out_dtype=dtype)
+    return (left @ right.to(left.dtype)).to(dtype)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.is_cuda:
+        total.addmm_(left, right.to(left.dtype))
+    else:
+        total += _product(left, right, torch.float32)

@@ -16,7 +16,7 @@ from .formats.cutting import first_repeated
 from .formats.module import HeldWeight
 from .functional import fused_moe, layer_problem
 from .parallel.placement import STACKS, Placement, held_experts
-from .problem import Problem
+from .problem import LoRA, Problem
 from .routing import Routing
 
 PARAMETERS = (
@@ -182,18 +182,28 @@ class MoE(nn.Module):
             else:
                 tensor.normal_(std=tensor.shape[-1] ** -0.5)
 
-    def forward(self, x: Tensor, *, return_routing: bool = False) -> Any:
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        return_routing: bool = False,
+        gate_up_lora: LoRA | None = None,
+        down_lora: LoRA | None = None,
+    ) -> Any:
         """y `[..., H]`; with `return_routing`, `y, (logits, weights, ids, counts)` over the flattened tokens."""
         if self.placement is not None and self.placement.ranks > 1:
             raise ValueError(
                 f"this layer holds the experts of one rank in {self.placement.ranks}; "
                 "expected a call through moefuse.parallel.ExpertParallel"
             )
-        return fused_moe(x, return_routing=return_routing, **self._arguments())
+        arguments = self._arguments()
+        if gate_up_lora is not None or down_lora is not None:
+            arguments.update(gate_up_lora=gate_up_lora, down_lora=down_lora)
+        return fused_moe(x, return_routing=return_routing, **arguments)
 
-    def explain(self, tokens: int = 1) -> Dispatch:
+    def explain(self, tokens: int = 1, *, gate_up_lora: LoRA | None = None, down_lora: LoRA | None = None) -> Dispatch:
         """Which backend takes a call of that many tokens under the current options, and why no earlier one does."""
-        problem = self._problem(tokens)
+        problem = self._problem(tokens)._replace(gate_up_lora=gate_up_lora, down_lora=down_lora)
         return dispatch(problem.options.backend, problem.x.device, problem)
 
     def extra_repr(self) -> str:

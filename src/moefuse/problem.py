@@ -13,6 +13,14 @@ from .routing import Routing
 from .settings import Options
 
 
+class LoRA(NamedTuple):
+    """A low-rank update of a stack `[E, N, K]`: expert e's matrix acts as `W[e] + scale · b[e] @ a[e]`."""
+
+    a: Tensor  # [E, r, K]
+    b: Tensor  # [E, N, r]
+    scale: float = 1.0
+
+
 class Problem(NamedTuple):
     """Checked arguments. Either `router` and `routing` choose the experts, or `weights` and `ids` give them."""
 
@@ -36,11 +44,29 @@ class Problem(NamedTuple):
     activation: Activation = Activation("swiglu")
     routing: Routing | None = None
     options: Options = Options()
+    gate_up_lora: LoRA | None = None
+    down_lora: LoRA | None = None
 
     @property
     def tensors(self) -> tuple[Any, ...]:
         """Each is a tensor, a `QuantizedWeight` or None."""
         return self[:TENSOR_FIELDS]
+
+    @property
+    def adapted(self) -> bool:
+        return self.gate_up_lora is not None or self.down_lora is not None
+
+    @property
+    def factors(self) -> tuple[Any, ...]:
+        """The adapters' four tensors, which `tensors` leaves out; None for those of an absent one."""
+        first, second = self.gate_up_lora, self.down_lora
+        return *((None, None) if first is None else first[:2]), *((None, None) if second is None else second[:2])
+
+    @property
+    def trainable(self) -> dict[str, Tensor]:
+        """The tensors that can have a gradient. Quantised weights are frozen."""
+        named = zip((*self._fields[:TENSOR_FIELDS], *FACTORS), (*self.tensors, *self.factors), strict=True)
+        return {name: tensor for name, tensor in named if name in TRAINABLE and isinstance(tensor, Tensor)}
 
     @property
     def quantized(self) -> list[QuantizedWeight]:
@@ -77,6 +103,10 @@ class Problem(NamedTuple):
 
 TENSOR_FIELDS = Problem._fields.index("interleaved")
 QUANTIZABLE = ("gate_up", "down", "shared_activated", "shared_down")
+FACTORS = ("gate_up_a", "gate_up_b", "down_a", "down_b")
+TRAINABLE = tuple(
+    name for name in (*Problem._fields[:TENSOR_FIELDS], *FACTORS) if name not in ("ids", "expert_map", "selection_bias")
+)
 _Field = TypeVar("_Field")
 
 

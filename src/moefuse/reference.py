@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .formats.rows import format_for, rounded_for
 from .formats.weight import Weight, widened
-from .problem import Problem, Routed, present
+from .problem import LoRA, Problem, Routed, Saved, present
 from .routing import choose
 
 Linear = Callable[[Tensor, Weight], Tensor]
@@ -53,7 +53,7 @@ def slots_by_expert(ids: Tensor) -> Iterator[tuple[int, Tensor]]:
     return ((expert, own) for expert, own in groups if expert >= 0)
 
 
-def routed_experts(p: Problem, weights: Tensor, ids: Tensor) -> Tensor:
+def routed_experts(p: Problem, weights: Tensor, ids: Tensor, saved: Saved | None = None) -> Tensor:
     """The weighted sum in float32 or wider, given local ids."""
     (tokens, top_k), wide = ids.shape, torch.promote_types(p.x.dtype, torch.float32)
     weights = weights.reshape(-1, 1).to(wide)
@@ -62,21 +62,34 @@ def routed_experts(p: Problem, weights: Tensor, ids: Tensor) -> Tensor:
     for expert, slots in slots_by_expert(ids):
         gate_up, down = p.gate_up[expert], p.down[expert]
         x = gemm_input(p.x[slots // top_k], gate_up, format, p.x.dtype)
-        projected = linear(in_whole_tiles(x), gate_up)[: len(slots)]
+        projected = _adapted(in_whole_tiles(x), gate_up, p.gate_up_lora, expert)[: len(slots)]
         if p.weight_on_input:
             projected = projected * weights[slots]
         if p.gate_up_bias is not None:
             projected = projected + p.gate_up_bias[expert]
+        if saved is not None:
+            saved.projected[slots] = projected.to(p.x.dtype)
         h = gemm_input(p.activation(projected, p.interleaved), down, format, p.x.dtype)
-        part = linear(in_whole_tiles(h), down)[: len(slots)]
+        part = _adapted(in_whole_tiles(h), down, p.down_lora, expert)[: len(slots)]
         if p.down_bias is not None:
             part = part + p.down_bias[expert]
         parts[slots] = part if p.weight_on_input else part * weights[slots]
     return parts.unflatten(0, (tokens, top_k)).sum(1)
 
 
+def _adapted(rows: Tensor, weight: Weight, lora: LoRA | None, expert: int) -> Tensor:
+    """The rows between an adapter's two products are scaled, then rounded to x's dtype."""
+    if lora is None:
+        return linear(rows, weight)
+    between = (lora.scale * linear(rows, lora.a[expert])).to(rows.dtype)
+    return linear(rows, weight) + linear(between, lora.b[expert])
+
+
 def layer(
-    p: Problem, routed_experts: RoutedExperts = routed_experts, shared_linear: Linear = linear
+    p: Problem,
+    routed_experts: RoutedExperts = routed_experts,
+    shared_linear: Linear = linear,
+    saved: Saved | None = None,
 ) -> tuple[Tensor, Routed | None]:
     """The output in x's dtype, and the router's decisions if the problem has a router."""
     routed = None
@@ -88,14 +101,16 @@ def layer(
         routed = Routed(logits, *choose(logits, p.routing, p.selection_bias))
         y = routed_experts(p, routed.weights, routed.ids)
     if p.shared_down is not None:
-        y = y + _shared_expert(p, shared_linear)
+        y = y + _shared_expert(p, shared_linear, saved)
     return y.to(p.x.dtype), routed
 
 
-def _shared_expert(p: Problem, product: Linear) -> Tensor:
+def _shared_expert(p: Problem, product: Linear, saved: Saved | None) -> Tensor:
     activated, down = present(p.shared_activated), present(p.shared_down)
     format = format_for(p.options.precision, activated, down)
     x = gemm_input(p.x, activated, format, p.x.dtype)
-    halves = [product(x, half) for half in (activated, p.shared_linear) if half is not None]
-    y = product(gemm_input(p.activation(torch.cat(halves, -1)), down, format, p.x.dtype), down)
+    projected = torch.cat([product(x, half) for half in (activated, p.shared_linear) if half is not None], -1)
+    if saved is not None:
+        saved.shared.copy_(projected)
+    y = product(gemm_input(p.activation(projected), down, format, p.x.dtype), down)
     return y if p.shared_gate is None else y * linear(p.x, p.shared_gate[None]).sigmoid()

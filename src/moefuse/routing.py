@@ -118,6 +118,14 @@ def count_tokens(ids: Tensor, experts: int) -> Tensor:
     return flat.new_zeros(experts).scatter_add(0, flat.long(), torch.ones_like(flat))
 
 
+def balance_of(logits: Tensor, counts: Tensor, scoring: str) -> Tensor:
+    """The load-balancing loss; 0 without tokens."""
+    scores, counts = scores_of(logits.float(), scoring), counts.float()
+    shares = scores if scoring == "softmax" else scores / _nonzero(scores.sum(-1, keepdim=True))
+    load = counts / _nonzero(counts.sum())
+    return (shares.sum(0) * load).sum() * logits.shape[1] / torch.sym_max(logits.shape[0], 1)
+
+
 def _comparable(values: Tensor) -> Tensor:
     """NaN ranks last, yet above -inf, which marks an expert that cannot win."""
     lowest = torch.finfo(values.dtype).min

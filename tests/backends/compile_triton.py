@@ -5,7 +5,9 @@ The real launch code runs on CPU tensors, with each launch turned into a compila
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -15,6 +17,9 @@ from triton.backends.compiler import GPUTarget
 import moefuse
 from moefuse.backends import load
 from moefuse.functional import layer_problem
+from moefuse.gradients import layer_gradients
+from moefuse.operators import empty_routed
+from moefuse.problem import Saved
 
 SHARED_MEMORY = {"80": 166912, "86": 101376, "90": 232448, "100": 232448, "gfx942": 65536}
 FP8_PRODUCT = re.compile(r"mma\S*(e4m3|f8f6f4)|v_mfma\S*fp8")
@@ -47,6 +52,39 @@ def launch(layer, tokens):
     load("triton").forward(layer_problem(x, **layer._arguments()), torch.empty_like(x), None)
 
 
+def train(layer, tokens, wanted=None, **adapters):
+    x = torch.empty(tokens, layer.down.shape[1], dtype=layer.router.dtype)
+    p = layer_problem(x, **layer._arguments(), **adapters)
+    halves, routed = 2 if p.activation.gated else 1, empty_routed(p)
+    saved = Saved(x.new_empty(tokens * p.top_k, halves * p.width), x.new_empty(tokens, halves * p.shared_width))
+    load("triton").prepare(p)(p, torch.empty_like(x), routed, saved)
+    steps = load("triton").backward(x.device)
+    layer_gradients(p, routed, list(saved), (x, None, None), wanted or list(p.trainable), steps)
+
+
+def launch_a_training_step():
+    """Of a plain layer, with few and with many rows for an expert."""
+    layer = moefuse.MoE(1024, 512, 4, routing=moefuse.Routing(2, renormalize=True), dtype=torch.bfloat16)
+    for tokens in (512, 4096):
+        train(layer, tokens)
+
+
+def launch_training_variants():
+    activation = moefuse.Activation("swiglu", limit=7.0, alpha=1.702, up_offset=1.0)
+    routing = moefuse.Routing(2, scoring="sqrt_softplus")
+    layer = moefuse.MoE(200, 72, 3, routing=routing, activation=activation, interleaved=True, dtype=torch.float16)
+    for name in ("gate_up", "down"):
+        getattr(layer, name).data = getattr(layer, name).mT.contiguous().mT
+    adapters = {
+        "gate_up_lora": moefuse.LoRA(torch.empty(3, 8, 200), torch.empty(3, 144, 8)),
+        "down_lora": moefuse.LoRA(torch.empty(3, 40, 72), torch.empty(3, 200, 40), 2.0),
+    }
+    train(layer, 512, **adapters)
+    train(layer, 1, ["down_a"], **adapters)
+    layer = moefuse.MoE(47, 47, 3, routing=moefuse.Routing(1), activation="gelu", weight_on_input=True)
+    train(layer, 20, ["x", "gate_up"])
+
+
 def launch_every_kernel():
     routing = moefuse.Routing(3, scoring="sigmoid", groups=4, top_groups=2, renormalize=True)
     options = {"shared_width": 320, "shared_gate": True, "selection_bias": True, "bias": True}
@@ -55,8 +93,6 @@ def launch_every_kernel():
         launch(layer, tokens)
     activation = moefuse.Activation("geglu", limit=7.0, up_offset=1.0)
     launch(moefuse.MoE(47, 47, 3, routing=moefuse.Routing(2), activation=activation, interleaved=True), 20)
-    rows, ids = torch.empty(8, 1, 64, dtype=torch.float16), torch.empty(8, 2, dtype=torch.int64)
-    load("triton").grouped_outer(rows, rows, ids, 4)
 
 
 def launch_every_format():
@@ -73,8 +109,7 @@ def launch_every_format():
         launch(layer_in(gate_up="int4", down="nvfp4"), tokens)
     odd_groups = {name: moefuse.quantize(dense[name], "int8", group_size=47) for name in ("gate_up", "down")}
     launch(moefuse.MoE.from_weights(dense["router"], **odd_groups, routing=dense["routing"]), 16)
-    rows, ids = torch.empty(64, 1, 1088, dtype=torch.float16), torch.empty(64, 2, dtype=torch.int32)
-    load("triton").grouped_matmul(rows, layer_in(down="mxfp4").down, ids, True)
+    train(layer_in(gate_up="nvfp4", down="mxfp4"), 64, ["x"])
 
 
 def launch_every_precision():
@@ -104,13 +139,25 @@ def sweep_token_counts():
         launch(layer, tokens)
 
 
+def spilled_bytes(kernel):
+    with tempfile.NamedTemporaryFile() as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 if __name__ == "__main__":
     backend, arch, job = sys.argv[1:]
     kernels = pretend(backend, arch)
     jobs = {"every": launch_every_kernel, "formats": launch_every_format, "precisions": launch_every_precision}
+    jobs |= {"training": launch_a_training_step, "training variants": launch_training_variants}
     {**jobs, "sweep": sweep_token_counts}[job]()
     for kernel in kernels.values():
         narrow_loads = kernel.asm.get("ptx", "").count("ld.global.b16")
         fp8_cores = FP8_PRODUCT.search(kernel.asm.get("ptx") or kernel.asm["amdgcn"]) is not None
         facts = {"shared": kernel.metadata.shared, "narrow_loads": narrow_loads, "fp8_cores": fp8_cores}
+        if backend == "cuda" and job == "training":
+            facts |= {"wgmma": "wgmma" in kernel.asm["ptx"], "tma": "bulk.tensor" in kernel.asm["ptx"]}
+            facts["spilled"] = spilled_bytes(kernel)
         print(json.dumps({"name": kernel.name, **facts}))

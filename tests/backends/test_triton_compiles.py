@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("triton")
 from compile_triton import SHARED_MEMORY
 
-KERNELS = {"logits", "select", "up", "down", "count", "sort", "gemm", "sum", "outer"}
+KERNELS = {"logits", "select", "up", "down", "count", "sort", "gemm", "sum"}
 TARGETS = [("cuda", "80"), pytest.param("cuda", "86", marks=pytest.mark.slow), ("cuda", "90"), ("cuda", "100")]
 
 
@@ -48,6 +48,33 @@ def test_every_format_compiles(backend, arch):
 def test_every_precision_compiles(backend, arch):
     kernels = compiled(backend, arch, "precisions")
     assert sum(kernel["fp8_cores"] for kernel in kernels) == (0 if arch in ("80", "86") else 4)  # two layers in a8
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[arch]
+
+
+def test_the_backward_gemms_use_hoppers_units():
+    gemms = [k for k in compiled("cuda", "90", "training") if k["name"] in ("_transposed_kernel", "_outer_kernel")]
+    assert len(gemms) >= 4 and all(kernel["wgmma"] and kernel["tma"] for kernel in gemms)
+    assert not any(kernel["narrow_loads"] for kernel in gemms)
+    assert max(kernel["spilled"] for kernel in gemms) <= 32  # a few of an epilogue's addresses
+    assert max(kernel["shared"] for kernel in gemms) <= SHARED_MEMORY["90"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "arch", "job"),
+    [
+        ("hip", "gfx942", "training"),
+        ("cuda", "90", "training variants"),
+        pytest.param("hip", "gfx942", "training variants", marks=pytest.mark.slow),
+        *(
+            pytest.param("cuda", arch, job, marks=pytest.mark.slow)
+            for arch in ("80", "86", "100")
+            for job in ("training", "training variants")
+        ),
+    ],
+)
+def test_training_compiles(backend, arch, job):
+    kernels = compiled(backend, arch, job)
+    assert {kernel["name"] for kernel in kernels} >= {"_transposed_kernel", "_outer_kernel", "_routing_gradient_kernel"}
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[arch]
 
 

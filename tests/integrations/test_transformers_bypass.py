@@ -243,7 +243,7 @@ def test_auxiliary_loss_under_gradient_checkpointing():
         ({"target_modules": ["shared_expert_gate"]}, NO_SHARED),
         ({"target_modules": ["q_proj"], "modules_to_save": ["mlp.gate"]}, EXPERTS_ONLY),
         ({"target_modules": [], "target_parameters": ["mlp.gate.weight"]}, EXPERTS_ONLY),
-        ({"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}, EXPERTS_ONLY),
+        ({"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}, WHOLE),
     ],
     ids=["attention", "shared expert", "shared gate", "router copy", "router", "experts"],
 )

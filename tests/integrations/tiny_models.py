@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moefuse import ops, quantize
+from moefuse import operators, ops, quantize
 
 transformers = pytest.importorskip("transformers")  # skips each module that imports this one
 
@@ -110,11 +110,11 @@ def fused_calls():
     """The parts that each call inside the block handed to a backend."""
     calls, prepare = [], ops.prepare
 
-    def record(problem):
+    def record(problem, saving=False):
         calls.append(EXPERTS_ONLY if problem.router is None else NO_SHARED if problem.shared_down is None else WHOLE)
-        return prepare(problem)
+        return prepare(problem, saving)
 
-    with mock.patch.object(ops, "prepare", record):
+    with mock.patch.object(ops, "prepare", record), mock.patch.object(operators, "prepare", record):
         yield calls
 
 

@@ -27,12 +27,18 @@ def load(name: str) -> Backend:
     return import_module(f".{name}", __name__).backend
 
 
+def _declines(backend: Backend, problem: Problem) -> str | None:
+    return (
+        "it does not run adapters" if problem.adapted and backend.for_adapters() is None else backend.declines(problem)
+    )
+
+
 def dispatch(forced: str, device: torch.device, problem: Problem | None = None) -> Dispatch:
     """The first backend that can run `problem`, or without one the first that is available on `device`."""
     declined: dict[str, str] = {}
     for name in BACKENDS if forced == "auto" else (forced,):
         backend = load(name)
-        reason = backend.unavailable(device) or (None if problem is None else backend.declines(problem))
+        reason = backend.unavailable(device) or (None if problem is None else _declines(backend, problem))
         if reason is None:
             return Dispatch(name, declined)
         declined[name] = reason

@@ -103,9 +103,9 @@ class Backward:
     # The weights' half.
 
     def outer(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None = None) -> None:
-        """`out[e] = Σ factors[slot] · outer(left, right)` over the expert's slots in rising order; zeros if it has none.
+        """`out[e] = Σ factors[slot] · outer(left, right)` over the expert's slots, in rising order.
 
-        `out` is `[E, N, K]`, contiguous, in any float dtype.
+        `out` is `[E, N, K]`, contiguous, in any float dtype. An expert without slots gets zeros.
         """
         out[(plan.bounds[1:-1] == plan.bounds[:-2]).nonzero()[:, 0]] = 0
         for expert, rows, slots in _groups(plan):

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import Weight
 from ..problem import Problem, Routed
 from ..routing import Routing
 from . import torch_stages
@@ -69,9 +68,18 @@ class Backend(ABC):
         return False
 
     def backward(self, device: torch.device) -> Backward:
-        """What runs the backward pass on a device that is available. To take over one half of it, subclass
-        another backend's: `through_down` and `through_gate_up` are the activations' half, `outer` the weights'."""
-        return IN_TORCH
+        """What runs the backward pass on a device that is available: by default the portable kernels.
+
+        To take over one half, subclass `triton.backward.TritonBackward`. `through_down` and `through_gate_up` are the
+        activations' half, and `outer` is the weights'.
+        """
+        from . import triton  # which derives from this class
+
+        return IN_TORCH if triton.backend.unavailable(device) else triton.backend.backward(device)
+
+    def for_adapters(self) -> "Backend | None":
+        """What computes the problems that have a `LoRA`, and `saves` for them. With None, dispatch passes them on."""
+        return None
 
     def stages(self, device: torch.device) -> Stages:
         """What runs `moefuse.stages` on a device that is available."""
@@ -82,17 +90,3 @@ class Backend(ABC):
         self, logits: Tensor, routing: Routing, selection_bias: Tensor | None, batch_invariant: bool
     ) -> tuple[Tensor, Tensor]:
         """As `routing.choose`."""
-
-    # The two products that gradients are made of. `ids` is [T, k] and local, with -1 for a slot that has no expert.
-    # An operand is [T, k, width], or [T, 1, width] if a token's slots share it.
-
-    @abstractmethod
-    def grouped_matmul(self, rows: Tensor, weight: Weight, ids: Tensor, transposed: bool = False) -> Tensor:
-        """`[T, k, N]`: each slot's row times its expert's `weight[e].T`; zeros where it has none.
-
-        `transposed` leaves out the `.T`. It is for quantised weights, which have no transposed view.
-        """
-
-    @abstractmethod
-    def grouped_outer(self, left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:
-        """`[E, N, K]`: for each expert, the sum over its slots of `outer(left, right)`, in a fixed order."""

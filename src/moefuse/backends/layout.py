@@ -1,13 +1,26 @@
 """What the GPU kernels assume about memory: weight matrices are read where they lie, and all else is dense."""
 
 import torch
+from torch import Tensor
 
-from ..problem import Problem
+from ..problem import LoRA, Problem
 
 VECTORS = (
     *("x", "weights", "ids", "expert_map", "shared_gate"),
     *("gate_up_bias", "down_bias", "router_bias", "selection_bias"),
 )
+
+
+def dense_as(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Contiguous, 16-byte aligned and in `dtype`: itself if it is all that."""
+    dtype = dtype or tensor.dtype
+    if tensor.dtype == dtype and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
+
+
+def dense_lora(lora: LoRA, dtype: torch.dtype) -> LoRA:
+    return LoRA(dense_as(lora.a, dtype), dense_as(lora.b, dtype), float(lora.scale))
 
 
 def not_dense(problem: Problem, names: tuple[str, ...] = VECTORS) -> list[str]:

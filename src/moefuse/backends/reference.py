@@ -1,14 +1,16 @@
 """The specification as a backend: runs anywhere, and waits for the device."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from .. import reference
 from ..formats.rows import FORMAT_OF_PRECISION
-from ..formats.weight import Weight, widened
-from ..problem import Problem, Routed
+from ..problem import Problem, Routed, Saved
 from ..routing import Routing, choose
 from . import torch_stages
+from .backward import IN_TORCH, Backward
 from .base import SCRATCH_BYTES, Backend
 
 
@@ -21,9 +23,6 @@ class ReferenceBackend(Backend):
 
     def layer(self, problem: Problem) -> tuple[Tensor, Routed | None]:
         return reference.layer(problem)
-
-    def linear(self, rows: Tensor, weight: Weight) -> Tensor:
-        return reference.linear(rows, weight)
 
     def tokens_per_call(self, problem: Problem) -> int:
         p = problem
@@ -39,10 +38,7 @@ class ReferenceBackend(Backend):
                 y, decided = reference.layer(problem, torch_stages.routed_experts)
             else:
                 y, decided = (reference.layer if options.precision in FORMAT_OF_PRECISION else self.layer)(problem)
-        out.copy_(y)
-        if routed is not None and decided is not None:
-            for kept, value in zip(routed, decided, strict=True):
-                kept.copy_(value)
+        _fill(out, routed, y, decided)
 
     def route(
         self, logits: Tensor, routing: Routing, selection_bias: Tensor | None, batch_invariant: bool
@@ -52,22 +48,30 @@ class ReferenceBackend(Backend):
         weights, ids = zip(*(choose(row, routing, selection_bias) for row in logits.split(1)), strict=True)
         return torch.cat(weights), torch.cat(ids)
 
-    def grouped_matmul(self, rows: Tensor, weight: Weight, ids: Tensor, transposed: bool = False) -> Tensor:
-        out = rows.new_zeros(*ids.shape, weight.shape[2 if transposed else 1])
-        for expert, slots in reference.slots_by_expert(ids):
-            matrix = widened(weight[expert], torch.float32).T if transposed else weight[expert]
-            out.flatten(0, 1)[slots] = self.linear(_rows_at(rows, slots, ids), matrix).to(out.dtype)
-        return out
+    def backward(self, device: torch.device) -> Backward:
+        return IN_TORCH
 
-    def grouped_outer(self, left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:
-        out = left.new_zeros(experts, left.shape[2], right.shape[2])
-        for expert, slots in reference.slots_by_expert(ids):
-            out[expert] = _rows_at(left, slots, ids).float().T @ _rows_at(right, slots, ids).float()
-        return out
+    def for_adapters(self) -> Backend:
+        return _ADAPTED
 
 
-def _rows_at(operand: Tensor, slots: Tensor, ids: Tensor) -> Tensor:
-    return operand.expand(*ids.shape, -1)[slots // ids.shape[1], slots % ids.shape[1]]
+class _Adapted(ReferenceBackend):
+    """The specification, keeping its pre-activations. Partitions change nothing in it."""
+
+    def saves(self, problem: Problem) -> bool:
+        return True
+
+    def forward(self, problem: Problem, out: Tensor, routed: Routed | None, saved: Saved | None = None) -> None:
+        with torch._C._DisableAutocast():
+            _fill(out, routed, *reference.layer(problem, partial(reference.routed_experts, saved=saved), saved=saved))
 
 
+def _fill(out: Tensor, routed: Routed | None, y: Tensor, decided: Routed | None) -> None:
+    out.copy_(y)
+    if routed is not None and decided is not None:
+        for kept, value in zip(routed, decided, strict=True):
+            kept.copy_(value)
+
+
+_ADAPTED = _Adapted()
 backend = ReferenceBackend()

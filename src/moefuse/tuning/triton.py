@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..formats import QuantizedWeight, Weight
 from ..formats.base import BLOCK
@@ -24,6 +24,9 @@ class Tile:
     splits: int = 1  # of the reduction, over programs; only the router's GEMM is split
 
 
+AnyTile = TypeVar("AnyTile", bound=Tile)
+
+
 class Schedule(NamedTuple):
     up: Tile
     down: Tile
@@ -37,6 +40,7 @@ class Schedule(NamedTuple):
 class Gpu(NamedTuple):
     shared_memory: int  # bytes for one program
     fp8: str  # the e4m3 that its tensor cores take: "fn", AMD's "fnuz", or "none"
+    tma: bool = False
 
 
 class Gemm(NamedTuple):
@@ -90,7 +94,7 @@ def stage_tiles(rows: int, gemm: Gemm, gpu: Gpu, batch_invariant: bool) -> Itera
     if batch_invariant:  # only the pipeline's length leaves every instruction as it is
         for stages in (tile.stages - 1, tile.stages + 1):
             longer = replace(tile, stages=max(stages, 2))
-            yield longer if _fitted(longer, gemm.operand_size(gpu), _pipeline_bytes(gemm, gpu)) == longer else tile
+            yield longer if fitted(longer, gemm.operand_size(gpu), _pipeline_bytes(gemm, gpu)) == longer else tile
         return
     for height in {16: (32, 64), 64: (32, 128), 128: (64,)}[rows]:
         yield stage_tile(height, gemm, gpu)
@@ -119,10 +123,10 @@ def stage_tile(rows: int, gemm: Gemm, gpu: Gpu) -> Tile:
         tile = Tile(rows, 128, 128 if depth >= 2048 else 64)
     else:  # a short reduction wants two programs on an SM, so that one multiplies while the other stores
         tile = Tile(rows, 256, 64, warps=8) if depth > 512 else Tile(rows, 128, 64, warps=8, stages=3)
-    tile = _narrowed(tile, size)
+    tile = narrowed(tile, size)
     if tile.columns < gemm.least_columns:
         tile = Tile(min(rows, 64), gemm.least_columns, min(tile.depth, BLOCK // size), warps=8)
-    return _fitted(tile, size, _pipeline_bytes(gemm, gpu))
+    return fitted(tile, size, _pipeline_bytes(gemm, gpu))
 
 
 def router_tile(problem: Problem, gpu: Gpu) -> Tile:
@@ -135,12 +139,7 @@ def router_tile(problem: Problem, gpu: Gpu) -> Tile:
     else:
         tile = Tile(64, min(columns, 128), 64)
     size = max(problem.x.itemsize, present(problem.router).itemsize)
-    return _fitted(_narrowed(tile, size), size, gpu.shared_memory)
-
-
-def outer_tile(itemsize: int, gpu: Gpu) -> Tile:
-    """For a weight's gradient, where the reduction runs over slots."""
-    return _fitted(_narrowed(Tile(128, 128, 32, warps=8), itemsize), itemsize, gpu.shared_memory)
+    return fitted(narrowed(tile, size), size, gpu.shared_memory)
 
 
 def _gemms_of(p: Problem) -> tuple[Gemm, Gemm]:
@@ -160,7 +159,7 @@ def _varied(tile: Tile, gemm: Gemm, gpu: Gpu, columns: float, depth: float, stag
     step = max(32, min(int(tile.depth * depth), BLOCK if gemm.scales_rows else 256))
     warps = 8 if 2 * tile.rows * width >= accumulators else tile.warps
     changed = Tile(tile.rows, width, step, warps, max(2, round(tile.stages * stages)))
-    return _fitted(changed, gemm.operand_size(gpu), _pipeline_bytes(gemm, gpu))
+    return fitted(changed, gemm.operand_size(gpu), _pipeline_bytes(gemm, gpu))
 
 
 def _pipeline_bytes(gemm: Gemm, gpu: Gpu) -> int:
@@ -178,11 +177,11 @@ def _streaming_tile(weight: Weight) -> Tile:
     return Tile(1, 4, 1024, stages=1) if depth > 512 else Tile(1, 16, 256)
 
 
-def _narrowed(tile: Tile, itemsize: int) -> Tile:
+def narrowed(tile: AnyTile, itemsize: int) -> AnyTile:
     return replace(tile, columns=min(tile.columns, 64), depth=32) if itemsize == 4 else tile
 
 
-def _fitted(tile: Tile, itemsize: int, shared_memory: int) -> Tile:
+def fitted(tile: AnyTile, itemsize: int, shared_memory: int) -> AnyTile:
     """The nearest tile whose pipeline fits the device."""
     while (tile.rows + tile.columns) * tile.depth * itemsize * tile.stages > shared_memory:
         if tile.stages == 1:

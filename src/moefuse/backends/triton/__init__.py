@@ -8,10 +8,11 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ...formats import Weight
+from ...formats.rows import FORMAT_OF_PRECISION
 from ...problem import Problem, Routed
 from ...routing import Routing
 from ...tuning.triton import Schedule, schedules
+from ..backward import Backward
 from ..base import Backend, Forward
 from ..staging import Stages
 
@@ -49,15 +50,17 @@ class TritonBackend(Backend):
 
         return route(logits, routing, selection_bias)
 
-    def grouped_matmul(self, rows: Tensor, weight: Weight, ids: Tensor, transposed: bool = False) -> Tensor:
-        from .products import grouped_matmul
+    def saves(self, problem: Problem) -> bool:
+        """Gradients pass straight through rounded activations, so they need the product of the unrounded ones."""
+        return problem.options.precision not in FORMAT_OF_PRECISION
 
-        return grouped_matmul(rows, weight, ids, transposed)
+    def backward(self, device: torch.device) -> Backward:
+        from .backward import BACKWARD
 
-    def grouped_outer(self, left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:
-        from .products import grouped_outer
+        return BACKWARD
 
-        return grouped_outer(left, right, ids, experts)
+    def for_adapters(self) -> Backend:
+        return self
 
 
 @cache

@@ -16,12 +16,49 @@ def activate(projected, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr):
             gate, up = projected.reshape(rows, half, 2).split()
         else:
             gate, up = projected.reshape(rows, 2, half).permute(0, 2, 1).split()
+        return _curve(gate, ACTIVATION) * _factor(up, ACTIVATION)
+
+
+@triton.jit
+def value_and_gradient(gate, up, grad, ACTIVATION: tl.constexpr):
+    """The activation, and the gradients of gate and up given its own. An ungated one does not read `up`."""
+    curve, grad_gate = _curve(gate, ACTIVATION), grad * _slope(gate, ACTIVATION)
+    if not ACTIVATION.gated:
+        return curve, grad_gate, grad_gate
+    else:
+        factor, grad_up = _factor(up, ACTIVATION), grad * curve
         if ACTIVATION.limit is not None:
-            up = tl.where(up > ACTIVATION.limit, ACTIVATION.limit, up)
-            up = tl.where(up < -ACTIVATION.limit, -ACTIVATION.limit, up)
-        if ACTIVATION.up_offset != 0:
-            up += ACTIVATION.up_offset
-        return _curve(gate, ACTIVATION) * up
+            grad_up = tl.where(tl.abs(up) > ACTIVATION.limit, 0.0, grad_up)
+        return curve * factor, grad_gate * factor, grad_up
+
+
+@triton.jit
+def _factor(up, ACTIVATION: tl.constexpr):
+    if ACTIVATION.limit is not None:
+        up = tl.where(up > ACTIVATION.limit, ACTIVATION.limit, up)
+        up = tl.where(up < -ACTIVATION.limit, -ACTIVATION.limit, up)
+    if ACTIVATION.up_offset != 0:
+        up += ACTIVATION.up_offset
+    return up
+
+
+@triton.jit
+def _slope(g, ACTIVATION: tl.constexpr):
+    if ACTIVATION.curve == "silu":
+        share = tl.sigmoid(ACTIVATION.alpha * g)
+        slope = share * (1 + ACTIVATION.alpha * g * (1 - share))
+    elif ACTIVATION.curve == "gelu":
+        slope = 0.5 + 0.5 * tl.erf(0.7071067811865476 * g) + 0.3989422804014327 * g * tl.exp(-0.5 * g * g)
+    elif ACTIVATION.curve == "gelu_tanh":
+        share = tl.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
+        slope = share * (1 + (1 - share) * g * 1.5957691216057308 * (1 + 3 * 0.044715 * g * g))
+    elif ACTIVATION.curve == "relu":
+        slope = tl.where(g > 0, 1.0, 0.0)
+    else:
+        slope = tl.where(g < 0, 0.0, 2 * g)
+    if ACTIVATION.limit is not None:
+        slope = tl.where(g > ACTIVATION.limit, 0.0, slope)
+    return slope
 
 
 @triton.jit

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...tuning.triton import Gpu
 
@@ -29,14 +31,25 @@ class Target(NamedTuple):
 @cache
 def target_of(device: torch.device) -> Target:
     if INTERPRETED:
-        return Target(Gpu(2**18, "none"), sms=4, chained=False, nvidia=False)
+        return Target(Gpu(2**18, "none", tma=True), sms=4, chained=False, nvidia=False)
     driver = triton.runtime.driver.active
     target = driver.get_current_target()
     nvidia = target.backend == "cuda"
     properties = driver.utils.get_device_properties(device.index)
     fp8 = "fn" if nvidia and target.arch >= 89 else "fnuz" if target.arch == "gfx942" else "none"
-    gpu = Gpu(properties["max_shared_mem"], fp8)
+    gpu = Gpu(properties["max_shared_mem"], fp8, tma=nvidia and target.arch >= 90)
     return Target(gpu, properties["multiprocessor_count"], nvidia and target.arch >= 90, nvidia)
+
+
+def fits_tma(tensor: Tensor) -> bool:
+    *outer, inner = tensor.stride()
+    aligned = all(stride > 0 and stride * tensor.itemsize % 16 == 0 for stride in outer)
+    return inner == 1 and aligned and tensor.data_ptr() % 16 == 0
+
+
+def tensor_map(tensor: Tensor, block: tuple[int, ...]) -> TensorDescriptor | None:
+    """For TMA to move blocks of it, if it can."""
+    return TensorDescriptor.from_tensor(tensor, list(block)) if fits_tma(tensor) else None
 
 
 @triton.jit

@@ -1,23 +1,27 @@
 """The schedule for many tokens: a grouped GEMM over sorted slots, and the sum over each token's slots."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...activations import Activation
+from ...formats.rows import Rows
 from ...tuning.triton import Tile
+from ...tuning.triton_backward import narrow_tile
+from ..backward import Operand
 from ..staging import Plan
 from .activations import activate
-from .device import Target, await_inputs, store_rounded
-from .multiply import product
-from .projection import Projection, bias_of, rows_of, window
+from .device import Target, await_inputs, store_rounded, target_of
+from .multiply import plus_low_rank, product
+from .projection import Projection, bias_of, rows_of, save, window
 from .rows import store_rows
 
 BAND = tl.constexpr(8)  # token tiles that sweep the weights together, so that both operands stay in L2
 
 
 @triton.jit
-def _locate(program, row_tiles, column_tiles):
+def locate(program, row_tiles, column_tiles):
     program = tl.cast(program, tl.int32)  # the interpreter's loops count in Python's ints
     band = program // (BAND * column_tiles) * BAND
     height, place = tl.minimum(row_tiles - band, BAND), program % (BAND * column_tiles)
@@ -31,11 +35,14 @@ def _column_tiles(p, TILE: tl.constexpr):
 
 @triton.jit
 def _project(
-    p, expert, column_tile, sources, targets, live, before_bias, after_bias,
+    p, expert, column_tile, sources, targets, row, slot, live, before_bias, after_bias,
     ACTIVATION: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Rows `sources` of the input, times one tile of an expert's weights, into rows `targets` of the output."""
     total = product(p, expert, column_tile, sources, live, TILE)
+    total = plus_low_rank(p, total, expert, column_tile, row, live)
+    if p.scale is not None:
+        total *= p.scale
     if before_bias is not None:
         total *= tl.load(before_bias, live, 0.0).to(tl.float32)[:, None]
     if p.bias is not None:
@@ -43,6 +50,9 @@ def _project(
         total += bias_of(p, expert, index, exists)[None, :]
     if after_bias is not None:
         total *= tl.load(after_bias, live, 0.0).to(tl.float32)[:, None]
+    if p.saved is not None:
+        index, exists = rows_of(p, column_tile, TILE.columns)
+        save(p, total, slot[:, None], index[None, :], live[:, None] & exists[None, :])
     if ACTIVATION is not None:
         total = activate(total, ACTIVATION, not p.split)
     first = column_tile * total.shape[1] + p.first
@@ -55,9 +65,10 @@ def _project(
 
 @triton.jit
 def _shared_tile(program, shared, tokens, ACTIVATION: tl.constexpr, TILE: tl.constexpr):
-    token_tile, column_tile = _locate(program, tl.cdiv(tokens, TILE.rows), _column_tiles(shared, TILE))
+    token_tile, column_tile = locate(program, tl.cdiv(tokens, TILE.rows), _column_tiles(shared, TILE))
     token = token_tile * TILE.rows + tl.arange(0, TILE.rows)
-    _project(shared, tl.cast(0, tl.int32), column_tile, token, token, token < tokens, None, None, ACTIVATION, TILE)
+    expert = tl.cast(0, tl.int32)
+    _project(shared, expert, column_tile, token, token, token, token, token < tokens, None, None, ACTIVATION, TILE)
 
 
 @triton.jit
@@ -67,7 +78,7 @@ def _routed_tile(
     ACTIVATION: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Each of the plan's tiles is `PIECES` of the GEMM's."""
-    piece, column_tile = _locate(program, tiles * PIECES, _column_tiles(routed, TILE))
+    piece, column_tile = locate(program, tiles * PIECES, _column_tiles(routed, TILE))
     entry = plan.tiles + 3 * (piece // PIECES)  # read before it is known to be in use, to save a trip to memory
     expert, first, end = tl.load(entry), tl.load(entry + 1) + piece % PIECES * TILE.rows, tl.load(entry + 2)
     if (piece // PIECES < tl.load(plan.bounds + EXPERTS + 1)) & (first < end):
@@ -75,7 +86,7 @@ def _routed_tile(
         slot = tl.load(plan.slots + row, row < end, 0)
         _project(
             routed, expert, column_tile,
-            row if SLOTS_PER_ROW is None else slot // SLOTS_PER_ROW, slot if SCATTER else row, row < end,
+            row if SLOTS_PER_ROW is None else slot // SLOTS_PER_ROW, slot if SCATTER else row, row, slot, row < end,
             None if before_bias is None else before_bias + slot, None if after_bias is None else after_bias + slot,
             ACTIVATION, TILE,
         )  # fmt: skip
@@ -165,6 +176,16 @@ def grouped_gemm(
             *(slots_per_row, scatter, shared is not None, most_programs is not None, activation, tile),
             **target.launch(tile.warps, tile.stages),
         )
+
+
+def narrow(operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
+    """As `Backward.narrow`."""
+    rows, rank, target = operand.rows, weight.shape[1], target_of(weight.device)
+    out = rows.new_empty(plan.rows, rank, dtype=dtype)
+    tile = narrow_tile(plan.tile_rows, rank, max(rows.itemsize, weight.itemsize), target.gpu)
+    projection = Projection.of(Rows(rows), Rows(out), weight)._replace(scale=scale)
+    grouped_gemm(projection, None, plan, tile, target, slots_per_row=operand.sharing, scatter=False)
+    return out
 
 
 def sum_slots(

@@ -5,12 +5,16 @@ import triton.language as tl
 from torch import Tensor
 
 from ...activations import Activation
+from ...formats.rows import Rows
+from ...problem import LoRA
 from ...tuning.triton import Tile
+from ...tuning.triton_backward import narrow_streaming_tile
+from ..backward import LowRank
 from .activations import activate
 from .device import accumulator, await_inputs, store_rounded, target_of
-from .formats import load_tile
+from .formats import load_at, load_tile
 from .plan import Choice, expert_of
-from .projection import Projection, bias_of, rows_of, weight_rows
+from .projection import Projection, bias_of, rows_of, save, weight_rows
 
 
 @triton.jit
@@ -39,7 +43,37 @@ def _project(p, expert, column_tile, row, TILE: tl.constexpr):
 
 
 @triton.jit
+def _narrow_kernel(p, choice, SLOTS_PER_ROW: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr):
+    """An adapter's first product. The next kernel starts once this one's inputs are there, which are also its own."""
+    column_tile, slot = tl.program_id(0), tl.program_id(1)
+    await_inputs(CHAINED)
+    expert = expert_of(choice, slot, True)
+    if expert >= 0:
+        total = _project(p, expert, column_tile, slot // SLOTS_PER_ROW, TILE) * p.scale
+        column = column_tile * TILE.columns + tl.arange(0, TILE.columns)
+        store_rounded(p.out + slot * p.N + column, total, column < p.N)
+
+
+@triton.jit
+def _low_rank(p, experts, slots, column_tile, TILE: tl.constexpr, CHAINED: tl.constexpr):
+    """`[slots, columns]`: an adapter's second product. Only here does a kernel have to wait for the first."""
+    index, exists = rows_of(p, column_tile, TILE.columns)
+    experts, slots, index = experts[:, None, None], slots[:, None, None], index[None, :, None]
+    total = accumulator(experts.shape[0], TILE.columns)
+    for done in tl.static_range(0, p.rank, 16):
+        r = done + tl.arange(0, 16)[None, None, :]
+        mask = (experts >= 0) & (r < p.rank)
+        weights = load_at(p.term.weight, experts, index, r, mask & exists[None, :, None])
+        await_inputs(CHAINED and done == 0)
+        total += tl.sum(weights.to(tl.float32) * tl.load(p.term.rows + slots * p.rank + r, mask, 0.0).to(tl.float32), 2)
+    return total
+
+
+@triton.jit
 def _store_activated(p, projected, row, column_tile, ACTIVATION: tl.constexpr):
+    if p.saved is not None:
+        index, exists = rows_of(p, column_tile, projected.shape[0])
+        save(p, projected, row, index, exists)
     h = activate(projected[None, :], ACTIVATION, not p.split)
     column = column_tile * h.shape[1] + tl.arange(0, h.shape[1])[None, :]
     store_rounded(p.out + row * p.N + column, h, column < p.N)
@@ -68,10 +102,15 @@ def _up_kernel(
 
     column_tiles = tl.cdiv(routed.halves * routed.N, TILE.columns)
     slot, column_tile = token * choice.top_k + program // column_tiles, program % column_tiles
-    await_inputs(CHAINED)
+    await_inputs(CHAINED and routed.rank == 0)
     expert = expert_of(choice, slot, True)
-    if expert >= 0:
+    if expert < 0:
+        await_inputs(CHAINED and routed.rank > 0)
+    else:
         total = _project(routed, expert, column_tile, token, TILE)
+        if routed.rank > 0:
+            own = tl.zeros((1,), tl.int32)
+            total += tl.sum(_low_rank(routed, own + expert, own + slot, column_tile, TILE, CHAINED), 0)
         if before_bias is not None:
             total *= tl.load(before_bias + slot).to(tl.float32)
         if routed.bias is not None:
@@ -88,13 +127,19 @@ def _down_kernel(
     column_tile, token = tl.program_id(0), tl.program_id(1)
     steps = tl.cdiv(routed.K, TILE.depth)
     products = accumulator(TILE.columns, TILE.depth)
-    await_inputs(CHAINED)
+    await_inputs(CHAINED and routed.rank == 0)
     for step in tl.range(steps * choice.top_k, num_stages=TILE.stages):
         slot = token * choice.top_k + step // steps
         expert = expert_of(choice, slot, True)
         part = _products(routed, expert, column_tile, slot, expert >= 0, step % steps * TILE.depth, TILE)
         products += part * _factor(after_bias, slot, expert)
     total = tl.sum(products, 1)
+    if routed.rank > 0:
+        turns = tl.arange(0, triton.next_power_of_2(choice.top_k))
+        slots = token * choice.top_k + turns
+        experts = expert_of(choice, slots, turns < choice.top_k)
+        terms = _low_rank(routed, experts, slots, column_tile, TILE, CHAINED)
+        total += tl.sum(terms if after_bias is None else terms * _factor(after_bias, slots, experts)[:, None], 0)
 
     column = column_tile * TILE.columns + tl.arange(0, TILE.columns)
     if routed.bias is not None:
@@ -112,6 +157,16 @@ def _down_kernel(
 @triton.jit
 def _factor(weights, slot, expert):
     return 1.0 if weights is None else tl.load(weights + slot, expert >= 0, 0.0).to(tl.float32)
+
+
+def stream_low_rank(rows: Tensor, lora: LoRA, choice: Choice) -> LowRank:
+    """`rows` are by token or by slot. The factors are read where they lie: a copy would read every expert's."""
+    slots, tile = choice.ids.numel(), narrow_streaming_tile(rows.shape[1])
+    out = rows.new_empty(slots, lora.a.shape[1])
+    projection = Projection.of(Rows(rows), Rows(out), lora.a)._replace(scale=float(lora.scale))
+    launch = target_of(rows.device).launch(tile.warps)
+    _narrow_kernel[projection.column_tiles(tile.columns), slots](projection, choice, slots // len(rows), tile, **launch)
+    return LowRank(out, lora.b)
 
 
 def stream_up(

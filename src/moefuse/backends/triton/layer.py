@@ -3,19 +3,21 @@
 from torch import Tensor
 
 from ...formats.rows import Rows, format_for
-from ...problem import Problem, Routed, present
+from ...problem import Problem, Routed, Saved, present
 from ...tuning.triton import Schedule, router_tile
 from ..layout import not_dense, with_dense_copies
 from ..staging import Plan, activations_for, stages_of
 from .device import target_of
-from .gemv import stream_down, stream_up
+from .gemv import stream_down, stream_low_rank, stream_up
 from .plan import Choice, fill_plan
 from .projection import Projection
 from .router import route_tokens
 from .stages import Shared, gather_gemm_activation, gemm_finalize
 
 
-def forward(problem: Problem, out: Tensor, routed: Routed | None, tiles: Schedule) -> None:
+def forward(
+    problem: Problem, out: Tensor, routed: Routed | None, saved: Saved | None = None, *, tiles: Schedule
+) -> None:
     p = with_dense_copies(problem, not_dense(problem))
     if p.routing is None:
         weights, ids, scores = present(p.weights), present(p.ids), None
@@ -26,18 +28,22 @@ def forward(problem: Problem, out: Tensor, routed: Routed | None, tiles: Schedul
         format = format_for(p.options.precision, p.shared_activated, p.shared_down)
         h = activations_for(p.shared_down, format, p.x, len(out))
         shared = Shared(present(p.shared_activated), p.shared_linear, p.shared_down, h, scores)
-    (_in_stages if tiles.sorts else _streamed)(p, weights, ids, shared, out, tiles)
+    (_in_stages if tiles.sorts else _streamed)(p, weights, ids, shared, out, saved, tiles)
 
 
-def _in_stages(p: Problem, weights: Tensor, ids: Tensor, shared: Shared | None, out: Tensor, tiles: Schedule) -> None:
+def _in_stages(
+    p: Problem, weights: Tensor, ids: Tensor, shared: Shared | None, out: Tensor, saved: Saved | None, tiles: Schedule
+) -> None:
     plan = Plan.empty(ids, p.experts, p.global_experts, max(tiles.up.rows, tiles.down.rows), 1)
     fill_plan(ids, p.expert_map, plan, 1)
     up, down = stages_of(p, weights, plan, out)
-    gather_gemm_activation(up, tiles.up, shared)
-    gemm_finalize(down, tiles.down, shared)
+    gather_gemm_activation(up, tiles.up, shared, p.gate_up_lora, saved)
+    gemm_finalize(down, tiles.down, shared, p.down_lora)
 
 
-def _streamed(p: Problem, weights: Tensor, ids: Tensor, shared: Shared | None, out: Tensor, tiles: Schedule) -> None:
+def _streamed(
+    p: Problem, weights: Tensor, ids: Tensor, shared: Shared | None, out: Tensor, saved: Saved | None, tiles: Schedule
+) -> None:
     x, h, y, gated = Rows(p.x), Rows(out.new_empty(ids.numel(), p.width)), Rows(out), p.activation.gated
     up = Projection.of(x, h, p.gate_up, None, p.gate_up_bias, gated, p.interleaved)
     down = Projection.of(h, y, p.down, bias=p.down_bias)
@@ -47,5 +53,11 @@ def _streamed(p: Problem, weights: Tensor, ids: Tensor, shared: Shared | None, o
         shared_down, scores = Projection.of(shared.h, y, shared.down), shared.scores
     choice = Choice.of(ids, p.expert_map, p.experts)
     on_input, on_output = (weights, None) if p.weight_on_input else (None, weights)
+    if saved is not None:
+        up, shared_up = up._replace(saved=saved.projected), shared_up and shared_up._replace(saved=saved.shared)
+    if p.gate_up_lora is not None:
+        up = up.plus(stream_low_rank(p.x, p.gate_up_lora, choice))
     stream_up(up, shared_up, choice, tiles.up, on_input, p.activation)
+    if p.down_lora is not None:
+        down = down.plus(stream_low_rank(h.data, p.down_lora, choice))
     stream_down(down, shared_down, choice, tiles.down, on_output, scores)

@@ -22,6 +22,22 @@ def product(p, expert, column_tile, sources, live, TILE: tl.constexpr):
 
 
 @triton.jit
+def plus_low_rank(p, total, expert, column_tile, row, live):
+    """With the projection's low-rank term, if it has one, as more steps of the reduction."""
+    if p.rank > 0:
+        DEPTH: tl.constexpr = 16 if p.rank <= 16 else 32
+        index, exists = rows_of(p, column_tile, total.shape[1])
+        for done in tl.static_range(0, p.rank, DEPTH):
+            r = done + tl.arange(0, DEPTH)
+            rows = p.term.rows + row.to(tl.int64)[:, None] * p.rank + r[None, :]
+            weights = load_at(
+                p.term.weight, expert, index[None, :], r[:, None], exists[None, :] & (r[:, None] < p.rank)
+            )
+            total = dot(tl.load(rows, live[:, None] & (r[None, :] < p.rank), 0.0), weights, total)
+    return total
+
+
+@triton.jit
 def _dense_product(p, expert, column_tile, sources, live, TILE: tl.constexpr):
     starts, exists = weight_rows(p, expert, column_tile, TILE.columns)
     k = tl.arange(0, TILE.depth)

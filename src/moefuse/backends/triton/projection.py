@@ -11,10 +11,18 @@ from torch import Tensor
 from ...formats import QuantizedWeight, Weight
 from ...formats.rows import Rows
 from ...tuning.triton import all_fp8
+from ..backward import LowRank
 from ..staging import Partition, columns_of
-from .device import target_of
-from .formats import Packed, as_bytes
+from .device import store_rounded, target_of
+from .formats import Grid, Packed, as_bytes
 from .rows import Scales
+
+
+class Term(NamedTuple):
+    """A `LowRank` as kernels take it."""
+
+    rows: Tensor
+    weight: Grid
 
 
 class Projection(NamedTuple):
@@ -43,6 +51,10 @@ class Projection(NamedTuple):
     out_format: Any
     all_fp8: Any  # as `tuning.triton.all_fp8`
     tf32x3: Any  # as for `dot`
+    saved: Tensor | None = None  # [slots, N or 2N]: where to keep what the activation is given
+    scale: float | None = None  # of the product
+    term: Term | None = None  # a low-rank one, which joins the sum
+    rank: Any = tl.constexpr(0)
 
     @classmethod
     def of(
@@ -77,7 +89,13 @@ class Projection(NamedTuple):
         form = (2 if gated else 1, split, transposed, rows.format or "plain", out.format or "plain")
         path = (all_fp8(rows.format, weight), target_of(rows.data.device).nvidia)
         constants = (0, width, *strides, width, rows.columns, alignment, *form, *path)
-        return cls._make((*activations, dense, up_weight, packed, bias, *map(_constant, constants)))
+        return cls(*activations, dense, up_weight, packed, bias, *map(_constant, constants))  # type: ignore[call-arg, arg-type]
+
+    def plus(self, low_rank: LowRank | None) -> "Projection":
+        if low_rank is None:
+            return self
+        term = Term(low_rank.rows, Grid.of(low_rank.weight, True))
+        return self._replace(term=term, rank=_constant(low_rank.rows.shape[1]))
 
     def share(self, partition: Partition) -> "Projection":
         if partition[1] == 1:
@@ -125,6 +143,11 @@ def weight_rows(p, expert, tile, COLUMNS: tl.constexpr):
         half = tl.max_constancy(tl.multiple_of(half, p.alignment), COLUMNS // 2)
         starts = half + (base + row.to(tl.int64) * p.stride_n)
         return starts, row < p.last
+
+
+@triton.jit
+def save(p, projected, slot, index, mask):
+    store_rounded(p.saved + slot.to(tl.int64) * (p.halves * p.N) + index, projected, mask)
 
 
 @triton.jit

@@ -8,7 +8,8 @@ from torch import Tensor
 from ...problem import Problem, Routed, present
 from ...routing import Routing
 from ...tuning.triton import Tile
-from .device import accumulator, await_inputs, dot, target_of
+from ..layout import dense_as
+from .device import accumulator, await_inputs, dot, store_rounded, target_of
 
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 EXCLUDED = tl.constexpr(-(2**31))  # ranks below every key of `_ordered`
@@ -131,6 +132,44 @@ def _select_kernel(
             row = tl.load(x + token * HIDDEN + k, k < HIDDEN, 0.0).to(tl.float32)
             products += row * tl.load(shared_gate + k, k < HIDDEN, 0.0).to(tl.float32)
         tl.store(shared_scores + token, tl.sigmoid(tl.sum(products)))
+
+
+@triton.jit
+def _routing_gradient_kernel(
+    grad_weights, logits, ids, out, EXPERTS: tl.constexpr, ROUTING: tl.constexpr, CHAINED: tl.constexpr
+):
+    """As `routing.choose_backward`, with a token's k gradients spread over all of its experts."""
+    token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(EXPERTS))
+    await_inputs(CHAINED)
+    own = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0)
+    grad, chosen = tl.zeros_like(own), expert < 0
+    for turn in range(ROUTING.top_k):
+        here = expert == tl.load(ids + token * ROUTING.top_k + turn)
+        grad, chosen = tl.where(here, tl.load(grad_weights + token * ROUTING.top_k + turn), grad), chosen | here
+    scores = _scores(own, expert < EXPERTS, ROUTING)
+    weights, grad = tl.where(chosen, scores, 0.0), grad * ROUTING.scale
+    if ROUTING.renormalize:
+        total = tl.sum(weights)
+        weights = tl.div_rn(weights, tl.where(total == 0, 1.0, total))
+        grad -= tl.sum(grad * weights)
+    grad *= weights
+    if ROUTING.scoring == "sigmoid":
+        grad *= tl.sigmoid(-own)
+    elif ROUTING.scoring == "sqrt_softplus":
+        own = tl.where(own < -30, -30.0, own)
+        root = _scores(own, chosen, ROUTING)
+        grad *= tl.sigmoid(own) / (2 * root * root)
+    grad = tl.where(chosen, grad, 0.0)
+    if ROUTING.scoring == "softmax" and not ROUTING.renormalize:
+        grad -= scores * tl.sum(grad)
+    store_rounded(out + token * EXPERTS + expert, grad, expert < EXPERTS)
+
+
+def through_routing(grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
+    (tokens, experts), out = logits.shape, logits.new_empty(logits.shape, dtype=dtype)
+    launch = target_of(out.device).launch(warps=1 if experts <= 512 else 8)
+    _routing_gradient_kernel[(tokens,)](*map(dense_as, (grad_weights, logits, ids)), out, experts, routing, **launch)
+    return out
 
 
 def route_tokens(p: Problem, tile: Tile, routed: Routed | None) -> tuple[Tensor, Tensor, Tensor | None]:

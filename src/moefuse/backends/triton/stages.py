@@ -8,11 +8,14 @@ from torch import Tensor
 
 from ...formats import QuantizedWeight, Weight
 from ...formats.rows import Rows, format_for
+from ...problem import LoRA, Saved
 from ...settings import Options
 from ...tuning.triton import Gemm, Tile, stage_tiles
-from ..staging import Down, Partition, Stages, Up, columns_of
+from ..backward import LowRank, Operand
+from ..layout import dense_lora
+from ..staging import Down, Partition, Plan, Stages, Up, columns_of
 from .device import Target, target_of
-from .gemm import grouped_gemm, sum_slots
+from .gemm import grouped_gemm, narrow, sum_slots
 from .plan import fill_plan
 from .projection import Projection
 from .rows import to_fp8
@@ -28,7 +31,9 @@ class Shared(NamedTuple):
     scores: Tensor | None  # [T]
 
 
-def gather_gemm_activation(up: Up, tile: Tile | None = None, shared: Shared | None = None) -> None:
+def gather_gemm_activation(
+    up: Up, tile: Tile | None = None, shared: Shared | None = None, lora: LoRA | None = None, saved: Saved | None = None
+) -> None:
     gated, format = up.activation.gated, format_for(up.options.precision, up.gate_up)
     tile = tile or next(_tiles(up))
     x = _rounded(up.x, format, up.gate_up)
@@ -36,6 +41,10 @@ def gather_gemm_activation(up: Up, tile: Tile | None = None, shared: Shared | No
     if shared is not None:
         own = x if shared.h.format == "fp8" else _rounded(up.x, shared.h.format, shared.activated)
         common = Projection.of(own, shared.h, shared.activated, shared.linear, gated=gated)
+    if lora is not None:
+        routed = routed.plus(_low_rank(Operand(up.x, up.plan.row_of.shape[1]), lora, up.plan))
+    if saved is not None:
+        routed, common = routed._replace(saved=saved.projected), common and common._replace(saved=saved.shared)
 
     def launch(partition: Partition, target: Target, most_programs: int | None) -> None:
         grouped_gemm(
@@ -50,13 +59,15 @@ def gather_gemm_activation(up: Up, tile: Tile | None = None, shared: Shared | No
     _side_by_side(launch, up.partitions, up.options, up.x.device)
 
 
-def gemm_finalize(down: Down, tile: Tile | None = None, shared: Shared | None = None) -> None:
+def gemm_finalize(down: Down, tile: Tile | None = None, shared: Shared | None = None, lora: LoRA | None = None) -> None:
     out, plan, h = down.out, down.plan, down.h
     if h.format is None:
         h = _rounded(h.data, format_for(down.options.precision, down.down), down.down)
     tile = tile or next(_tiles(down))
     parts = out.new_empty(plan.row_of.numel(), out.shape[1])
     routed = Projection.of(h, Rows(parts), down.down, bias=down.bias)
+    if lora is not None:
+        routed = routed.plus(_low_rank(Operand(h.data), lora, plan))
     common, scores = (
         (None, None) if shared is None else (Projection.of(shared.h, Rows(out), shared.down), shared.scores)
     )
@@ -73,6 +84,11 @@ def gemm_finalize(down: Down, tile: Tile | None = None, shared: Shared | None = 
         sum_slots(parts, plan, out, share, target, shared=shared is not None, shared_scores=scores)
 
     _side_by_side(launch, down.partitions, down.options, out.device)
+
+
+def _low_rank(operand: Operand, lora: LoRA, plan: Plan) -> LowRank:
+    a, b, scale = dense_lora(lora, operand.rows.dtype)
+    return LowRank(narrow(operand, a, plan, scale, a.dtype), b)
 
 
 def _rounded(rows: Tensor, format: str | None, weight: Weight) -> Rows:

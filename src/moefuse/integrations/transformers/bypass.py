@@ -21,16 +21,16 @@ _DENSE = (nn.Parameter, Tensor, FakeTensor)
 
 
 def own_forwards(classes: Iterable[type[nn.Module]]) -> Forwards:
-    return {cls: cls.forward if _defined_in(cls.forward, cls.__module__) else None for cls in classes}
+    return {cls: cls.forward if defined_in(cls.forward, cls.__module__) else None for cls in classes}
 
 
 def restored(cls: Any, known: Forwards) -> bool:
     """Whether a class that was patched when it was listed has its own forward back."""
-    return cls in known and known[cls] is None and _defined_in(cls.forward, cls.__module__)
+    return cls in known and known[cls] is None and defined_in(cls.forward, cls.__module__)
 
 
 @torch.compiler.assume_constant_result
-def _defined_in(function: Any, module: str) -> bool:
+def defined_in(function: Any, module: str) -> bool:
     return _home(function) == module
 
 
@@ -63,15 +63,22 @@ def module_obstacle(module: nn.Module, known: Forwards, replayed_hooks: int = 0)
     cls = type(module)
     if known.get(cls) is not cls.forward and not restored(cls, known):
         return f"{cls.__name__} from {cls.__module__} is an adapter, a subclass or patched"
-    hooked = module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    if hooked or len(module._forward_hooks) > replayed_hooks:
-        return f"{cls.__name__} has a hook"
-    if "forward" in module.__dict__ and not runs_class_forward(module):
-        offloaded = getattr(getattr(module, "_hf_hook", None), "offload", False)
-        return f"{cls.__name__} is {'offloaded' if offloaded else 'sharded, or its forward is replaced'}"
+    if reason := call_obstacle(module, replayed_hooks):
+        return reason
     for child in module._modules.values():
         if child is not None and (reason := module_obstacle(child, known)):
             return reason
+    return None
+
+
+def call_obstacle(module: nn.Module, replayed_hooks: int = 0) -> str | None:
+    """What a call of this module would run besides its class's forward."""
+    hooked = module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    if hooked or len(module._forward_hooks) > replayed_hooks:
+        return f"{type(module).__name__} has a hook"
+    if "forward" in module.__dict__ and not runs_class_forward(module):
+        offloaded = getattr(getattr(module, "_hf_hook", None), "offload", False)
+        return f"{type(module).__name__} is {'offloaded' if offloaded else 'sharded, or its forward is replaced'}"
     return None
 
 

@@ -120,13 +120,15 @@ def dense(arguments: Arguments | str) -> Arguments | str:
     return weight_obstacle(arguments["gate_up"]) or weight_obstacle(arguments["down"]) or arguments
 
 
-def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def experts_forward(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: Any
+) -> Tensor:
     """Under expert parallelism a remote slot's id is the local count of experts, which `fused_experts` skips."""
     arguments = dense(experts_arguments(experts))
     if isinstance(arguments, str):
         return _previous_forward(experts, arguments)(experts, hidden_states, top_k_index, top_k_weights)
     x = as_dtype_of(hidden_states, arguments["down"])
-    return as_dtype_of(fused_experts(x, weights=top_k_weights, ids=top_k_index, **arguments), hidden_states)
+    return as_dtype_of(fused_experts(x, weights=top_k_weights, ids=top_k_index, **arguments, **adapters), hidden_states)
 
 
 def as_dtype_of(tensor: Tensor, like: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from transformers.integrations.finegrained_fp8 import FP8Experts
 from transformers.utils.output_capturing import _active_collector
 
 from ... import Activation, fused_experts, fused_moe
+from .adapters import unwrapped
 from .blocks import SCORINGS, Block, describe
 from .bypass import (
     Forwards,
@@ -101,7 +102,12 @@ def experts_part(block: Any) -> Arguments | str:
     known, stock, experts = block.moefuse_known, block.moefuse_stock, block._modules["experts"]
     if known.get(stock) is not stock.forward and not restored(stock, known):
         return f"{stock.__name__} is patched"
-    return global_obstacle() or module_obstacle(experts, known) or dense(block.moefuse_block.experts(experts))
+    inside = unwrapped(experts) if "base_layer" in experts._modules else (experts, None)
+    if isinstance(inside, str):
+        return inside
+    experts, adapters = inside
+    arguments = global_obstacle() or module_obstacle(experts, known) or dense(block.moefuse_block.experts(experts))
+    return {**arguments, **adapters} if adapters and not isinstance(arguments, str) else arguments
 
 
 def router_part(block: Any, experts: Arguments) -> Arguments | str:

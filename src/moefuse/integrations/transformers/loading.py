@@ -14,7 +14,7 @@ from ...checkpoints import Checkpoint, is_quantised
 from ...checkpoints.files import Location
 from ...checks import FLOATS
 from ...formats import QuantizedWeight
-from .packing import Slot, check_format, forbid_saving, packed, slots_of
+from .packing import Slot, check_format, forbid_saving, packed, slots_of, stand_ins
 from .switch import enable, moe_layers
 
 
@@ -24,11 +24,13 @@ def load(
     quantize: str | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
+    adapter: Any = None,
 ) -> Any:
     """A Transformers model with moefuse enabled, by default on the CPU and in the checkpoint's dtype.
 
     Quantised routed experts stay packed, and other quantised matrices are widened. `quantize` names a format for
     routed experts that are stored unquantised, which are read and rounded a layer at a time.
+    With an `adapter`, a PEFT config or the folder or Hub id of a saved one, it is a PEFT model.
     """
     if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype!r}; expected {' or '.join(map(str, FLOATS))}")
@@ -40,8 +42,20 @@ def load(
     else:
         name = os.path.expanduser(folder_or_hub_id)
         model = _filled(_auto_class(_config(name)), name, name, dtype=dtype or "auto", device_map=place)
+    model = model if adapter is None else _with_adapter(model, adapter)
     enable(model)
     return model
+
+
+def _with_adapter(model: Any, adapter: Any) -> Any:
+    import peft
+
+    if not isinstance(adapter, peft.PeftConfig | str | os.PathLike):
+        raise TypeError(f"adapter is a {type(adapter).__name__}; expected a PEFT config, a folder or a Hub id")
+    with stand_ins(model):
+        if isinstance(adapter, peft.PeftConfig):
+            return peft.get_peft_model(model, adapter)
+        return peft.PeftModel.from_pretrained(model, os.path.expanduser(adapter))
 
 
 def _packed_model(checkpoint: Checkpoint, format: str | None, device: torch.device, dtype: torch.dtype | None) -> Any:

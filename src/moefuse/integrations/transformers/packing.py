@@ -1,6 +1,7 @@
 """Put quantised stacks in the place of a model's routed experts, and take them out again."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from ...formats import QuantizedWeight, Weight, quantize
+from .adapters import unwrapped
 from .blocks import describe
 from .bypass import runs_class_forward
 from .experts import dense, experts_arguments, storage_obstacle
@@ -56,8 +58,9 @@ def slots_of(name: str, block: nn.Module, experts: Any) -> tuple[Slot, Slot]:
         arguments = dense(kind.experts(experts))
     else:
         raise ValueError(f"cannot quantise the experts of {name}: they take no experts_implementation")
-    if experts is not block and experts not in block.children():
-        arguments = "an adapter wraps them"
+    inside = [found[0] for found in map(unwrapped, block.children()) if not isinstance(found, str)]
+    if experts is not block and experts not in inside:
+        arguments = "an adapter that moefuse cannot run wraps them"
     elif not runs_class_forward(experts):
         arguments = "they are offloaded or sharded, or their forward is replaced"
     elif not {first, "down_proj"} <= {*experts._parameters, *experts._modules}:
@@ -86,6 +89,24 @@ def packed(slot: Slot, weight: Weight, format: str) -> QuantizedWeight:
         return quantize(weight, format)
     except ValueError as error:
         raise ValueError(f"cannot quantise {slot.path}: {error}") from error
+
+
+@contextmanager
+def stand_ins(model: nn.Module) -> Iterator[None]:
+    """Parameters that take no memory in the place of packed stacks, for PEFT to find."""
+    held = [(module, *child) for module in model.modules() for child in module.named_children()]
+    stacks = [(module, name, stack) for module, name, stack in held if isinstance(stack, PackedStack)]
+    for module, name, stack in stacks:
+        zeros = torch.zeros((), dtype=stack.dtype, device=stack.device).expand(stack.shape)
+        delattr(module, name)
+        module.register_parameter(name, nn.Parameter(zeros.mT if stack.transposed else zeros, requires_grad=False))
+    try:
+        yield
+    finally:
+        for module, name, stack in stacks:
+            delattr(module, name)
+            module.add_module(name, stack)
+            stack.trainable = False
 
 
 def unpack(model: nn.Module) -> None:

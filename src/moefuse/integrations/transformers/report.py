@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ... import MoE, QuantizedWeight, Routing
+from .adapters import Adapters, unwrapped
 from .bypass import runs_class_forward
 from .experts import NAME, Arguments, dense, experts_arguments, storage_obstacle
 from .fusion import FusedBlock, experts_part, router_part, shared_part
@@ -22,6 +23,7 @@ class Layer(NamedTuple):
     backend: str | None  # for one token under the current options; None if nothing is fused or the weights are away
     declined: dict[str, str]  # why no earlier backend runs
     format: str | None = None  # of the routed experts, if moefuse runs them quantised
+    adapted: tuple[str, ...] = ()  # of "down" and "gate_up": the stacks whose LoRA runs in low-rank form
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,11 @@ def inspect_layer(name: str, block: nn.Module, experts: nn.Module | None) -> Lay
     fused = {part: arguments for part, arguments in parts.items() if not isinstance(arguments, str)}
     reasons = tuple(f"{part}: {reason}" for part, reason in parts.items() if isinstance(reason, str))
     arguments = {key: value for part in fused.values() for key, value in part.items()}
-    return Layer(name, tuple(fused), reasons, *_backend(arguments), _format(arguments))
+    inside = unwrapped(block._modules.get("experts", block))
+    adapters = {} if isinstance(inside, str) or not fused else inside[1]
+    arguments = {key: value for key, value in arguments.items() if key not in adapters}
+    adapted = tuple(sorted(key.removesuffix("_lora") for key in adapters))
+    return Layer(name, tuple(fused), reasons, *_backend(arguments, adapters), _format(arguments), adapted)
 
 
 def _format(arguments: Arguments) -> str | None:
@@ -86,7 +92,7 @@ def _experts_alone(experts: Any) -> Arguments | str:
 
 
 @torch.no_grad()
-def _backend(arguments: Arguments) -> tuple[str | None, dict[str, str]]:
+def _backend(arguments: Arguments, adapters: Adapters) -> tuple[str | None, dict[str, str]]:
     down = arguments.get("down")
     if down is None or down.device.type == "meta" or hasattr(down, "to_local"):
         return None, {}
@@ -96,7 +102,7 @@ def _backend(arguments: Arguments) -> tuple[str | None, dict[str, str]]:
     if isinstance(arguments.get("shared_gate_up"), tuple):
         arguments = {**arguments, "shared_gate_up": torch.cat(arguments["shared_gate_up"])}
     try:
-        dispatch = MoE.from_weights(**arguments).explain()
+        dispatch = MoE.from_weights(**arguments).explain(1, **adapters)
     except ValueError as error:  # a forced backend: the model may yet move to its device
         return None, {"none": str(error)}
     return dispatch.backend, dispatch.declined
@@ -106,6 +112,8 @@ def _details(layer: Layer) -> str:
     lines = [f"fused: {', '.join(layer.fused) or 'nothing'}", *(f"unfused {reason}" for reason in layer.reasons)]
     if layer.format:
         lines.append(f"quantised experts: {layer.format}")
+    if layer.adapted:
+        lines.append(f"low-rank adapters: {', '.join(layer.adapted)}")
     if layer.fused:
         lines.append(f"backend: {layer.backend or 'chosen at each call'}")
         lines += [f"  not {backend}: {reason}" for backend, reason in layer.declined.items()]

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from .adapters import use_low_rank, use_stock_wrappers
 from .experts import NAME, PREVIOUS, storage_obstacle, takes_implementation
 from .fusion import FusedBlock, fuse, unfuse
 from .packing import Slot, check_format, forbid_saving, packed, slots_of, unpack
@@ -34,6 +35,7 @@ def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
         _set_implementation(experts.config, NAME)
     for _, block, _ in layers:
         fuse(block)
+        use_low_rank(block)
     if quantize is not None:
         forbid_saving(model)
         for slot in slots:
@@ -49,6 +51,7 @@ def disable(model: nn.Module) -> None:
     """
     _check_model(model)
     unpack(model)
+    use_stock_wrappers(model)
     for module in model.modules():
         if isinstance(module, FusedBlock):
             unfuse(module)

@@ -1,0 +1,84 @@
+"""The weights' half of the backward pass: a GEMM whose reduction runs over an expert's slots, in rising order."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
+
+from ...tuning import triton_backward as tuning
+from ..backward import Operand
+from ..staging import Plan
+from .device import accumulator, await_inputs, dot, fits_tma, rounded, store_rounded, target_of, tensor_map
+from .gemm import locate
+
+MOST_RAGGED_ROWS = 2**30
+
+
+@triton.jit
+def _step_of(
+    rows, rows_map, first, end, done, row, slot, start, WIDTH: tl.constexpr, SHARING: tl.constexpr, BLOCK: tl.constexpr
+):  # fmt: skip
+    """`[depth, BLOCK]` of an operand from column `start`, with zeros after the expert's last row."""
+    if rows_map is not None:
+        return load_ragged(rows_map, first, end - first, [done, start])
+    else:
+        column = start + tl.arange(0, BLOCK)[None, :]
+        source = (row if SHARING is None else slot // SHARING).to(tl.int64)[:, None]
+        mask = (row < end)[:, None]
+        if WIDTH % BLOCK != 0:
+            mask &= column < WIDTH
+        return tl.load(rows + source * WIDTH + column, mask, 0.0)
+
+
+@triton.jit
+def _outer_kernel(
+    left, left_map, right, right_map, out, out_map, factors, plan,
+    N: tl.constexpr, K: tl.constexpr, LEFT_SHARING: tl.constexpr, RIGHT_SHARING: tl.constexpr, TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    """A program takes `sweep` tiles of one expert's matrix, so that one loads while the one before is stored."""
+    n_tiles: tl.constexpr = (N + TILE.rows - 1) // TILE.rows
+    k_tiles: tl.constexpr = (K + TILE.columns - 1) // TILE.columns
+    sweeps: tl.constexpr = (n_tiles * k_tiles + TILE.sweep - 1) // TILE.sweep
+    expert, sweep = tl.program_id(0) // sweeps, tl.program_id(0) % sweeps
+    await_inputs(CHAINED)
+    first, end = tl.load(plan.bounds + expert), tl.load(plan.bounds + expert + 1)
+    steps = tl.maximum(tl.cdiv(end - first, TILE.depth), 1)  # an idle expert takes one step, over zeros
+    tl.assume(steps > 0)
+    turns = 1 if TILE.sweep == 1 else tl.cdiv(n_tiles * k_tiles - sweep, sweeps)
+    for turn in tl.range(turns, flatten=TILE.sweep > 1):
+        n_tile, k_tile = locate(sweep + turn * sweeps, n_tiles, k_tiles)
+        n, k = n_tile * TILE.rows, k_tile * TILE.columns
+        total = accumulator(TILE.rows, TILE.columns)
+        for step in range(steps):
+            done = step * TILE.depth
+            row = first + done + tl.arange(0, TILE.depth)
+            slot = tl.load(plan.slots + row, row < end, 0)
+            lefts = _step_of(left, left_map, first, end, done, row, slot, n, N, LEFT_SHARING, TILE.rows)
+            rights = _step_of(right, right_map, first, end, done, row, slot, k, K, RIGHT_SHARING, TILE.columns)
+            if factors is not None:
+                factor = tl.load(factors + slot, row < end, 0.0).to(tl.float32)
+                lefts = rounded(lefts.to(tl.float32) * factor[:, None], lefts.dtype)
+            total = dot(lefts.T, rights, total)
+        if out_map is not None:
+            out_map.store([expert, n, k], rounded(total, out.dtype.element_ty).reshape(1, TILE.rows, TILE.columns))
+        else:
+            ns, ks = n + tl.arange(0, TILE.rows)[:, None], k + tl.arange(0, TILE.columns)[None, :]
+            store_rounded(out + (expert.to(tl.int64) * N + ns) * K + ks, total, (ns < N) & (ks < K))
+
+
+def grouped_outer(left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None) -> None:
+    (experts, n, k), target = out.shape, target_of(out.device)
+    tile = tuning.outer_tile(plan.rows / experts, n, k, left.rows.itemsize, out.itemsize, target.gpu)
+
+    def ragged_map(operand: Operand, block: int):
+        usable = tile.tma and operand.sharing is None and plan.rows < MOST_RAGGED_ROWS and fits_tma(operand.rows)
+        return create_ragged_descriptor(operand.rows, [tile.depth, block]) if usable else None
+
+    out_map = tensor_map(out, (1, tile.rows, tile.columns)) if tile.tma else None
+    sweeps = triton.cdiv(triton.cdiv(n, tile.rows) * triton.cdiv(k, tile.columns), tile.sweep)
+    _outer_kernel[(experts * sweeps,)](
+        *(left.rows, ragged_map(left, tile.rows), right.rows, ragged_map(right, tile.columns), out, out_map, factors),
+        *(plan, n, k, left.sharing, right.sharing, tile),
+        **target.launch(tile.warps, 2 * tile.stages - 1),  # slots are read a pipeline's length before their rows
+    )
