@@ -76,9 +76,11 @@ def grouped_outer(left: Operand, right: Operand, plan: Plan, out: Tensor, factor
         return create_ragged_descriptor(operand.rows, [tile.depth, block]) if usable else None
 
     out_map = tensor_map(out, (1, tile.rows, tile.columns)) if tile.tma else None
+    # NVIDIA's compiler shares the stages out between loading slots and loading their rows.
+    indirect = target.nvidia and any(given is not None for given in (left.sharing, right.sharing, factors))
     sweeps = triton.cdiv(triton.cdiv(n, tile.rows) * triton.cdiv(k, tile.columns), tile.sweep)
     _outer_kernel[(experts * sweeps,)](
         *(left.rows, ragged_map(left, tile.rows), right.rows, ragged_map(right, tile.columns), out, out_map, factors),
         *(plan, n, k, left.sharing, right.sharing, tile),
-        **target.launch(tile.warps, 2 * tile.stages - 1),  # slots are read a pipeline's length before their rows
+        **target.launch(tile.warps, 2 * tile.stages - 1 if indirect else tile.stages),
     )
