@@ -32,9 +32,9 @@ def prepare(problem: Problem, saving: bool = False) -> Forward:
             else layout_of(t)
             if isinstance(t, QuantizedWeight)
             else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16)
-            for t in problem.tensors
+            for t in problem[:TENSOR_FIELDS]
         ],
-        *problem[TENSOR_FIELDS:-2],
+        problem[TENSOR_FIELDS:-2],  # all but the adapters
         saving,
     )
     if problem.gate_up_lora is not None or problem.down_lora is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .backends.backward import Backward, LowRank, Operand
-from .backends.layout import dense_as, dense_lora
+from .backends.layout import dense_as
 from .backends.staging import Plan
 from .problem import Problem, Routed, Saved, present
 from .reference import local_ids
@@ -116,7 +116,7 @@ def _expert_gradients(
     def column(values: Tensor | None) -> Operand:
         return Operand(p.x.new_ones(plan.rows, 1) if values is None else values.to(dtype).view(-1, 1), 1)
 
-    first, second = (lora and dense_lora(lora, dtype) for lora in (p.gate_up_lora, p.down_lora))
+    first, second = (lora and steps.laid_out(lora, dtype) for lora in (p.gate_up_lora, p.down_lora))
     grad_second = second and narrow(grad_out, second.b.mT, second.scale)
     low_rank = second and LowRank(present(grad_second).rows, second.a.mT)
     with_h = any(name in wanted for name in ("down", "down_a", "down_b"))

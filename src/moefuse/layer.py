@@ -212,10 +212,10 @@ class MoE(nn.Module):
         return f"{hidden=}, {width=}, {experts=}, top_k={self.routing.top_k}{shared}, {self.activation.name}"
 
     def _arguments(self) -> dict[str, Any]:
-        held = self._parameters  # a parametrisation or a wrapper may have moved a name out of here
+        held, buffers = self._parameters, self._buffers  # a parametrisation or a wrapper may have moved a name out
         return {
             **{name: held[name] if name in held else getattr(self, name) for name in PARAMETERS},
-            "selection_bias": self.selection_bias,
+            "selection_bias": buffers["selection_bias"] if "selection_bias" in buffers else self.selection_bias,  # noqa: SIM401
             "routing": self.routing,
             "activation": self.activation,
             "interleaved": self.interleaved,

@@ -25,17 +25,18 @@ def run_layer(problem: Problem, keep_routing: bool, out: Tensor | None = None) -
     if problem.gate_up_lora is not None or problem.down_lora is not None:
         check_lora_types(problem)
         tensors += problem.factors
-    if _is_watched((*tensors, out)):
+    if _is_watched(tensors if out is None else (*tensors, out)):
         check_problem(problem)
         check_out(out, problem.x)
         y, decided = call_operator(problem, _may_need_gradients(tensors))
         return y if out is None else out.copy_(y), decided if keep_routing else None
     forward, routed = prepare(problem), empty_routed(problem) if keep_routing else None
-    check_out(out, problem.x)
-    if out is not None and out.is_contiguous() and not _overlaps(out, tensors):
-        forward(problem, out, routed)
-        torch.autograd.graph.increment_version(out)
-        return out, routed
+    if out is not None:
+        check_out(out, problem.x)
+        if out.is_contiguous() and not _overlaps(out, tensors):
+            forward(problem, out, routed)
+            torch.autograd.graph.increment_version(out)
+            return out, routed
     y = torch.empty_like(problem.x, memory_format=torch.contiguous_format)
     forward(problem, y, routed)
     return y if out is None else out.copy_(y), routed

@@ -76,7 +76,7 @@ def launch_training_variants():
     for name in ("gate_up", "down"):
         getattr(layer, name).data = getattr(layer, name).mT.contiguous().mT
     adapters = {
-        "gate_up_lora": moefuse.LoRA(torch.empty(3, 8, 200), torch.empty(3, 144, 8)),
+        "gate_up_lora": moefuse.LoRA(torch.empty(3, 8, 200), torch.empty(144, 8, 3).permute(2, 0, 1)),
         "down_lora": moefuse.LoRA(torch.empty(3, 40, 72), torch.empty(3, 200, 40), 2.0),
     }
     train(layer, 512, **adapters)

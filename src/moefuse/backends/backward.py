@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ..formats.weight import Weight, widened
-from ..problem import Problem, present
+from ..problem import LoRA, Problem, present
 from ..routing import Routing, choose_backward
 from . import torch_stages
+from .layout import dense_as
 from .staging import Plan
 
 
@@ -117,6 +118,10 @@ class Backward:
                 out[expert] = lefts.T @ rights
 
     # The small steps, of adapters, biases and the router.
+
+    def laid_out(self, lora: LoRA, dtype: torch.dtype) -> LoRA:
+        """As the other steps take an adapter's factors, for x of that dtype."""
+        return LoRA(dense_as(lora.a, torch.float32), dense_as(lora.b, torch.float32), lora.scale)
 
     def narrow(self, operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
         """`scale · operand @ weight[e].T` by row, for a weight `[E, r, K]` of few rows."""

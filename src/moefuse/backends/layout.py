@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..problem import LoRA, Problem
+from ..problem import Problem
 
 VECTORS = (
     *("x", "weights", "ids", "expert_map", "shared_gate"),
@@ -17,10 +17,6 @@ def dense_as(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if tensor.dtype == dtype and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
-
-
-def dense_lora(lora: LoRA, dtype: torch.dtype) -> LoRA:
-    return LoRA(dense_as(lora.a, dtype), dense_as(lora.b, dtype), float(lora.scale))
 
 
 def not_dense(problem: Problem, names: tuple[str, ...] = VECTORS) -> list[str]:

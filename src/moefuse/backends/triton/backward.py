@@ -5,15 +5,15 @@ from torch import Tensor
 
 from ...formats import QuantizedWeight
 from ...formats.rows import Rows
-from ...problem import Problem
+from ...problem import LoRA, Problem
 from ...routing import Routing
 from ...tuning.triton import Gemm, stage_tile, token_tile
 from ..backward import Backward, LowRank, Operand, SlotGradients
 from ..layout import dense_as
 from ..staging import Plan
-from . import outer, router, transposed
+from . import adapters, outer, router, transposed
 from .device import target_of
-from .gemm import grouped_gemm, narrow
+from .gemm import grouped_gemm
 from .plan import fill_plan
 from .projection import Projection
 
@@ -48,8 +48,11 @@ class TritonBackward(Backward):
     def outer(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None = None) -> None:
         outer.grouped_outer(left, right, plan, out, factors)
 
+    def laid_out(self, lora: LoRA, dtype: torch.dtype) -> LoRA:
+        return adapters.dense_lora(lora, dtype)
+
     def narrow(self, operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
-        return narrow(operand, weight, plan, scale, dtype)
+        return adapters.narrow(operand, weight, plan, scale, dtype)
 
     def through_routing(
         self, grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing, dtype: torch.dtype

@@ -1,18 +1,14 @@
 """The schedule for many tokens: a grouped GEMM over sorted slots, and the sum over each token's slots."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...activations import Activation
-from ...formats.rows import Rows
 from ...tuning.triton import Tile
-from ...tuning.triton_backward import narrow_tile
-from ..backward import Operand
 from ..staging import Plan
 from .activations import activate
-from .device import Target, await_inputs, store_rounded, target_of
+from .device import Target, await_inputs, store_rounded
 from .multiply import plus_low_rank, product
 from .projection import Projection, bias_of, rows_of, save, window
 from .rows import store_rows
@@ -176,16 +172,6 @@ def grouped_gemm(
             *(slots_per_row, scatter, shared is not None, most_programs is not None, activation, tile),
             **target.launch(tile.warps, tile.stages),
         )
-
-
-def narrow(operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
-    """As `Backward.narrow`."""
-    rows, rank, target = operand.rows, weight.shape[1], target_of(weight.device)
-    out = rows.new_empty(plan.rows, rank, dtype=dtype)
-    tile = narrow_tile(plan.tile_rows, rank, max(rows.itemsize, weight.itemsize), target.gpu)
-    projection = Projection.of(Rows(rows), Rows(out), weight)._replace(scale=scale)
-    grouped_gemm(projection, None, plan, tile, target, slots_per_row=operand.sharing, scatter=False)
-    return out
 
 
 def sum_slots(

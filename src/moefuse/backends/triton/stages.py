@@ -12,10 +12,10 @@ from ...problem import LoRA, Saved
 from ...settings import Options
 from ...tuning.triton import Gemm, Tile, stage_tiles
 from ..backward import LowRank, Operand
-from ..layout import dense_lora
 from ..staging import Down, Partition, Plan, Stages, Up, columns_of
+from .adapters import dense_lora, narrow
 from .device import Target, target_of
-from .gemm import grouped_gemm, narrow, sum_slots
+from .gemm import grouped_gemm, sum_slots
 from .plan import fill_plan
 from .projection import Projection
 from .rows import to_fp8
