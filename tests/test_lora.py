@@ -7,6 +7,7 @@ import torch
 from support import (
     CPU,
     FORMATS,
+    Target,
     adapted,
     assert_right,
     assert_right_gradients,
@@ -128,3 +129,17 @@ def test_rounded_activations_are_refused():
     case = quantized(CASES["both"](CPU, 4), "fp8")
     with moefuse.options(precision="a8"), pytest.raises(ValueError, match="expected 'auto' or 'a16' with an adapter"):
         run(case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_step_is_captured_on_whichever_backend_runs_adapters(tokens):
+    case = CASES["both"](Target("auto", "cuda"), tokens)
+    grad_y, graph = case["x"].clone(), torch.cuda.CUDAGraph()
+    gradients(run, case, grad_y)
+    with torch.cuda.graph(graph):
+        grads = gradients(run, case, grad_y)
+    case["ids"].copy_(3 - case["ids"])
+    graph.replay()
+    for name, expected in gradients(run, case, grad_y).items():
+        assert_same_bits(grads[name], expected)

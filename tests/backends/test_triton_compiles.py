@@ -63,7 +63,7 @@ def test_the_backward_gemms_use_hoppers_units():
     ("backend", "arch", "job"),
     [
         ("hip", "gfx942", "training"),
-        ("cuda", "90", "training variants"),
+        pytest.param("cuda", "90", "training variants", marks=pytest.mark.slow),
         pytest.param("hip", "gfx942", "training variants", marks=pytest.mark.slow),
         *(
             pytest.param("cuda", arch, job, marks=pytest.mark.slow)
