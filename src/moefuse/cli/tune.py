@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, TaskID
 
-from .. import MoE, backends, options, quantize
+from .. import MoE, backends, options
 from ..autotuning import Layer
 from ..autotuning.keys import buckets, key_of
 from ..autotuning.session import Session
@@ -17,7 +17,7 @@ from ..checkpoints import Checkpoint
 from ..checks import check_problem
 from ..problem import Problem
 from .bench.command import _duration
-from .bench.layers import NAMED, build, spec_of
+from .bench.layers import NAMED, build, rounded, spec_of
 from .common import BackendOption, DeviceOption, Dtype, Format, device_name, use_device
 
 _ROW = "{:>6} {:>10} {:>10} {:>8}  {}"
@@ -79,14 +79,6 @@ def tune(
     if cache.unsaved:
         raise OSError(f"the choices were not saved in {cache.path}; set MOEFUSE_CACHE_DIR to a writable folder")
     print(f"\n{counts.tuned} tuned and {counts.hits} already cached, in {cache.path}")
-
-
-def rounded(moe: MoE, format: str, group_size: int | None) -> MoE:
-    """With its routed experts in a format."""
-    arguments = moe._arguments()
-    for name in ("gate_up", "down"):
-        arguments[name] = quantize(arguments[name], format, group_size=group_size)
-    return MoE.from_weights(**arguments)
 
 
 def bucket_calls(moe: MoE, dtype: torch.dtype, edges: list[int], given_ids: bool) -> list[Layer]:
