@@ -11,8 +11,22 @@ from .weight import PARTS, QuantizedWeight, parts_of
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
+def _buffer(name: str) -> Any:
+    """A call reads each part several times, and `Module.__getattr__` takes ten times as long as this."""
+
+    def get(module: nn.Module) -> Tensor | None:
+        try:
+            return module._buffers[name]
+        except KeyError:
+            raise AttributeError(name) from None  # `Module.__getattr__` then looks elsewhere
+
+    return property(get)
+
+
 class HeldWeight(nn.Module, QuantizedWeight):  # type: ignore[misc]
     """Its tensors are buffers, named as `QuantizedWeight`'s arguments. Their dtypes belong to the format, and stay."""
+
+    data, scale, global_scale, zero, input_scale = map(_buffer, PARTS)
 
     def __init__(self, weight: QuantizedWeight) -> None:
         super().__init__()
