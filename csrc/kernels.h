@@ -16,12 +16,14 @@ struct Product {
   Size token_count;
   float* out;
   Size out_stride;
+  Type token_type;  // what the tokens were widened from
 };
 
 // One thread's memory, which remembers the tokens that the streaming kernel last put in its own order.
 struct Workspace {
   float* memory;
   const float* const* arranged_tokens = nullptr;
+  Size arranged_count = 0;
   const Matrix* arranged_for = nullptr;
 };
 

@@ -11,7 +11,9 @@
 namespace moefuse {
 namespace {
 
-constexpr Size kShortestRun = 512;  // of a transposed matrix's column, that memory still delivers quickly
+constexpr Size kShortestRun = 512;         // of a transposed matrix's column, that memory still delivers quickly
+constexpr Size kShortestBytes = 32 << 10;  // of a streamed task: each begins by waiting for memory
+constexpr Size kBriefProducts = 1 << 16;   // of the router and the sum; one thread does so few sooner than all meet
 
 // Uninitialised float32 rows, each aligned and with room for whole vectors.
 class Rows {
@@ -53,26 +55,50 @@ class Call {
   void run() {
     const int thread = omp_get_thread_num();
     Workspace workspace{workspaces[thread]};
-#pragma omp for schedule(static)
-    for (Size token = 0; token < tokens; ++token) read_token(token);
-    if (has_router) {
+    const auto project_all_logits = [&] {
       share(router_tasks, layer.router, [&](const Task& task) { project_logits(task, workspace); });
-#pragma omp for schedule(static)
-      for (Size token = 0; token < tokens; ++token) route(token, routing_scratch[thread]);
-    }
+    };
+    if (brief) {
 #pragma omp single
-    plan();
+      {
+        for (Size token = 0; token < tokens; ++token) read_token(token);
+        if (has_router) project_all_logits();
+        for (Size token = 0; has_router && token < tokens; ++token) route(token, routing_scratch[thread]);
+        plan();
+      }
+    } else {
+#pragma omp for schedule(static)
+      for (Size token = 0; token < tokens; ++token) read_token(token);
+      if (has_router) {
+        project_all_logits();
+#pragma omp barrier
+#pragma omp for schedule(static)
+        for (Size token = 0; token < tokens; ++token) route(token, routing_scratch[thread]);
+      }
+#pragma omp single
+      plan();
+    }
     share(up_tasks, layer.routed.gate, [&](const Task& task) { project_up(task, workspace, thread); });
+#pragma omp barrier
     share(down_tasks, layer.routed.down, [&](const Task& task) { project_down(task, workspace); });
+    if (brief) return;
+#pragma omp barrier
 #pragma omp for schedule(static) nowait
     for (Size token = 0; token < tokens; ++token) sum(token);
   }
 
+  // After the region.
+  void finish() const {
+    for (Size token = 0; brief && token < tokens; ++token) sum(token);
+  }
+
  private:
   template <class Work> void share(Tasks& tasks, const Matrix& typical, Work work) {
-    const Size fewest = typical.transposed && typical.streams ? kShortestRun : kColumnUnit;
+    Size fewest = kColumnUnit;
+    if (typical.streams)
+      fewest = typical.transposed ? kShortestRun
+                                  : std::max(fewest, kShortestBytes / std::max<Size>(typical.values.row_stride, 1));
     for (Task task; (task = tasks.take(fewest, layer.task_columns, threads)).group;) work(task);
-#pragma omp barrier
   }
 
   void widen(const Array& array, Size row, Size first, Size count, float* to) const {
@@ -103,9 +129,10 @@ class Call {
   void project_logits(const Task& task, Workspace& workspace) {
     const Group& group = *task.group;
     const Rows& out = group.shared ? gate_logits : logits;
-    kernels.multiply({group.shared ? &layer.shared_gate : &layer.router, 0, task.first, task.count,
-                      &x_rows[group.first_row], group.rows, out[group.first_row - slots] + task.first, out.stride},
-                     workspace);
+    kernels.multiply(
+        {group.shared ? &layer.shared_gate : &layer.router, 0, task.first, task.count, &x_rows[group.first_row],
+         group.rows, out[group.first_row - slots] + task.first, out.stride, layer.x.type},
+        workspace);
   }
 
   void route(Size token, float* scratch) {
@@ -154,9 +181,9 @@ class Call {
     const Size first_row = thread * (task_rows + 1), up_at = layer.task_columns;
     float *values = projected[first_row], *bias = projected[first_row + task_rows];
     const auto project = [&](const Matrix& matrix, Size first, Size count, Size at) {
-      kernels.multiply(
-          {&matrix, group.expert, first, count, &x_rows[group.first_row], group.rows, values + at, projected.stride},
-          workspace);
+      kernels.multiply({&matrix, group.expert, first, count, &x_rows[group.first_row], group.rows, values + at,
+                        projected.stride, layer.x.type},
+                       workspace);
       if (biased) widen(experts.gate_up_bias, group.expert, first, count, bias + at);
     };
     project(experts.gate, task.first << interleaved, task.count << interleaved, 0);
@@ -174,7 +201,7 @@ class Call {
   void project_down(const Task& task, Workspace& workspace) {
     const Group& group = *task.group;
     kernels.multiply({&experts_of(group).down, group.expert, task.first, task.count, &h_rows[group.first_row],
-                      group.rows, parts[group.first_row] + task.first, parts.stride},
+                      group.rows, parts[group.first_row] + task.first, parts.stride, layer.x.type},
                      workspace);
   }
 
@@ -201,6 +228,7 @@ class Call {
   const bool has_router = layer.router.rows > 0;
   const Size tokens = layer.tokens, top_k = layer.top_k, slots = tokens * top_k;
   const Size hidden = layer.routed.down.rows, shared_width = layer.shared.down.columns;
+  const bool brief = tokens * hidden * (layer.router.rows + top_k) <= kBriefProducts;
   const Size task_rows = std::min(layer.task_tokens, tokens);
   const Size most_groups = std::min(layer.experts, slots) + (slots + tokens) / task_rows + 1;
 
@@ -224,6 +252,7 @@ void run_layer(const Layer& layer, const Outputs& outputs, const Kernels& kernel
   Call call(layer, outputs, kernels, threads);
 #pragma omp parallel num_threads(threads)
   call.run();
+  call.finish();
 }
 
 }  // namespace moefuse

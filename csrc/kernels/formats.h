@@ -10,7 +10,7 @@ namespace {
 template <int kColumns, bool kHasScale> struct Format {
   static constexpr int kParts = kColumns;
   static constexpr int kRunWords = kHasScale ? 4 : 2;  // of one lane in one streaming step; they must share a scale
-  static constexpr bool kScaled = kHasScale, kHasZero = false;
+  static constexpr bool kScaled = kHasScale, kHasZero = false, kRowsShareScales = false;
   static constexpr float kUnit = 1;
   static constexpr Size bytes(Size columns) { return columns * 4 / kParts; }
 
@@ -42,6 +42,7 @@ struct Float16 : Format<2, false> {
 };
 
 struct Fp8 : Format<4, true> {
+  static constexpr bool kRowsShareScales = true;
   static constexpr float kUnit = 256;
   static INLINE Floats part(Words words, int index) {
     const auto pairs = (Vector<std::uint16_t, 2 * kLanes>)words;
@@ -59,7 +60,7 @@ struct Int8 : Format<4, true> {
 
 struct Int4 : Format<8, true> {
   static constexpr bool kHasCodes = false;  // a nibble is its own
-  static constexpr int kOffset = 8;
+  static constexpr int kOffset = 8, kLargestCode = 15;
   static constexpr float kStep = 1;
   static INLINE Floats part(Words words, int index) { return to_floats((Ints)(words >> 4 * index & 15) - kOffset); }
 };
@@ -71,7 +72,7 @@ struct Int4WithZero : Int4 {
 struct Fp4 : Format<8, true> {
   static constexpr bool kHasCodes = true;
   static constexpr std::uint8_t kCodes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-  static constexpr int kOffset = 12;
+  static constexpr int kOffset = 12, kLargestCode = 24;
   static constexpr float kStep = 0.5f;
   static INLINE Floats part(Words words, int index) {
     const Words code = words >> 4 * index;
@@ -135,19 +136,27 @@ template <class F> class Groups {
 
   INLINE Groups(const Matrix& matrix, Size expert, Size row) {
     if constexpr (F::kScaled)
-      scale = row_of(matrix.scale, expert, matrix.rows_per_scale == 1 ? row : row / matrix.rows_per_scale);
+      scale = row_of(matrix.scale, expert, F::kRowsShareScales ? row / matrix.rows_per_scale : row);
     if constexpr (F::kHasZero) zero = row_of(matrix.zero, expert, row);
   }
 
-  INLINE Floats scales(const Matrix& matrix, Size first) const {
+  // Whether a whole vector may be read from that group on.
+  INLINE bool has_room(const Matrix& matrix, Size first) const {
+    const auto fits = [&](const Array& array, const char* row) {
+      return first * array.column_stride + kVectorBytes <= array.data + array.bytes - row;
+    };
+    return (!F::kScaled || fits(matrix.scale, scale)) && (!F::kHasZero || fits(matrix.zero, zero));
+  }
+
+  INLINE Floats scales(const Matrix& matrix, Size first, bool room = false) const {
     const char* from = scale + first * matrix.scale.column_stride;
-    return F::scales(matrix.scale.type, from, matrix.scale.data + matrix.scale.bytes - from);
+    return F::scales(matrix.scale.type, from, room ? kVectorBytes : matrix.scale.data + matrix.scale.bytes - from);
   }
 
   // Less the offset that `part` has taken off already.
-  INLINE Floats zeros(const Matrix& matrix, Size first) const {
-    return load_floats<Type::uint8>(zero + first, matrix.zero.data + matrix.zero.bytes - (zero + first)) -
-           float{F::kOffset};
+  INLINE Floats zeros(const Matrix& matrix, Size first, bool room = false) const {
+    const Size bytes = room ? kLanes : matrix.zero.data + matrix.zero.bytes - (zero + first);
+    return load_floats<Type::uint8>(zero + first, bytes) - float{F::kOffset};
   }
 
   INLINE void prefetch_ahead(Size bytes) const {

@@ -10,7 +10,7 @@ namespace {
 Size workspace_floats(const Matrix& matrix, Size tokens) {
   Size floats = 0;
   if (matrix.streams)
-    with_format(matrix, [&](auto format) { floats = Stream<decltype(format)>::workspace_floats(matrix, tokens); });
+    with_stream(matrix, [&](auto kind) { floats = decltype(kind)::type::workspace_floats(matrix, tokens); });
   return floats > kTileFloats ? floats : kTileFloats;
 }
 
@@ -18,12 +18,10 @@ void multiply(const Product& p, Workspace& workspace) {
   const Matrix& matrix = *p.matrix;
   if (matrix.streams && matrix.transposed)
     return with_float_type(matrix.values.type, [&](auto tag) { stream_transposed<tag.type>(p); });
-  with_format(matrix, [&](auto format) {
-    using Streamed = Stream<decltype(format)>;
-    if (matrix.streams && Streamed::can_read(matrix)) return Streamed(p, workspace).run();
-    workspace.arranged_for = nullptr;
-    multiply_in_tiles(p, workspace.memory);
-  });
+  if (matrix.streams && with_stream(matrix, [&](auto kind) { typename decltype(kind)::type(p, workspace).run(); }))
+    return;
+  workspace.arranged_for = nullptr;
+  multiply_in_tiles(p, workspace.memory);
 }
 
 }  // namespace

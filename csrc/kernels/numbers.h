@@ -76,6 +76,13 @@ template <Type kType> INLINE Floats load_floats(const char* from, Size bytes) {
   } else if constexpr (kType == Type::e8m0) {  // 0 is the subnormal 2^-127, and 255 is NaN
     const Ints bits = (Ints)load_bytes(from, bytes) << 23, smallest = Ints{} + (1 << 22);
     return (Floats)((bits > smallest ? bits : smallest) | (bits == 255 << 23));
+#if defined(__AVX512F__)
+  } else if constexpr (kType == Type::int8) {
+    return to_floats((Ints)_mm512_cvtepi8_epi32(load_up_to<__m128i>(from, bytes)));
+#elif defined(__AVX2__)
+  } else if constexpr (kType == Type::int8) {
+    return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_up_to<long long>(from, bytes))));
+#endif
   } else {
     static_assert(kType == Type::uint8);
     return to_floats((Ints)load_bytes(from, bytes));

@@ -192,6 +192,8 @@ INLINE Vector<float, 4> sums_of_lanes(const Floats (&v)[4]) {
   return sum_of_fours(in_pairs(in_pairs(v[0], v[1]), in_pairs(v[2], v[3])));
 }
 
+INLINE float sum_of_lanes(Floats v) { return sums_of_lanes({v, v, v, v})[0]; }
+
 // One vector from the four-lane pieces `piece(first)`, `piece(first + 1)` and so on.
 template <int kCount = kLanes, class Piece>
 INLINE Vector<std::uint32_t, kCount> from_fours(Piece piece, int first = 0) {

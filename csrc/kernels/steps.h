@@ -1,5 +1,6 @@
 // One step of the streaming kernel: kWords vectors of words from one row, times as many columns of a token.
-// `arrange` puts those columns in the form that `add` reads, in as many vectors as they came in.
+// `arrange` puts a token's steps in the form that `add` reads, in as many vectors as they came in. It gives the
+// number of digits (see digits.h), or 0 for floats.
 #pragma once
 
 #include "formats.h"
@@ -31,20 +32,32 @@ template <int kParts> INLINE void deal(Floats* parts) {
 
 template <class F> struct FloatStep {
   static constexpr int kWords = F::kRunWords, kVectors = kWords * F::kParts;
+  static constexpr Size kSharingColumns = kVectors;  // that must have one scale
+  static constexpr int kMostDigits = 0;
 
-  static void arrange(Floats* columns) {
-    for (int w = 0; w < kWords; ++w) deal<F::kParts>(columns + w * F::kParts);
-    for (int j = 0; F::kScaled && j < F::kParts; ++j) {
-      Words same_part[kWords];
-      UNROLL for (int w = 0; w < kWords; ++w) same_part[w] = (Words)columns[w * F::kParts + j];
-      gather_runs(same_part);
-      UNROLL for (int w = 0; w < kWords; ++w) columns[w * F::kParts + j] = (Floats)same_part[w];
+  static int arrange(Floats* columns, Size steps, Type) {
+    for (; steps > 0; --steps, columns += kVectors) {
+      for (int w = 0; w < kWords; ++w) deal<F::kParts>(columns + w * F::kParts);
+      for (int j = 0; F::kScaled && j < F::kParts; ++j) {
+        Words same_part[kWords];
+        UNROLL for (int w = 0; w < kWords; ++w) same_part[w] = (Words)columns[w * F::kParts + j];
+        gather_runs(same_part);
+        UNROLL for (int w = 0; w < kWords; ++w) columns[w * F::kParts + j] = (Floats)same_part[w];
+      }
     }
+    return 0;
   }
 
-  template <int kTokens>
-  static INLINE void add(Floats (&sums)[kTokens], const Words (&words)[kWords], const Floats* tokens, Size stride,
-                         Floats scale, Floats zero) {
+  static INLINE void load_runs(const char* weights, Words (&words)[kWords]) {
+    UNROLL for (int w = 0; w < kWords; ++w) words[w] = settled(load<Words>(weights + w * kVectorBytes));
+    if constexpr (F::kScaled) gather_runs(words);
+  }
+
+  template <int, int kTokens>
+  static INLINE void add(Floats (&sums)[kTokens], const char* weights, const Floats* tokens, Size stride, Floats scale,
+                         Floats zero) {
+    Words words[kWords];
+    load_runs(weights, words);
     Floats own[kTokens];
     UNROLL for (int t = 0; t < kTokens; ++t) own[t] = F::kScaled ? Floats{} : sums[t];
     UNROLL for (int at = 0; at < kVectors; ++at) {
@@ -55,80 +68,49 @@ template <class F> struct FloatStep {
   }
 };
 
-template <class F, class = void> struct Step : FloatStep<F> {};
-
 #if defined(X86)
-// Widening nibbles takes longer than reading them from memory, and byte products need fewer instructions. So a lane's
-// run of columns becomes 22-bit integers under one exponent, in three digits of base 128, and is summed exactly.
-template <class F> struct Step<F, std::enable_if_t<F::kParts == 8>> {
-  static constexpr int kWords = F::kRunWords, kVectors = 8 * kWords, kDigits = 3;
-  // An arranged step is [word][even or odd columns][digit], then these.
-  static constexpr int kUnitAt = 2 * kWords * kDigits, kOffsetsAt = kUnitAt + 1, kTotalAt = kOffsetsAt + kDigits;
-  using Shorts = Vector<std::uint16_t, 2 * kLanes>;
+// For eight bits, where a whole step has one scale. Columns may then change lanes, as the widening instructions do.
+template <class F> struct ByteStep {
+  static constexpr Size kSharingColumns = 128;
+  static constexpr int kWords = kSharingColumns / kVectorBytes, kVectors = 4 * kWords;
+  static constexpr int kMostDigits = 0;
+  static constexpr bool kIsFp8 = std::is_same_v<F, Fp8>;
 
-  static_assert(kTotalAt + F::kHasZero <= kVectors);
-
-  // Of neighbouring pairs.
-  template <class V> static INLINE Shorts products(Register codes, V digits) {
-    return (Shorts)X86(maddubs_epi16)(codes, (Register)digits);
+  static int arrange(Floats* columns, Size steps, Type) {
+    for (Size w = 0; kIsFp8 && w < steps * kWords; ++w, columns += 4) {  // a vector's even codes, then its odd ones
+      deal<2>(columns), deal<2>(columns + 2);
+      const Floats odd = columns[1];
+      columns[1] = columns[2], columns[2] = odd;
+    }
+    return 0;
   }
 
-  static void arrange(Floats* columns) {
-    FloatStep<F>::arrange(columns);
-    Words exponent = Words{} + 22;  // at least, so that both powers of two below are normal
-    for (int at = 0; at < kVectors; ++at) {
-      const Words own = (Words)columns[at] >> 23 & 255;
-      exponent = own > exponent ? own : exponent;
-    }
-    const Floats factor = (Floats)((274 - exponent) << 23), unit = (Floats)((exponent - 20) << 23) * F::kStep;
-    Words total = {};
-    Shorts offsets[kDigits] = {};
-    for (int w = 0; w < kWords; ++w) {
-      Words digits[2][kDigits] = {};
-      UNROLL for (int j = 0; j < 8; ++j) {
-        const Ints nearest = (Ints)X86(cvtps_epi32)(columns[8 * w + j] * factor), most = Ints{} + ((1 << 21) - 1);
-        const Words whole = (Words)(nearest < most ? nearest : most);
-        total += whole;
-        UNROLL for (int digit = 0; digit < kDigits; ++digit) digits[j % 2][digit] |=
-            (whole >> 7 * digit & (digit == kDigits - 1 ? 255u : 127u)) << 8 * (j / 2);
+  template <int, int kTokens>
+  static INLINE void add(Floats (&sums)[kTokens], const char* weights, const Floats* tokens, Size stride, Floats scale,
+                         Floats) {
+    Floats own[kTokens][2] = {};  // one sum would wait for itself
+    const auto add_part = [&](int at, Floats part) __attribute__((always_inline)) {
+      UNROLL for (int t = 0; t < kTokens; ++t) own[t][at % 2] =
+          settled(multiply_add(part, tokens[t * stride + at], own[t][at % 2]));
+    };
+    if constexpr (kIsFp8) {
+      Register largest = {};  // with the sign set, which makes a NaN 255
+      Words halves[2 * kWords];
+      UNROLL for (int w = 0; w < kWords; ++w) {
+        const Words codes = settled(load<Words>(weights + w * kVectorBytes));
+        largest = X86(max_epu8)(largest, (Register)(codes | 0x80808080));
+        // 128 times a code is its float16, but for a second sign bit.
+        UNROLL for (int odd = 0; odd < 2; ++odd) halves[2 * w + odd] =
+            (Words)X86(maddubs_epi16)(X86(set1_epi16)(odd ? -0x8000 : 0x80), (Register)codes) & 0xbfffbfff;
       }
-      std::memcpy(columns + 2 * kDigits * w, digits, sizeof digits);
-      const Register offset = X86(set1_epi8)(F::kOffset);
-      UNROLL for (int d = 0; d < kDigits; ++d) offsets[d] -=
-          products(offset, digits[0][d]) + products(offset, digits[1][d]);
+      asm("" : "+m"(halves));  // from memory they widen with no shuffle
+      UNROLL for (int at = 0; at < kVectors; ++at)
+          add_part(at, from_float16(load<Halves>(reinterpret_cast<const char*>(halves) + at * sizeof(Halves))));
+      scale = (Floats)((Ints)scale | ((Ints)((Vector<std::uint8_t, kVectorBytes>)largest == 255) != 0));
+    } else {
+      UNROLL for (int at = 0; at < kVectors; ++at) add_part(at, load_floats<Type::int8>(weights + at * kLanes, kLanes));
     }
-    columns[kUnitAt] = exponent == 255 ? splat(__builtin_nanf("")) : unit;
-    if constexpr (F::kHasZero) columns[kTotalAt] = to_floats((Ints)total);
-    std::memcpy(columns + kOffsetsAt, offsets, sizeof offsets);
-  }
-
-  // The 16-bit sums may wrap on the way. With their offsets they end within ±16 × 12 × 128.
-  template <int kTokens>
-  static INLINE void add(Floats (&sums)[kTokens], const Words (&words)[kWords], const Floats* tokens, Size stride,
-                         Floats scale, Floats zero) {
-    Shorts pairs[kTokens][kDigits];
-    UNROLL for (int half = 0; half < 2 * kWords; ++half) {
-      Register codes = (Register)(words[half / 2] >> 4 * (half % 2) & 0x0f0f0f0f);
-      if constexpr (F::kHasCodes)
-        codes = X86(shuffle_epi8)((Register)from_fours([](int) { return load<Vector<std::uint32_t, 4>>(F::kCodes); }),
-                                  codes);
-      UNROLL for (int t = 0; t < kTokens; ++t) {
-        const Floats* token = tokens + t * stride;
-        UNROLL for (int d = 0; d < kDigits; ++d) {
-          const Shorts before = half ? pairs[t][d] : (Shorts)token[kOffsetsAt + d];
-          pairs[t][d] = settled(before + products(codes, token[half * kDigits + d]));
-        }
-      }
-    }
-    UNROLL for (int t = 0; t < kTokens; ++t) {
-      const Floats* token = tokens + t * stride;
-      Words whole = {};
-      UNROLL for (int d = 0; d < kDigits; ++d) whole +=
-          (Words)X86(madd_epi16)((Register)pairs[t][d], X86(set1_epi16)(1 << 7 * d));
-      Floats own = to_floats((Ints)whole);
-      if constexpr (F::kHasZero) own = multiply_add(-zero, token[kTotalAt], own);
-      sums[t] = multiply_add(own * token[kUnitAt], scale, sums[t]);
-    }
+    UNROLL for (int t = 0; t < kTokens; ++t) sums[t] = multiply_add(own[t][0] + own[t][1], scale, sums[t]);
   }
 };
 #endif

@@ -1,13 +1,13 @@
 // The kernel for few tokens, where memory is the limit: weights go from memory through registers into dot products.
 #pragma once
 
-#include "steps.h"
+#include "digits.h"
 
 namespace moefuse {
 namespace {
 
 constexpr int kStreams = 4;  // rows that are read at once, far apart: one core needs several to fill its bus
-constexpr Size kAheadBytes = 512;
+constexpr Size kAheadBytes = 1024, kScalesAheadBytes = 256;
 constexpr Size kPagesAheadBytes = 8192;  // one line from here has a page's address translated in time
 
 // For each step, the first group that it needs, and how far after that one each lane's is.
@@ -16,14 +16,14 @@ struct StepGroups {
   Size first;
 };
 
-template <class F> class Stream {
-  static constexpr int kWords = Step<F>::kWords, kVectors = Step<F>::kVectors;
+template <class F, class Step> class Stream {
+  static constexpr int kWords = Step::kWords, kVectors = Step::kVectors;
   static constexpr Size kRunColumns = kVectors, kStepColumns = kLanes * kRunColumns, kStepBytes = kWords * kVectorBytes;
   static constexpr int kMostTokens = F::kParts == 8 ? 2 : 4;  // that share one widening
 
  public:
   static bool can_read(const Matrix& matrix) {
-    return matrix.group % kRunColumns == 0 || matrix.group == matrix.columns;
+    return matrix.group % Step::kSharingColumns == 0 || matrix.group == matrix.columns;
   }
 
   static Size workspace_floats(const Matrix& matrix, Size tokens) {
@@ -36,29 +36,51 @@ template <class F> class Stream {
         matrix(*product.matrix),
         step_groups(reinterpret_cast<StepGroups*>(workspace.memory)),
         arranged(reinterpret_cast<Floats*>(workspace.memory + workspace_floats(matrix, 0))) {
+    start_fetching();
     const Matrix* last = workspace.arranged_for;
     const bool alike = last && last->values.type == matrix.values.type && last->group == matrix.group &&
                        !last->zero.data == !matrix.zero.data && last->columns == matrix.columns;
     if (F::kScaled && !alike) find_groups();
-    if (!alike || workspace.arranged_tokens != p.tokens) arrange();
-    workspace.arranged_tokens = p.tokens, workspace.arranged_for = &matrix;
+    if (!alike || workspace.arranged_count < p.token_count ||
+        std::memcmp(workspace.arranged_tokens, p.tokens, p.token_count * sizeof *p.tokens))
+      arrange();
+    workspace.arranged_tokens = p.tokens, workspace.arranged_count = p.token_count, workspace.arranged_for = &matrix;
   }
 
   // Further tokens take a few rows at a time, while those are in the cache.
   void run() const {
     const Size length = divide_up(p.count, kStreams), piece = p.token_count > kMostTokens ? 2 : length;
     for (Size along = 0; along < length; along += piece) {
-      for (Size token = 0; token < p.token_count; token += kMostTokens) {
-        with_constant<kMostTokens>(least(kMostTokens, p.token_count - token), [&](auto count) {
-          dot<count.value>(token, length, along, least(along + piece, length));
-        });
+      const Size end = least(along + piece, length);
+      for (Size token = 0, count; token < p.token_count; token += count) {
+        int most = digits(token);  // of tokens that share a widening: all are integers, or none is
+        for (count = 1; count < least(kMostTokens, p.token_count - token) && !digits(token + count) == !most; ++count)
+          most = digits(token + count) > most ? digits(token + count) : most;
+        if (most == 0) dots<0>(count, token, length, along, end);
+        else if (most == Step::kMostDigits) dots<Step::kMostDigits>(count, token, length, along, end);
+        else dots<least(2, Step::kMostDigits)>(count, token, length, along, end);
       }
     }
   }
 
  private:
-  // One more, so that tokens do not share cache sets.
+  // One more keeps tokens out of each other's cache sets, and holds its number of digits.
   static Size token_vectors(const Matrix& matrix) { return divide_up(matrix.columns, kStepColumns) * kVectors + 1; }
+
+  // The last streams may overlap.
+  static Size first_row(Size stream, Size length, Size count) { return least(stream * length, count - length); }
+
+  // What `dot` takes to be on its way already. It arrives while the tokens are arranged.
+  void start_fetching() const {
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const Size row = p.first + first_row(stream, divide_up(p.count, kStreams), p.count);
+      const Groups<F> groups(matrix, p.expert, row);
+      for (Size at = 0; at < kScalesAheadBytes; at += kLineBytes) groups.prefetch_ahead(at);
+      for (Size at = 0; at < kAheadBytes; at += kLineBytes) prefetch(row_of(matrix.values, p.expert, row), at);
+    }
+  }
+
+  int digits(Size token) const { return static_cast<int>(arranged[(token + 1) * token_vectors(matrix) - 1][0]); }
 
   void find_groups() const {
     Words runs[kWords];
@@ -78,16 +100,22 @@ template <class F> class Stream {
       Floats* to = arranged + token * token_vectors(matrix);
       std::memcpy(to, p.tokens[token], 4 * columns);
       std::memset(reinterpret_cast<float*>(to) + columns, 0, 4 * (round_up(columns, kStepColumns) - columns));
-      for (Size column = 0; column < columns; column += kStepColumns) Step<F>::arrange(to + column / kLanes);
+      to[token_vectors(matrix) - 1] = splat(Step::arrange(to, divide_up(columns, kStepColumns), p.token_type));
     }
   }
 
-  // Rows `from` to `to` of each stream. One that has run out repeats the last row.
-  template <int kTokens> __attribute__((noinline)) void dot(Size first_token, Size length, Size from, Size to) const {
+  template <int kDigits> INLINE void dots(Size tokens, Size first_token, Size length, Size from, Size to) const {
+    with_constant<kMostTokens>(tokens, [&](auto count) { dot<count.value, kDigits>(first_token, length, from, to); });
+  }
+
+  // Rows `from` to `to` of each stream.
+  template <int kTokens, int kDigits>
+  __attribute__((noinline)) void dot(Size first_token, Size length, Size from, Size to) const {
     constexpr int kRows = kTokens <= 2 ? kStreams : kStreams / 2;  // as registers allow
     const Matrix matrix = this->matrix;                            // copies, which no store can change
     const Product p = this->p;
     const Size bytes = F::bytes(matrix.columns), stride = token_vectors(matrix);
+    const Size last_group = F::kScaled ? (matrix.columns - 1) / matrix.group : 0;
     const float factor = common_factor<F>(p);
     for (Size along = from; along < to; ++along) {
       for (int stream = 0; stream < kStreams; stream += kRows) {
@@ -95,35 +123,37 @@ template <class F> class Stream {
         const char* weights[kRows];
         Groups<F> groups[kRows];
         UNROLL for (int r = 0; r < kRows; ++r) {
-          rows[r] = least((stream + r) * length + along, p.count - 1);
+          rows[r] = first_row(stream + r, length, p.count) + along;
           weights[r] = row_of(matrix.values, p.expert, p.first + rows[r]);
           groups[r] = Groups<F>(matrix, p.expert, p.first + rows[r]);
-          groups[r].prefetch_ahead(kAheadBytes);
+          groups[r].prefetch_ahead(kScalesAheadBytes);
           prefetch(weights[r], kPagesAheadBytes);
         }
         const StepGroups* where = step_groups;
         const Floats* tokens = arranged + first_token * stride;
         Floats sums[kRows][kTokens] = {};
-        const auto step = [&](Size at, Size available) __attribute__((always_inline)) {
+        // Near the end of a row or of the scales, a step must mind how much it reads.
+        const auto step = [&](Size at, bool room) __attribute__((always_inline)) {
           UNROLL for (int r = 0; r < kRows; ++r) {
             UNROLL for (Size line = 0; line < kStepBytes; line += kLineBytes)
                 prefetch(weights[r], at + line + kAheadBytes);
-            Words words[kWords];
+            Words padded[kWords];
             UNROLL for (int w = 0; w < kWords; ++w) {
-              const Size skipped = least(w * kVectorBytes, available);
-              words[w] = settled(load_up_to<Words>(weights[r] + at + skipped, available - skipped));
+              const Size start = least(at + w * kVectorBytes, bytes);
+              if (!room) padded[w] = load_up_to<Words>(weights[r] + start, bytes - start);
             }
             Floats scale = {}, zero = {};
-            if constexpr (F::kScaled)
-              gather_runs(words), scale = look_up(groups[r].scales(matrix, where->first), where->lanes);
-            if constexpr (F::kHasZero) zero = look_up(groups[r].zeros(matrix, where->first), where->lanes);
-            Step<F>::add(sums[r], words, F::kScaled ? unshared(tokens) : tokens, stride, scale, zero);
+            if constexpr (F::kScaled) scale = look_up(groups[r].scales(matrix, where->first, room), where->lanes);
+            if constexpr (F::kHasZero) zero = look_up(groups[r].zeros(matrix, where->first, room), where->lanes);
+            Step::template add<kDigits>(sums[r], room ? weights[r] + at : reinterpret_cast<const char*>(padded),
+                                        F::kScaled ? unshared(tokens) : tokens, stride, scale, zero);
           }
           tokens += kVectors, ++where;
         };
         Size at = 0;
-        for (; at + kStepBytes <= bytes; at += kStepBytes) step(at, kStepBytes);
-        if (at < bytes) step(at, bytes - at);
+        if (groups[kRows - 1].has_room(matrix, last_group))  // the others lie before it
+          for (; at + kStepBytes <= bytes; at += kStepBytes) step(at, true);
+        for (; at < bytes; at += kStepBytes) step(at, false);
 
         UNROLL for (int t = 0; t < kTokens; ++t) {
           const auto totals = factor * sums_of_lanes({sums[0][t], sums[1][t], sums[2 % kRows][t], sums[3 % kRows][t]});
@@ -138,6 +168,29 @@ template <class F> class Stream {
   StepGroups* const step_groups;
   Floats* const arranged;
 };
+
+template <class T> struct Kind {
+  using type = T;
+};
+
+// Calls `body` with the fastest Kind of stream that reads the matrix. Gives whether there is one.
+template <class Body> INLINE bool with_stream(const Matrix& matrix, Body body) {
+  bool found = false;
+  const auto attempt = [&](auto kind) {
+    if (!found && decltype(kind)::type::can_read(matrix)) found = true, body(kind);
+  };
+  with_format(matrix, [&](auto format) {
+    using F = decltype(format);
+#if defined(X86)
+    if constexpr (std::is_same_v<F, Fp8>) attempt(Kind<Stream<F, ByteStep<F>>>{});
+    if constexpr (std::is_same_v<F, Int8>) attempt(Kind<Stream<F, ShortStep>>{});
+    if constexpr (F::kParts == 8) attempt(Kind<Stream<F, DigitStep<F>>>{});
+    else
+#endif
+      attempt(Kind<Stream<F, FloatStep<F>>>{});
+  });
+  return found;
+}
 
 // Weights stored [in, out]: each column, times a token's element, is added to that token's outputs.
 template <Type kType> void stream_transposed(const Product& p) {

@@ -31,6 +31,7 @@ from moefuse.tuning.cpu import Schedule, schedules
 
 pytestmark = pytest.mark.skipif(not extension.instruction_sets(), reason="the C++ extension is not built")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+AS_INTEGERS = ("int4", "mxfp4", "nvfp4", "int8")
 SCHEDULES = {"streamed": Schedule(stream_rows=2**30), "tiled": Schedule(stream_rows=0)}
 EVERYTHING = {"shared_width": 96, "shared_gate": True, "bias": True, "router_bias": True, "selection_bias": True}
 
@@ -69,9 +70,10 @@ def test_quantised_weights_to_float32_accuracy(kernel, format, hidden, width):
     )
 
 
-@pytest.mark.parametrize("group_size", [8, 24, 128, 999])
-def test_zero_points_and_short_last_groups(kernel, group_size):
-    case = experts_case(CPU, 7, hidden=302, width=271, dtype=torch.float32)
+@pytest.mark.parametrize("group_size", [8, 24, 128, 256, 999])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_zero_points_and_short_last_groups(kernel, group_size, dtype):
+    case = experts_case(CPU, 7, hidden=302, width=271, dtype=dtype)
     up = quantize(case["gate_up"].half(), "int4", group_size=group_size)
     zero = (normal(*up.scale.shape) * 3 + 8).clamp(0, 15).byte()
     case["gate_up"] = QuantizedWeight("int4", up.data, up.scale, zero=zero, group_size=group_size)
@@ -79,12 +81,45 @@ def test_zero_points_and_short_last_groups(kernel, group_size):
         assert_right(CPU, {**case, "down": quantize(case["down"], format, group_size=group_size // 2 // 4 * 4)})
 
 
-@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
-def test_the_largest_integer_sums_do_not_overflow(kernel, format):
-    signs = torch.tensor([1.0, -1])[:, None].expand(2, 512)
-    x = signs * (1 - 2.0**-24)
-    case = unit_case(torch.cat([x, signs]), (6 * signs)[None], torch.eye(512, 2)[None], Activation("silu", alpha=0))
-    assert_right(CPU, quantized(case, gate_up=format))
+def product_case(x, down):
+    """y is `x @ down.T / 2`, with no rounding before the product."""
+    return unit_case(x, torch.eye(x.shape[1], dtype=x.dtype)[None], down, Activation("silu", alpha=0))
+
+
+@pytest.mark.parametrize("format", AS_INTEGERS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_largest_integer_sums_do_not_overflow(kernel, format, dtype):
+    signs = torch.tensor([1.0, -1])[:, None].expand(2, 64)
+    sizes = (1, 1 + 2**-7, 2 - 2**-5, 2 - 2**-6, 2 - 3 * 2**-8 - 2**-23, 2 - 2**-7, 2 - 2**-10, 2 - 2**-23)
+    x = torch.cat([size * signs for size in sizes]).to(dtype)
+    assert_right(CPU, product_case(x, quantize((6 * signs).repeat(32, 1)[None], format)))
+
+
+def with_outliers(dtype):
+    """Tokens whose outliers are from 1 to a million times the rest, as far as the dtype goes, in a mixed order."""
+    x = normal(12, 512) / 16
+    x[:, [5, 300]] = torch.tensor([1, 1e4, 1, 1, 300, 1, 1e6, 1e4, 30, 3000, 1e4, 1])[:, None] / 16
+    return x.to(dtype)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("weight", [0, 0.01], ids=["ignored", "used"])
+def test_outliers_cost_the_other_activations_no_accuracy(kernel, format, dtype, weight):
+    down = normal(1, 512, 512, seed=1) / 256
+    down[..., [5, 300]] = weight
+    case = product_case(with_outliers(dtype), quantize(down, format))
+    y, expected = run(case), exact(case)
+    errors, unavoidable = ((own.double() - expected).norm(dim=1) for own in (y, expected.to(dtype)))
+    allowed = allowance(dtype) * expected.norm(dim=1) if dtype == torch.float32 else 1.02 * unavoidable
+    assert (errors <= allowed).all(), errors / allowed
+
+
+@pytest.mark.parametrize("format", AS_INTEGERS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_neighbours_outliers_change_no_bit(kernel, format, dtype):
+    x, down = with_outliers(dtype), quantize(normal(1, 512, 512, seed=1) / 256, format)
+    assert_same_bits(run(product_case(x, down)), torch.cat([run(product_case(row[None], down)) for row in x]))
 
 
 @pytest.mark.parametrize("tokens", range(1, 18))
@@ -155,10 +190,11 @@ def test_one_bad_element_spoils_its_token_alone(kernel, format, bad):
     assert not y[4].isfinite().any()
 
 
-@pytest.mark.parametrize("layout", ["dense", "transposed", "int4"])
-def test_threads_and_task_sizes_change_no_bit(kernel, layout):
-    case = layer_case(CPU, 37, hidden=160, width=224, transposed=layout == "transposed", **EVERYTHING)
-    case = quantized(case, "int4" if layout == "int4" else None)
+@pytest.mark.parametrize("layout", ["dense", "transposed", "int4", "fp8"])
+@pytest.mark.parametrize("tokens", [2, 61])  # one thread routes and sums a few
+def test_threads_and_task_sizes_change_no_bit(kernel, layout, tokens):
+    case = layer_case(CPU, tokens, hidden=160, width=224, transposed=layout == "transposed", **EVERYTHING)
+    case = quantized(case, layout if layout in FORMATS else None)
     problem, expected, before = layer_problem(**case), run(case), torch.get_num_threads()
     try:
         for threads, task_tokens, task_columns in ((1, 1, 32), (2, 5, 64), (3, 384, 1024), (7, 16, 96)):
