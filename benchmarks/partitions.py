@@ -18,15 +18,14 @@ TOKENS = (128, 8192)
 TOLERANCE = 1e-2  # of any token's output against the same backend's without the options, relative to its length
 
 
-def variants(backend: str, sms: int) -> Iterator[dict[str, Any]]:
+def variants(sms: int) -> Iterator[dict[str, Any]]:
     yield {}
-    if backend == "triton":
-        yield from ({"partitions": shares} for shares in (2, 4))
+    yield from ({"partitions": shares} for shares in (2, 4))
     yield from ({"max_sms": cap} for cap in (sms - sms // 8, sms // 2))
 
 
 def table(layer: MoE, backends: list[str], sms: int, timer: Timer, tokens: tuple[int, ...] = TOKENS) -> Iterator[str]:
-    like, rows = layer.down, [(name, changes) for name in backends for changes in variants(name, sms)]
+    like, rows = layer.down, [(name, changes) for name in backends for changes in variants(sms)]
     batches = [[like.new_empty(count, like.shape[1]).normal_() for _ in range(2)] for count in tokens]
 
     def call(backend: str, changes: dict[str, Any], x: Tensor) -> Tensor:

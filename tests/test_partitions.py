@@ -68,9 +68,8 @@ def test_no_gemm_exceeds_its_share_of_the_sms(target, monkeypatch):
     assert grids == [(3,)] * 2 + [(1,)] * 4
 
 
-@pytest.mark.gpu
-@on_triton
-def test_a_graph_holds_every_stream(target):
+def test_a_graph_holds_every_stream(gpu_target):
+    target = gpu_target
     case, graph = layer_case(target, 150, **SIZES, shared_gate=True, bias=True), torch.cuda.CUDAGraph()
     with moefuse.options(partitions=2):
         run(case)

@@ -32,7 +32,7 @@ def prepare(problem: Problem, saving: bool = False) -> Forward:
             else layout_of(t)
             if isinstance(t, QuantizedWeight)
             else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16)
-            for t in problem[:TENSOR_FIELDS]
+            for t in problem.tensors
         ],
         problem[TENSOR_FIELDS:-2],  # all but the adapters
         saving,

@@ -5,11 +5,21 @@ import shutil
 import subprocess
 import sys
 
+import packed_layers
 import pytest
 import ragged_layers
 import torch
 from ragged_layers import LAYERS, TOKENS, ragged_case
-from support import assert_right, assert_same_bits, for_tokens, layer_case, poison, run
+from support import (
+    assert_right,
+    assert_right_gradients,
+    assert_same_bits,
+    for_tokens,
+    gradients,
+    layer_case,
+    poison,
+    run,
+)
 
 import moefuse
 
@@ -20,6 +30,22 @@ def test_ragged_layers(gpu_target, name, tokens):
     case = ragged_case(gpu_target, name, tokens)
     poison("cuda")
     assert_right(gpu_target, case)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("tokens", [13, 900])
+def test_gradients_of_ragged_layers(gpu_target, name, tokens):
+    case = ragged_case(gpu_target, name, tokens)
+    poison("cuda")
+    assert_right_gradients(gpu_target, case)
+
+
+def test_a_nan_stays_out_of_other_experts_gradients(gpu_target):
+    case = ragged_case(gpu_target, "given", 900)
+    case["ids"][7] = torch.tensor([6, -1, -1])  # local expert 7 alone
+    case["x"][7] = torch.nan
+    spoilt = gradients(run, case)["gate_up"].isnan().flatten(1).any(1)
+    assert spoilt.nonzero().flatten().tolist() == [7]
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 300])
@@ -64,13 +90,14 @@ def test_two_streams_overlap_for_a_thousand_rounds(gpu_target, tokens):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [*LAYERS, "mxfp4_as_gpt_oss", "zero_points_in_float16", "fp8_blocks"])
 def test_the_sanitizer_finds_nothing(gpu_target, name):
+    script = ragged_layers if name in LAYERS else packed_layers
     # Without torch's cache each tensor is its own allocation, so that a read past its end shows.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     # cuda-bindings asks the driver for functions that it may lack, which would count as errors. Our calls are checked.
     sanitizer = ["compute-sanitizer", "--padding=4096", "--report-api-errors=no"]
-    command = [*sanitizer, sys.executable, ragged_layers.__file__, gpu_target.backend, name]
+    command = [*sanitizer, sys.executable, script.__file__, gpu_target.backend, name]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout[:3000] + result.stderr[-3000:]
     assert "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout[:3000]

@@ -2,11 +2,12 @@
 
 import re
 
+import packed_layers
 import pytest
 import torch
-from support import CPU, GPT_OSS, experts_case, layer_case
+from support import CPU, GPT_OSS, experts_case, layer_case, quantized
 
-from moefuse import Routing, backends
+from moefuse import QuantizedWeight, Routing, backends, quantize
 from moefuse.backends.hopper import source
 from moefuse.backends.hopper.matrices import matrices_of, transposed_mask
 from moefuse.functional import layer_problem
@@ -15,7 +16,8 @@ from moefuse.settings import Options
 from moefuse.tuning import hopper as tuning
 
 pytest.importorskip("cuda.bindings.nvrtc")
-from moefuse.backends.hopper import compiler
+from moefuse.backends.hopper import compiler, outer
+from moefuse.backends.hopper.backward import mirrored_problem
 
 GROUPED = Routing(6, scoring="sigmoid", groups=4, top_groups=2, renormalize=True)
 LAYERS = {
@@ -28,23 +30,86 @@ LAYERS = {
 def problem_of(name):
     if name == "given ids":
         return Problem(**experts_case(CPU), expert_map=torch.arange(9))
+    if name in packed_layers.LAYERS:
+        case = packed_layers.LAYERS[name](CPU, 4)
+        return layer_problem(**case) if "router" in case else Problem(**case)
     return layer_problem(**layer_case(CPU, **LAYERS[name]))
 
 
-@pytest.mark.parametrize("name", [*LAYERS, "given ids"])
-@pytest.mark.parametrize("schedule", ["STREAM", "DECODE", "BATCH", "PREFILL"])
-def test_compiles_with_a_pipelined_main_loop(name, schedule):
-    binary, report = compiler.build(source.variant_of(problem_of(name), getattr(tuning, schedule), 132).headers())
+def default_schedules(problem, **options):
+    hopper, problem = backends.load("hopper"), problem._replace(options=Options(**options))
+    batches = (problem._replace(x=problem.x[:1].expand(tokens, -1)) for tokens in range(1, 2049))
+    return list(dict.fromkeys(hopper.schedules(batch)[0] for batch in batches))
+
+
+def assert_compiles_with_a_pipelined_main_loop(problem, schedule, role=source.INFERENCE):
+    assert backends.load("hopper").declines(problem) is None
+    assert_pipelined(*compiler.build(source.variant_of(problem, schedule, 132, role).headers()))
+
+
+def assert_pipelined(binary, report):
     assert binary.startswith(b"\x7fELF")
     assert not re.search("warning|Performance Loss", report)  # the second: ptxas serialised the wgmma instructions
 
 
-def test_token_counts_share_four_variants():
-    problem = problem_of("deepseek")
-    batches = [problem._replace(x=problem.x[:1].expand(tokens, -1)) for tokens in range(1, 8193)]
-    assert len({source.variant_of(p, tuning.schedule(p, False), 132) for p in batches}) == 4
-    invariant = {tuning.schedule(p._replace(options=Options(batch_invariant=True)), False) for p in batches}
-    assert invariant == {tuning.BATCH, tuning.PREFILL}
+@pytest.mark.parametrize("name", [*LAYERS, "given ids"])
+@pytest.mark.parametrize("schedule", ["STREAM", "DECODE", "BATCH", "PREFILL"])
+def test_dense_weights_compile(name, schedule):
+    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(tuning, schedule))
+
+
+@pytest.mark.parametrize("name", packed_layers.LAYERS)
+@pytest.mark.parametrize("schedule", ["STREAM", "PACKED_DECODE"])
+def test_every_format_compiles(name, schedule):
+    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(tuning, schedule))
+
+
+@pytest.mark.parametrize(
+    ("name", "schedule"),
+    [
+        ("mxfp4_as_gpt_oss", "PACKED_NARROW"),
+        ("fp8_blocks", "FP8_PRODUCTS"),
+        ("fp8_rows_ungated", "FP8_PRODUCTS"),
+        pytest.param("zero_points_in_float16", "PACKED_BATCH", marks=pytest.mark.slow),
+        pytest.param("nvfp4_beside_a_dense_shared_expert", "PACKED_PREFILL", marks=pytest.mark.slow),
+    ],
+)
+def test_wide_tiles_of_packed_weights_compile(name, schedule):
+    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(tuning, schedule))
+
+
+@pytest.mark.parametrize(
+    ("name", "schedule"), [("gpt-oss", "DECODE"), ("deepseek", "PREFILL"), ("mxfp4_as_gpt_oss", "PACKED_DECODE")]
+)
+def test_saving_compiles(name, schedule):
+    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(tuning, schedule), source.Role(saves=True))
+
+
+def test_the_gradient_of_x_compiles():
+    role = source.Role(second_only=True, adds_to_out=True)
+    assert_compiles_with_a_pipelined_main_loop(mirrored_problem(problem_of("given ids")), tuning.PREFILL, role)
+
+
+@pytest.mark.parametrize(("gathers_left", "dtype"), [(False, torch.bfloat16), (True, torch.float16)])
+def test_the_weights_gradient_compiles(gathers_left, dtype):
+    assert_pipelined(*compiler.build(outer.Variant(12, 328, 520, 3, gathers_left, dtype).headers(), "outer.cu"))
+
+
+def test_partitions_compile():
+    problem = problem_of("deepseek")._replace(options=Options(partitions=3))
+    assert_compiles_with_a_pipelined_main_loop(problem, backends.load("hopper").schedules(problem)[0])
+
+
+def test_token_counts_share_a_few_variants():
+    dense, fp8, nvfp4 = map(problem_of, ("ungated", "fp8_blocks", "nvfp4_beside_a_dense_shared_expert"))
+    assert default_schedules(dense) == [tuning.STREAM, tuning.DECODE, tuning.BATCH, tuning.PREFILL]
+    assert default_schedules(dense, batch_invariant=True) == [tuning.BATCH, tuning.PREFILL]
+    assert [schedule.tile_tokens for schedule in default_schedules(nvfp4)] == [16, 16, 32, 64, 160, 160]
+    assert default_schedules(fp8) == [tuning.STREAM, tuning.DECODE, tuning.FP8_PRODUCTS]
+    assert default_schedules(fp8, batch_invariant=True) == [tuning.FP8_PRODUCTS]
+    assert tuning.FP8_PRODUCTS not in default_schedules(fp8, precision="a16")
+    longer = dense._replace(x=dense.x[:1].expand(999, -1))
+    assert source.variant_of(longer, tuning.BATCH, 132) == source.variant_of(dense, tuning.BATCH, 132)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -69,10 +134,27 @@ def test_declines_with_a_reason(changes, reason):
     assert reason in backends.load("hopper").declines(layer_problem(**layer_case(CPU, **changes)))
 
 
+def test_declines_packed_weights_that_it_cannot_read():
+    case, hopper = quantized(layer_case(CPU, hidden=256, width=96), "int4"), backends.load("hopper")
+    up, dense = case["gate_up"], case["gate_up"].dequantize(torch.bfloat16)
+    unreadable = {
+        "groups of 96": quantize(dense, "int4", group_size=96),
+        "groups of 16": quantize(dense, "int8", group_size=16),
+        "not dense along a row": QuantizedWeight("int4", up.data, up.scale.mT.contiguous().mT),
+        "not dense along one dimension": QuantizedWeight("int4", up.data.mT.contiguous().mT, up.scale),
+    }
+    for reason, weight in unreadable.items():
+        assert reason in hopper.declines(layer_problem(**{**case, "gate_up": weight}))
+    assert "no multiple of 32" in hopper.declines(layer_problem(**quantized(layer_case(CPU, width=48), "int8")))
+    ragged_blocks = layer_problem(**quantized(layer_case(CPU, hidden=256, width=96), "fp8"))
+    assert hopper.declines(ragged_blocks) is None
+    assert "multiple of 64" in hopper.declines(ragged_blocks._replace(options=Options(precision="a8")))
+
+
 def test_the_cache_spares_a_build_and_survives_damage(tmp_path, monkeypatch):
     monkeypatch.setenv("MOEFUSE_CACHE_DIR", str(tmp_path))
     builds = []
-    monkeypatch.setattr(compiler, "build", lambda headers: builds.append(headers) or (repr(headers).encode(), ""))
+    monkeypatch.setattr(compiler, "build", lambda headers, main: builds.append(headers) or (repr(headers).encode(), ""))
     first, second = {"a": "1"}, {"a": "2"}
     assert [compiler.cached_binary(headers) for headers in (first, first)] == [repr(first).encode()] * 2
     assert builds == [first]

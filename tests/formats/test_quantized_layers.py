@@ -195,7 +195,8 @@ def test_no_matrix_is_widened_on_a_gpu(gpu_target):
     assert torch.cuda.max_memory_allocated() - before < 2 * 1024 * 1024
 
 
-def test_hopper_declines_and_triton_runs(gpu_target):
+def test_triton_runs_what_hopper_declines(gpu_target):
+    case = layer_case(gpu_target, **RAGGED)
     with moefuse.options(backend="auto"):
-        dispatch = module_of(mixed_case(gpu_target)).explain()
+        dispatch = module_of({**case, "down": quantize(case["down"], "int4", group_size=48)}).explain()
     assert dispatch.backend == "triton" and "hopper" in dispatch.declined

@@ -1,21 +1,22 @@
 """The Hopper backend (H100, H200): CUDA C++ kernels that NVRTC builds on first use."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...formats import Weight
-from ...problem import Problem, Routed, present
+from ...problem import Problem, Routed
 from ...routing import Routing
+from ...tuning import hopper as tuning
 from .. import reference, triton
-from ..base import Backend, Forward
+from ..backward import Backward
+from ..base import SCRATCH_BYTES, Backend, Forward
 from ..staging import Stages
-from .matrices import matrices_of
-
-MOST_EXPERTS = 1024  # a warp holds a token's logits in its registers,
-WARP = 32  # and one choice or one group in each lane
+from . import formats
+from .limits import unsupported
+from .matrices import transposed_mask
 
 
 class HopperBackend(Backend):
@@ -23,28 +24,41 @@ class HopperBackend(Backend):
         return _unavailable(device)
 
     def declines(self, problem: Problem) -> str | None:
-        return super().declines(problem) or _unsupported(problem)
+        return unsupported(problem)
+
+    def tokens_per_call(self, problem: Problem) -> int:
+        codings = formats.codings_of(problem, problem.options.precision != "a16")
+        activations = sum(formats.activation_bytes(problem, codings, False))
+        return max(1, min(super().tokens_per_call(problem), SCRATCH_BYTES // activations))
+
+    def schedules(self, problem: Problem) -> Sequence[tuning.Schedule]:
+        fp8_products = formats.has_fp8_products(problem.gate_up, problem.down)
+        return tuning.schedules(problem, transposed_mask(problem) != 0, fp8_products)
 
     def prepare(self, problem: Problem, schedule: Any = None) -> Forward:
         from .layer import Call
 
-        return Call(problem)
+        return Call(problem, schedule or self.schedules(problem)[0])
 
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
         self.prepare(problem)(problem, out, routed)
 
-    # Routing from given logits, gradients and stages take the portable kernels.
+    def saves(self, problem: Problem) -> bool:
+        return not any(schedule.streams or schedule.fp8_products for schedule in self.schedules(problem))
+
+    def backward(self, device: torch.device) -> Backward:
+        if triton.backend.unavailable(device):
+            return super().backward(device)
+        from .backward import BACKWARD
+
+        return BACKWARD
+
+    # Routing from given logits and the stages take the portable kernels.
 
     def route(
         self, logits: Tensor, routing: Routing, selection_bias: Tensor | None, batch_invariant: bool
     ) -> tuple[Tensor, Tensor]:
         return _portable(logits.device).route(logits, routing, selection_bias, batch_invariant)
-
-    def grouped_matmul(self, rows: Tensor, weight: Weight, ids: Tensor, transposed: bool = False) -> Tensor:
-        return _portable(rows.device).grouped_matmul(rows, weight, ids, transposed)
-
-    def grouped_outer(self, left: Tensor, right: Tensor, ids: Tensor, experts: int) -> Tensor:
-        return _portable(left.device).grouped_outer(left, right, ids, experts)
 
     def stages(self, device: torch.device) -> Stages:
         return _portable(device).stages(device)
@@ -52,26 +66,6 @@ class HopperBackend(Backend):
 
 def _portable(device: torch.device) -> Backend:
     return reference.backend if triton.backend.unavailable(device) else triton.backend
-
-
-def _unsupported(p: Problem) -> str | None:
-    if p.quantized:
-        return "it does not read quantised weights"
-    if p.x.dtype == torch.float32:
-        return "x is float32, not bfloat16 or float16"
-    if any(tensor is not None and tensor.dtype != p.x.dtype for tensor in (p.router, p.shared_gate)):
-        return "the router or the shared gate has another dtype than x"
-    if any(size % 8 for size in (p.x.shape[1], p.width, p.shared_width)):
-        return "the hidden size or an expert's width is no multiple of 8"
-    if p.experts > MOST_EXPERTS or p.top_k > WARP or (p.routing is not None and p.routing.groups > WARP):
-        return f"it takes at most {MOST_EXPERTS} experts, {WARP} groups and top-{WARP}"
-    matrices = matrices_of(p)
-    for matrix in matrices:
-        if matrix.unreadable(present(p.tensors[matrix.field])):
-            return f"{Problem._fields[matrix.field]} is not dense along one dimension with 16-byte-aligned rows"
-    if p.shared_down is not None and matrices[3].transposed != matrices[4].transposed:
-        return "only one of the shared expert's gate and up is transposed"
-    return None
 
 
 @cache

@@ -23,21 +23,21 @@ def nvrtc_version() -> tuple[int, int]:
     return _checked(nvrtc.nvrtcVersion())
 
 
-def cached_binary(headers: dict[str, str]) -> bytes:
-    identity = repr((kernel_sources(), headers, FLAGS, nvrtc_version()))
+def cached_binary(headers: dict[str, str], main: str = "layer.cu") -> bytes:
+    identity = repr((kernel_sources(), headers, main, FLAGS, nvrtc_version()))
     name = f"hopper/{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
     binary = read_cached(name)
     if binary is None:
-        binary, _ = build(headers)
+        binary, _ = build(headers, main)
         write_cached(name, binary)
     return binary
 
 
-def build(headers: dict[str, str]) -> tuple[bytes, str]:
-    """The machine code of layer.cu under these generated headers, and the compiler's report."""
+def build(headers: dict[str, str], main: str = "layer.cu") -> tuple[bytes, str]:
+    """The machine code of `main` under these generated headers, and the compiler's report."""
     sources = {name.encode(): text.encode() for name, text in {**kernel_sources(), **headers}.items()}
-    main = sources.pop(b"layer.cu")
-    (program,) = _checked(nvrtc.nvrtcCreateProgram(main, b"layer.cu", len(sources), [*sources.values()], [*sources]))
+    text = sources.pop(main.encode())
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(text, main.encode(), len(sources), [*sources.values()], [*sources]))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(FLAGS), list(FLAGS))
         report = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")

@@ -1,115 +1,106 @@
-"""Launch the kernels: two for up to 16 tokens, else four."""
+"""From a problem to the kernels' grids, scratch and arguments."""
 
-import ctypes
-import struct
-import threading
-from functools import cache
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from ...problem import Problem, Routed
+from ...problem import QUANTIZABLE, Problem, Routed, Saved, present
 from ...tuning import hopper as tuning
 from ..layout import VECTORS, not_dense, with_dense_copies
-from . import driver, source
-from .compiler import cached_binary
-from .matrices import Matrix, matrices_of, transposed_mask
-
-Grid = tuple[int, int, int]
-
-_THREADS = 512
-_MATRICES = 6
-_ARGUMENTS = struct.Struct("32Q3i4x")  # `Arguments` of arguments.cuh
-_GIVEN = tuple(  # the tensors that follow `out` there
-    Problem._fields.index(name)
-    for name in (
-        *("x", "gate_up_bias", "down_bias", "weights", "ids", "expert_map"),
-        *("router", "router_bias", "selection_bias", "shared_gate"),
-    )
-)
-
-
-class Launcher:
-    """One variant's kernels on one device, and the host memory that their parameters pass through."""
-
-    def __init__(self, variant: source.Variant, matrices: tuple[Matrix, ...], device: int) -> None:
-        driver.ensure_context(device)
-        module, schedule = driver.load_module(cached_binary(variant.headers()), device), variant.schedule
-        if not variant.routes:
-            kernels = [("clear", 256, 0)]
-        else:
-            kernels = [("few_logits", 256, 0) if schedule.few_tokens else ("logits", 256, source.LOGITS_SHARED_BYTES)]
-        if not schedule.few_tokens:
-            kernels += [("select", _THREADS, 0), ("sort", _THREADS, 0)]
-        last = ("stream", _THREADS, 0) if schedule.streams else ("experts", _THREADS, source.pipeline_bytes(schedule))
-        carveout = 28 if schedule.streams else 100  # percent; the streaming kernel's loads in flight need L1
-        self.kernels = [driver.Kernel(module, *kernel, carveout) for kernel in (*kernels, last)]
-
-        self.device, self.lock = device, threading.Lock()
-        self.maps = driver.TensorMaps(() if schedule.streams else matrices, _MATRICES)
-        self.arguments = ctypes.create_string_buffer(_ARGUMENTS.size)
-        self.parameters = (ctypes.c_void_p * 2)(ctypes.addressof(self.arguments), self.maps.address)
-
-    def launch(self, grids: list[Grid], arguments: list[int]) -> None:
-        stream, parameters = torch._C._cuda_getCurrentRawStream(self.device), ctypes.addressof(self.parameters)
-        driver.ensure_context(self.device)
-        with self.lock:
-            _ARGUMENTS.pack_into(self.arguments, 0, *arguments)
-            if self.maps.matrices:
-                self.maps.point_at(arguments)
-            for kernel, grid in zip(self.kernels, grids, strict=True):
-                kernel.launch(grid, stream, parameters)
-
-
-_launcher = cache(Launcher)
+from ..staging import Plan
+from . import source
+from .formats import INPUT_GROUP, activation_bytes
+from .launcher import GIVEN_FIELDS, MATRICES, NO_SIDES, POINTERS, SIDES, THREADS, launcher_for
+from .matrices import data_of, matrices_of
 
 
 class Call:
     """Computes the problems that have this one's sizes, strides and dtypes. Keeps none of its tensors."""
 
-    def __init__(self, p: Problem) -> None:
-        schedule, matrices = tuning.schedule(p, transposed_mask(p) != 0), matrices_of(p)
-        processors = torch.cuda.get_device_properties(p.x.device).multi_processor_count
-        self.launcher = _launcher(source.variant_of(p, schedule, processors), matrices, p.x.device.index)
-        self.starts = [(matrix.field, 2 * matrix.offset) for matrix in (matrices * 2)[:_MATRICES]]
+    def __init__(self, p: Problem, schedule: tuning.Schedule) -> None:
+        matrices, all_processors = matrices_of(p), torch.cuda.get_device_properties(p.x.device).multi_processor_count
+        processors = min(all_processors, p.options.max_sms or all_processors)
+        variant, saving = (source.variant_of(p, schedule, processors, source.Role(saves)) for saves in (False, True))
+        self.launcher = launcher_for(variant, matrices, p.x.device.index)
+        self.saving_launcher = partial(launcher_for, saving, matrices, p.x.device.index)  # built if it is ever needed
+        self.sides = [  # the place in `Weights::sides`, the field of the problem, and the part
+            (MATRICES + SIDES * tensor + index, Problem._fields.index(name), part)
+            for tensor, (name, coding) in enumerate(zip(QUANTIZABLE, variant.codings, strict=True))
+            for index, part in enumerate(coding.sides)
+            if part is not None and getattr(p, name) is not None
+        ]
+        self.starts = [(matrix.field, 2 * matrix.offset) for matrix in (matrices * 2)[:MATRICES]]
         self.copied = not_dense(p, (*VECTORS, "router"))
 
         (tokens, hidden), logits, side = p.x.shape, source.logit_count(p), tuning.ROUTER_TILE
-        slots = tokens * p.top_k
+        slots, row_bytes = tokens * p.top_k, activation_bytes(p, variant.codings, schedule.streams)
+        copying_blocks = -(-tokens * -(-hidden // INPUT_GROUP) // 64) if any(row_bytes[:2]) else 0  # of `copy_tokens`
         if p.routing is None:
-            splits, self.grids = 0, [(1, 1, 1)]
+            splits, self.grids = 0, [(max(1, copying_blocks), 1, 1, 256)]
         elif schedule.few_tokens:
             splits = tuning.few_token_splits(hidden, logits)
-            self.grids = [(-(-logits // 8), splits, 1)]
+            self.grids = [(-(-logits // 8) + -(-copying_blocks // splits), splits, 1, 256)]
         else:
-            splits = tuning.router_splits(tokens, hidden, logits, processors, p.options.batch_invariant)
-            self.grids = [(-(-logits // side), -(-tokens // side), splits)]
+            splits = tuning.router_splits(tokens, hidden, logits, all_processors, p.options.batch_invariant)
+            self.grids = [(-(-logits // side), -(-tokens // side), splits, 256)]
         if not schedule.few_tokens:
-            self.grids += [(-(-32 * tokens // _THREADS), 1, 1), (-(-slots // _THREADS), 1, 1)]
-        self.grids.append((processors // schedule.cluster * schedule.cluster, 1, 1))
+            warps = tuning.select_warps(tokens, all_processors)
+            self.grids += [(-(-tokens // warps), 1, 1, 32 * warps), (-(-slots // THREADS), 1, 1, THREADS)]
+        self.grids.append((processors // schedule.cluster * schedule.cluster, 1, 1, THREADS))
 
-        groups = min(slots, p.experts) + (slots + tokens) // (schedule.group_tiles * schedule.tile_tokens) + 2
-        counter_words = 96 + p.experts + groups
-        words = (counter_words, tokens * splits * logits, slots, slots, tokens, slots, slots, 1, 5 * groups)
-        elements = (slots * p.width, tokens * p.shared_width, slots * hidden)
-        sizes = [4 * count for count in words] + [2 * count for count in elements]  # of `counters` to `parts`
+        counter_words, group_words = _table_words(p, schedule)
+        words = (counter_words, tokens * splits * logits, slots, slots, tokens, slots, slots, 1, group_words)
+        sizes = [4 * count for count in words] + [tokens * size for size in row_bytes]  # of `counters` to `parts`
         *self.offsets, total = accumulate((-(-size // 256) * 256 for size in sizes), initial=0)
-        self.scratch_elements, self.scalars = total // 2, (tokens, splits, counter_words)
+        self.scratch_elements, self.scalars = total // 2, (tokens, splits, counter_words, 0)
 
-    def __call__(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
+    def __call__(self, problem: Problem, out: Tensor, routed: Routed | None, saved: Saved | None = None) -> None:
         tensors: tuple = with_dense_copies(problem, self.copied) if self.copied else problem
         aligned = out if out.data_ptr() % 16 == 0 else torch.empty_like(out)
         scratch = out.new_empty(self.scratch_elements)
         base = scratch.data_ptr()
         arguments = [
-            *[tensors[field].data_ptr() + offset for field, offset in self.starts],
+            *[data_of(tensors[field]).data_ptr() + offset for field, offset in self.starts],
+            *NO_SIDES,
             aligned.data_ptr(),
-            *[0 if tensors[field] is None else tensors[field].data_ptr() for field in _GIVEN],
+            *[0 if tensors[field] is None else tensors[field].data_ptr() for field in GIVEN_FIELDS],
             *((0, 0, 0) if routed is None else [part.data_ptr() for part in routed]),
+            *((0, 0, 0) if saved is None else (saved.projected.data_ptr(), saved.shared.data_ptr(), 0)),
             *[base + offset for offset in self.offsets],
             *self.scalars,
         ]
-        self.launcher.launch(self.grids, arguments)
+        for place, field, part in self.sides:
+            arguments[place] = getattr(tensors[field], part).data_ptr()
+        (self.launcher if saved is None else self.saving_launcher()).launch(self.grids, arguments)
         if aligned is not out:
             out.copy_(aligned)
+
+
+def second_gemm(p: Problem, schedule: tuning.Schedule, plan: Plan, h: Tensor, out: Tensor, adds_to_out: bool) -> None:
+    """The second half of a layer of dense weights and local int32 ids, from its activations in the plan's order."""
+    matrices, processors = matrices_of(p), torch.cuda.get_device_properties(out.device).multi_processor_count
+    variant = source.variant_of(p, schedule, processors, source.Role(second_only=True, adds_to_out=adds_to_out))
+    counter_words, group_words = _table_words(p, schedule)
+    tensors = {"out": out, "bounds": plan.bounds, "experts": present(p.ids), "slots": plan.slots, "h": h}
+    tensors |= {
+        name: plan.slots.new_empty(words)
+        for name, words in (("counters", counter_words), ("groups", group_words), ("group_count", 1))
+    }
+    tensors["parts"] = out.new_empty(len(out) * p.top_k, out.shape[1])
+    arguments = [
+        *[p.tensors[matrix.field].data_ptr() for matrix in matrices * 2],
+        *NO_SIDES,
+        *[tensors[name].data_ptr() if name in tensors else 0 for name in POINTERS],
+        *(len(out), 0, counter_words, 0),
+    ]
+    grids = [(1, 1, 1, THREADS), (processors // schedule.cluster * schedule.cluster, 1, 1, THREADS)]
+    launcher_for(variant, matrices, out.device.index).launch(grids, arguments)
+
+
+def _table_words(p: Problem, schedule: tuning.Schedule) -> tuple[int, int]:
+    """Of `Counters`, and of as many `Group`s as there can be."""
+    tokens, slots = p.x.shape[0], p.x.shape[0] * p.top_k
+    groups = min(slots, p.experts) + (slots + tokens) // (schedule.group_tiles * schedule.tile_tokens) + 2
+    return 96 + 2 * p.options.partitions + p.experts + groups, 5 * groups

@@ -1,5 +1,6 @@
-"""The two headers that are written for each variant: its constants, and wgmma in each width."""
+"""The two headers that are written for each variant: its constants, and wgmma in each of its widths."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,17 +9,12 @@ from torch import Tensor
 from ...problem import Problem
 from ...routing import Routing
 from ...tuning.hopper import ROUTER_TILE, Schedule, few_token_splits
+from .formats import C_TYPES, Coding, codings_of
 from .matrices import matrices_of, transposed_mask
+from .wgmma import wgmma_in
 
 LOGITS_SHARED_BYTES = 6 * 2 * ROUTER_TILE * 128
-
-_C_TYPES = {
-    torch.bfloat16: "Bfloat16",
-    torch.float16: "Float16",
-    torch.float32: "float",
-    torch.int32: "int",
-    torch.int64: "i64",
-}
+PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
 def pipeline_bytes(schedule: Schedule) -> int:
@@ -30,24 +26,45 @@ def logit_count(p: Problem) -> int:
     return p.experts + (p.shared_gate is not None)
 
 
+class Role(NamedTuple):
+    """What training wants of the kernels."""
+
+    saves: bool = False  # the pre-activations
+    second_only: bool = False  # the second GEMM and the sum, on rows that are given sorted
+    adds_to_out: bool = False
+
+
+INFERENCE = Role()
+
+
 class Variant(NamedTuple):
     """All that the kernels are compiled for. T is no part of it."""
 
     schedule: Schedule
     routes: bool
+    partitions: int
+    role: Role
     element: str  # as PTX names it
+    codings: tuple[Coding, ...]
     declarations: tuple[str, ...]
 
     def headers(self) -> dict[str, str]:
         widths = sorted({*range(8, self.schedule.tile_tokens + 1, 8), ROUTER_TILE})
-        wgmma = ("template <int TOKENS> struct Wgmma;", *(_wgmma(width, self.element) for width in widths))
-        headers = {"variant.cuh": self.declarations, "wgmma.cuh": wgmma}
-        return {name: "\n".join(["#pragma once", *lines, ""]) for name, lines in headers.items()}
+        return as_headers(self.declarations, wgmma_in(widths, self.element))
 
 
-def variant_of(p: Problem, schedule: Schedule, processors: int) -> Variant:
+def as_headers(declarations: Iterable[str], wgmma: Iterable[str]) -> dict[str, str]:
+    headers = {"variant.cuh": declarations, "wgmma.cuh": wgmma}
+    return {name: "\n".join(["#pragma once", *lines, ""]) for name, lines in headers.items()}
+
+
+def declared(constants: dict[str, Any]) -> list[str]:
+    return [f"constexpr {type(v).__name__} {name.upper()} = {str(v).lower()};" for name, v in constants.items()]
+
+
+def variant_of(p: Problem, schedule: Schedule, processors: int, role: Role = INFERENCE) -> Variant:
     routing, activation, hidden = p.routing or Routing(p.top_k), p.activation, p.x.shape[1]
-    matrices = matrices_of(p)
+    matrices, codings = matrices_of(p), codings_of(p, schedule.fp8_products)
     types: dict[str, Tensor | None] = {
         "Element": p.x,
         "GateUpBias": p.gate_up_bias,
@@ -80,10 +97,12 @@ def variant_of(p: Problem, schedule: Schedule, processors: int) -> Variant:
         "top_groups": routing.top_groups,
         "best_two": routing.sums_best_two(p.experts, p.selection_bias is not None),
         "processors": processors,
+        "partitions": p.options.partitions,
         "few_splits": few_token_splits(hidden, logit_count(p)),
         "logits_shared_bytes": LOGITS_SHARED_BYTES,
         "pipeline_bytes": pipeline_bytes(schedule),
         **schedule._asdict(),
+        **role._asdict(),
     }
     macros = {
         "ROUTES": int(p.routing is not None),
@@ -93,28 +112,20 @@ def variant_of(p: Problem, schedule: Schedule, processors: int) -> Variant:
         "GATE_UP_STRIDE": matrices[0].strides[0],
         "DOWN_STRIDE": matrices[2].strides[0],
         "RUN_STRIDES": ", ".join(str(matrix.run_stride) for matrix in matrices),
+        "FORMATS": ", ".join(coding.format for coding in codings),
+        "GRIDS": ", ".join(_braced(coding.grids) for coding in codings),
         "SCORING": routing.scoring,
         "CURVE": activation.curve,
     }
     declarations = (
         *(f"#define {name} {value}" for name, value in macros.items()),
-        *(f"using {name} = {'Absent' if like is None else _C_TYPES[like.dtype]};" for name, like in types.items()),
-        *(f"constexpr {type(v).__name__} {name.upper()} = {str(v).lower()};" for name, v in constants.items()),
+        *(f"using {name} = {'Absent' if like is None else C_TYPES[like.dtype]};" for name, like in types.items()),
+        *declared(constants),
     )
-    return Variant(schedule, p.routing is not None, "bf16" if p.x.dtype == torch.bfloat16 else "f16", declarations)
+    return Variant(
+        schedule, p.routing is not None, p.options.partitions, role, PTX_TYPES[p.x.dtype], codings, declarations
+    )
 
 
-def _wgmma(tokens: int, element: str) -> str:
-    """`sums[64 x tokens] = weights · tokens (+ sums, if `adds`)`, over 16 of the reduction."""
-    count = tokens // 2
-    registers = ", ".join(f"%{i}" for i in range(count))
-    operands = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    return f"""
-template <> struct Wgmma<{tokens}> {{
-  template <bool TRANSPOSE> static void run(float* sums, u64 weights, u64 tokens, int adds) {{
-    asm volatile("{{.reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{element}.{element} {{{registers}}},"
-                 "%{count}, %{count + 1}, adds, 1, 1, %{count + 3}, 0;}}"
-                 : {operands} : "l"(weights), "l"(tokens), "r"(adds), "n"(int(TRANSPOSE)));
-  }}
-}};"""
+def _braced(value: tuple | int) -> str:
+    return f"{{{', '.join(map(_braced, value))}}}" if isinstance(value, tuple) else str(value)

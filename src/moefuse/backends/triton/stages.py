@@ -13,6 +13,7 @@ from ...settings import Options
 from ...tuning.triton import Gemm, Tile, stage_tiles
 from ..backward import LowRank, Operand
 from ..staging import Down, Partition, Plan, Stages, Up, columns_of
+from ..streams import on_forked_streams
 from .adapters import dense_lora, narrow
 from .device import Target, target_of
 from .gemm import grouped_gemm, sum_slots
@@ -126,16 +127,8 @@ def _side_by_side(
         for partition in partitions:
             launch(partition, target, most_programs)
         return
-    # Torch deals streams out from pools. Those of default priority are likely to be in another thread's hands.
-    current = torch.cuda.current_stream()
-    streams = [torch.cuda.Stream(priority=-1) for _ in range(min(len(partitions), sms))]
-    for stream in streams:
-        stream.wait_stream(current)
-    for index, partition in enumerate(partitions):
-        with torch.cuda.stream(streams[index % len(streams)]):
-            launch(partition, target._replace(chained=False), most_programs)  # a chain does not cross streams
-    for stream in streams:
-        current.wait_stream(stream)
+    unchained = target._replace(chained=False)  # a chain does not cross streams
+    on_forked_streams(lambda index: launch(partitions[index], unchained, most_programs), len(partitions), sms)
 
 
 STAGES = Stages(fill_plan, gather_gemm_activation, gemm_finalize, lambda stage: list(dict.fromkeys(_tiles(stage))))

@@ -4,22 +4,18 @@
 
 // Of `slope * z`. A constant slope costs nothing.
 inline float sigmoid(float slope, float z) {
-  float power, result;
+  float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-1.4426950408889634f * slope * z));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
-  return result;
+  return reciprocal(1 + power);
 }
 
-inline float at_most(float value, float limit) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
-  return value;
+// Beside FP8 products, one special function in place of two is exact enough, and they are what the epilogue waits for.
+inline float silu(float g) {
+  if (!FP8_PRODUCTS) return g * sigmoid(ALPHA, g);
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(ALPHA * (0.5f * g)));
+  return fmaf(0.5f * g, tanh, 0.5f * g);
 }
-inline float at_least(float value, float limit) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
-  return value;
-}
-
-inline float silu(float g) { return g * sigmoid(ALPHA, g); }
 inline float gelu(float g) { return g * fmaf(0.5f, erff(0.7071067811865476f * g), 0.5f); }
 inline float gelu_tanh(float g) { return g * sigmoid(1.5957691216057308f, g * fmaf(0.044715f * g, g, 1)); }
 inline float relu(float g) { return at_least(g, 0); }

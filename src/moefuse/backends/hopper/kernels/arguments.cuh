@@ -1,12 +1,11 @@
-// What every kernel of one call is given. layer.py fills it, in this order.
+// What every kernel of one call is given. launcher.py lists it, in this order.
 //
 // A slot is one (token, choice) pair, numbered token * TOP_K + choice. A row is a slot's place when sorted by expert.
 #pragma once
 #include "ptx.cuh"
-#include "variant.cuh"  // written by source.py: the layer's sizes, types and options, and the schedule
+#include "weights.cuh"
 
 constexpr int THREADS = 512, WARPS = THREADS / 32;
-constexpr bool SHARED = SHARED_WIDTH > 0;
 constexpr int LOGITS = EXPERTS + given<SharedGate>;  // the shared expert's gate is one more row of the router
 
 // Rows of one expert that sweep its weights together. The last entry holds the totals alone.
@@ -19,24 +18,13 @@ struct Group {
 // The first kernel of each call zeroes these. The busy ones have a cache line each.
 struct Counters {
   alignas(128) int tickets;
-  alignas(128) int down_tickets;  // `stream` alone
-  alignas(128) int done;          // down tiles; for `stream`, up shares
+  alignas(128) int other_tickets[2 * PARTITIONS];  // each share's for each GEMM; for `stream`, its second GEMM's
+  alignas(128) int done;                           // down tiles; for `stream`, up shares
   alignas(128) int rows[EXPERTS];
   int up_tiles_done[1];  // one for each group
 };
 
-// As matrices.py lists them. Without a gate, GATE and UP are the same.
-enum Matrix { GATE, UP, DOWN, SHARED_GATE, SHARED_UP, SHARED_DOWN, MATRICES };
-
-// In elements. A run is a row, or a column where the matrix is transposed.
-constexpr i64 expert_stride(Matrix matrix) { return matrix == DOWN ? DOWN_STRIDE : matrix < DOWN ? GATE_UP_STRIDE : 0; }
-constexpr i64 run_stride(Matrix matrix) {
-  constexpr i64 strides[MATRICES] = {RUN_STRIDES};
-  return strides[matrix];
-}
-
-struct Arguments {
-  const Element* matrices[MATRICES];
+struct Arguments : Weights {
   Element* out;
   const Element* x;
   const GateUpBias* gate_up_bias;
@@ -53,6 +41,9 @@ struct Arguments {
   float* kept_logits;  // these three are null unless the caller wants the routing
   float* kept_weights;
   int* kept_ids;
+  Element* saved;  // the pre-activations by slot, and the shared expert's by token
+  Element* shared_saved;
+  const int* bounds;  // with SECOND_ONLY: 0, and where each expert's rows end
 
   Counters* counters;
   float* partial_logits;  // [tokens, splits, LOGITS]
@@ -63,16 +54,15 @@ struct Arguments {
   int* slots;             // [rows]
   int* group_count;
   Group* groups;
+  Element* routed_x;  // these four are in the forms of inputs.cuh
+  Element* shared_x;
   Element* h;         // [rows, WIDTH]
   Element* shared_h;  // [tokens, SHARED_WIDTH]
   Element* parts;     // [slots, HIDDEN]
 
   int tokens, splits, counter_words;
+  int share;  // of a partitioned layer: the first GEMM's shares, then the second's, then the sum
 };
-
-inline const Element* run_at(const Arguments& a, Matrix matrix, int expert, int run) {
-  return a.matrices[matrix] + expert * expert_stride(matrix) + run * run_stride(matrix);
-}
 
 struct Matrices {
   TensorMap maps[MATRICES];

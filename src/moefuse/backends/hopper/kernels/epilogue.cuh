@@ -3,27 +3,7 @@
 #include "activations.cuh"
 #include "multiply.cuh"
 
-enum class Finish { DOWN, UNGATED, PAIRED, ALTERNATING };
-
-// A thread's biases, as [block][half]. They load before the main loop and stay untouched until it ends, so that it
-// hides their latency. Rows that do not exist, and the shared expert, get some other row's.
-struct Biases {
-  GateUpBias gate_up[2][2];
-  DownBias down[2][2];
-
-  Biases(const Arguments& a, const Tile& tile, int consumer) {
-    const int line = threadIdx.x % 128 / 32 * 16 + lane_id() / 4, rows = tile.down ? HIDDEN : (GATED ? 2 : 1) * WIDTH;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const int block = i / 2, half = i % 2, output = tile.first_output(consumer) + line + 8 * half;
-      int row = tile.first_weight + 128 * consumer + 64 * block + line + 8 * half;
-      if (tile.paired()) row = INTERLEAVED ? 2 * output + block : block * WIDTH + output;
-      const i64 index = i64(max(tile.expert, 0)) * rows + min(row, rows - 1);
-      if constexpr (given<GateUpBias>) gate_up[block][half] = a.gate_up_bias[tile.down ? 0 : index];
-      if constexpr (given<DownBias>) down[block][half] = a.down_bias[tile.down ? index : 0];
-    }
-  }
-};
+enum class Finish { DOWN, SAVED, UNGATED, PAIRED, ALTERNATING };
 
 // `low` and `high` are this thread's two of a warp's 16 alternating rows. Returns output lane / 4 of the warp's 8.
 inline float activate_alternating(float low, float high) {
@@ -34,41 +14,63 @@ inline float activate_alternating(float low, float high) {
   return activate(wants_high ? second : first, wants_high ? first : second);
 }
 
-// `round` counts over all of a consumer's tiles, and picks one of its two buffers.
-template <Finish FINISH>
-void store_tile(const Arguments& a, const Tables& tables, const Tile& tile, const int* slots, const Sums& sums,
-                const Biases& biases, Pipeline& pipeline, int consumer, u32& round) {
+// A thread's 8 pre-activations from each block go to the columns that their weight rows have in the tensor.
+inline void save_pieces(const Arguments& a, const Tile& tile, int consumer, u32 row, uint4 first, uint4 second) {
+  const int outputs = tile.outputs(), columns = (GATED ? 2 : 1) * outputs, own = threadIdx.x % 8 * 8;
+  Element* const start = (tile.shared() ? a.shared_saved : a.saved) + u64(row) * columns;
+  const auto save = [&](int column, uint4 values) {
+    if (column < columns) __stcs(reinterpret_cast<uint4*>(start + column), values);
+  };
+  const int output = tile.first_output(consumer) + own, in_run = tile.first_weight + 128 * consumer + own;
+  if (!tile.paired()) {
+    save(in_run, first), save(in_run + 64, second);
+  } else if (INTERLEAVED && !tile.shared()) {
+    save(2 * output,
+         {lows(first.x, second.x), highs(first.x, second.x), lows(first.y, second.y), highs(first.y, second.y)});
+    save(2 * output + 8,
+         {lows(first.z, second.z), highs(first.z, second.z), lows(first.w, second.w), highs(first.w, second.w)});
+  } else if (output < outputs) {
+    save(output, first), save(outputs + output, second);
+  }
+}
+
+// `round` counts over all of a consumer's tiles, and picks one of its buffers.
+// `Next` is the format of the weights that multiply the results.
+template <Finish FINISH, class Next, class Format>
+__forceinline__ void store_tile(const Arguments& a, const Tables& tables, const Tile& tile, const int* slots,
+                                const Sums& sums, const RowTerms<Format> (&terms)[4], Pipeline& pipeline, int consumer,
+                                u32& round) {
   constexpr bool DOWN = FINISH == Finish::DOWN, BIASED = DOWN ? given<DownBias> : given<GateUpBias>;
-  constexpr int BLOCKS = DOWN || FINISH == Finish::UNGATED ? 2 : 1;  // of 64 outputs
+  constexpr int BLOCKS = FINISH == Finish::PAIRED || FINISH == Finish::ALTERNATING ? 1 : 2;  // of 64 outputs
   const int thread = threadIdx.x % 128, warp = thread / 32, lane = lane_id();
 
   // Each 8 x 8 matrix of results is 16 bytes of 8 tokens' lines. A lane names one such piece, and later copies another.
   const int half = lane / 8 % 2, piece = FINISH == Finish::ALTERNATING ? 4 * half + warp : 2 * warp + half;
   const u32 written = swizzled(lane / 16 * 8 + lane % 8, piece), read = swizzled(thread / 8, thread % 8);
   const int outputs = tile.outputs(), output = tile.first_output(consumer) + thread % 8 * 8;
-  Element* const target = (DOWN ? (tile.shared() ? a.out : a.parts) : (tile.shared() ? a.shared_h : a.h)) + output;
+  Element* const target = (DOWN ? (tile.shared() ? a.out : a.parts) : (tile.shared() ? a.shared_h : a.h));
 
 #pragma unroll
   for (int first = 0; first < TILE_TOKENS; first += ROUND_TOKENS) {
     if (first >= tile.rows) break;
     const auto projected = [&](int block, int half, int eight, int odd) {
-      float value = sums[block][first / 2 + 4 * eight + 2 * half + odd];
+      float value = sums[block][first / 2 + 4 * eight + 2 * half + odd] * terms[2 * block + half].factor();
       if constexpr (WEIGHT_ON_INPUT && !DOWN) {
         const int token = first + 8 * eight + lane % 4 * 2 + odd;
         if (token < tile.rows && !tile.shared()) value *= tables.weights[slots[token]];
       }
-      const float bias = DOWN ? widen(biases.down[block][half]) : widen(biases.gate_up[block][half]);
-      return BIASED ? value + (tile.shared() ? 0 : bias) : value;
+      return BIASED ? value + terms[2 * block + half].template bias<DOWN>(tile) : value;
     };
     const auto result = [&](int block, int half, int eight, int odd) {
-      if constexpr (DOWN) return projected(block, half, eight, odd);
+      if constexpr (DOWN || FINISH == Finish::SAVED) return projected(block, half, eight, odd);
       else if constexpr (FINISH == Finish::UNGATED) return activate(projected(block, half, eight, odd));
       else if constexpr (FINISH == Finish::PAIRED)
         return activate(projected(0, half, eight, odd), projected(1, half, eight, odd));
       else return activate_alternating(projected(half, 0, eight, odd), projected(half, 1, eight, odd));
     };
 
-    auto& buffers = pipeline.outputs[consumer][round++ % 2];
+    auto& buffers = pipeline.outputs[consumer][round++ % OUTPUT_BUFFERS];
+    if constexpr (OUTPUT_BUFFERS == 1) sync_threads(CONSUMER_BARRIER + consumer, 128);
 #pragma unroll
     for (int block = 0; block < BLOCKS; block++) {
       u32 matrices[4];
@@ -78,36 +80,69 @@ void store_tile(const Arguments& a, const Tables& tables, const Tile& tile, cons
       store_transposed(shared_address(buffers[block]) + written, matrices);
     }
     const int line = first + thread / 8;
-    const u32 row = DOWN && !tile.shared() ? slots[line] : tile.first_row + line;
+    const u32 row = (DOWN || FINISH == Finish::SAVED) && !tile.shared() ? slots[line] : tile.first_row + line;
     sync_threads(CONSUMER_BARRIER + consumer, 128);
+    const auto piece_of = [&](int block) { return *reinterpret_cast<const uint4*>(buffers[block] + read); };
+    if constexpr (FINISH == Finish::SAVED) {
+      if (line < tile.rows) save_pieces(a, tile, consumer, row, piece_of(0), piece_of(1));
+    } else {
 #pragma unroll
-    for (int block = 0; block < BLOCKS; block++) {
-      const uint4 values = *reinterpret_cast<const uint4*>(buffers[block] + read);
-      uint4* const address = reinterpret_cast<uint4*>(target + u64(row) * outputs + 64 * block);
-      if (line >= tile.rows || output + 64 * block >= outputs) continue;
-      if constexpr (DOWN && !FEW_TOKENS) __stcs(address, values);  // would push x and h out of L2
-      else __stcg(address, values);
+      for (int block = 0; block < BLOCKS; block++) {
+        const uint4 values = piece_of(block);
+        const int column = output + 64 * block;
+        if constexpr (!DOWN || FEW_TOKENS) store_input<Next>(target, row, line < tile.rows, outputs, column, values);
+        else if (line < tile.rows && column < HIDDEN)  // cached, it would push x and h out of L2
+          __stcs(reinterpret_cast<uint4*>(target + u64(row) * HIDDEN + column), values);
+      }
     }
   }
 }
 
-inline void consume_tiles(const Arguments& a, Pipeline& pipeline, const Tables& tables, int consumer) {
+// Each format has sums and stores of its own, since each needs its registers laid out in another way.
+template <class Format>
+__forceinline__ void consume_tile(const Arguments& a, Pipeline& pipeline, const Tables& tables, const Tile& tile,
+                                  const int* slots, int consumer, Cursor<STAGES>& stage, u32& round) {
+  constexpr int UPS = SECOND_ONLY ? 0 : matrices_in<Format>() & UP_MATRICES,
+                DOWNS = matrices_in<Format>() & DOWN_MATRICES;
+  if (!agreed(tile.employs(consumer))) return skip_steps(tile.steps<Format>(), pipeline, stage);
+  Sums sums OVERWRITTEN;
+  if constexpr (Format::FP8_INPUT) {
+    static_assert(!Format::FP8_INPUT || (CONSUMERS == 2 && TILE_TOKENS == 128));
+    const ColumnTerms<Format> terms(a, tile, consumer);
+    multiply_tile<Format>(a, tile, sums, pipeline, stage, consumer);
+    terms.apply(sums, tile, tables, slots, pipeline, consumer);
+    if (DOWNS && (!UPS || tile.down)) store_parts(a, tile, slots, sums, pipeline, consumer);
+    else store_requantised<Format>(a, tile, sums, pipeline, consumer);
+  } else {
+    const auto terms_of = [&](int block, int half) {
+      return RowTerms<Format>(a, tile, own_line(consumer, block, half));
+    };
+    const RowTerms<Format> terms[4] = {terms_of(0, 0), terms_of(0, 1), terms_of(1, 0), terms_of(1, 1)};
+    multiply_tile<Format>(a, tile, sums, pipeline, stage, consumer);
+    if (DOWNS && (!UPS || tile.down))
+      return store_tile<Finish::DOWN, Dense>(a, tables, tile, slots, sums, terms, pipeline, consumer, round);
+    if constexpr (SAVES)
+      store_tile<Finish::SAVED, Dense>(a, tables, tile, slots, sums, terms, pipeline, consumer, round);
+    if constexpr (UPS != 0)
+      with_format<UPS << DOWN - GATE>(agreed(tile.shared()) ? SHARED_DOWN : DOWN, [&](auto next) INLINED_LAMBDA {
+        using Next = typename decltype(next)::Type;
+        if constexpr (!GATED)
+          store_tile<Finish::UNGATED, Next>(a, tables, tile, slots, sums, terms, pipeline, consumer, round);
+        else if (tile.alternating())
+          store_tile<Finish::ALTERNATING, Next>(a, tables, tile, slots, sums, terms, pipeline, consumer, round);
+        else store_tile<Finish::PAIRED, Next>(a, tables, tile, slots, sums, terms, pipeline, consumer, round);
+      });
+  }
+}
+
+__forceinline__ void consume_tiles(const Arguments& a, Pipeline& pipeline, const Tables& tables, int consumer) {
   Cursor<STAGES> stage;
   u32 round = 0;
-  for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE> entry) {
-    if (__any_sync(WHOLE_WARP, tile.employs(consumer))) {
-      Sums sums OVERWRITTEN;
-      const Biases biases(a, tile, consumer);
-      multiply_tile(tile, sums, pipeline, stage, consumer);
-      const int* slots = pipeline.slots[entry.index];
-      if (tile.down) store_tile<Finish::DOWN>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
-      else if (!GATED) store_tile<Finish::UNGATED>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
-      else if (tile.alternating())
-        store_tile<Finish::ALTERNATING>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
-      else store_tile<Finish::PAIRED>(a, tables, tile, slots, sums, biases, pipeline, consumer, round);
-    } else {
-      skip_tile(tile, pipeline, stage);
-    }
+  for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE> entry) INLINED_LAMBDA {
+    with_format(Matrix(agreed(tile.matrix())), [&](auto format) INLINED_LAMBDA {
+      consume_tile<typename decltype(format)::Type>(a, pipeline, tables, tile, pipeline.slots[entry.index], consumer,
+                                                    stage, round);
+    });
     __syncwarp();
     if (lane_id() == 0) pipeline.stored[entry.index].arrive();
   });

@@ -6,11 +6,12 @@
 #include "sum.cuh"
 #include "warm.cuh"
 
-static_assert(sizeof(Pipeline) <= PIPELINE_BYTES);
+static_assert(STAGES >= 2 && sizeof(Pipeline) <= PIPELINE_BYTES);
 
 // With few tokens the accumulators are small, and the block leaves registers for `few_logits` to finish beside it.
 constexpr int ENTRY_REGISTERS = FEW_TOKENS ? 80 : 128;
 constexpr bool TRADES_REGISTERS = !FEW_TOKENS;
+constexpr int LOADER_REGISTERS = TILE_TOKENS >= 128 && matrices_in<Dense>() != (UP_MATRICES | DOWN_MATRICES) ? 40 : 48;
 
 #if CLUSTER > 1
 #define CLUSTERED __cluster_dims__(CLUSTER)
@@ -19,7 +20,7 @@ constexpr bool TRADES_REGISTERS = !FEW_TOKENS;
 #endif
 
 // One persistent block on each SM. Its four warpgroups:
-//   0     one warp each to schedule tiles, load weights and publish finished tiles
+//   0     one warp each to schedule tiles, load weights, publish finished tiles and fence gathered rows
 //   1     gathers activations
 //   2, 3  multiply and store (only the first, if CONSUMERS is 1), and at the end add up the slots
 extern "C" __global__ void __maxnreg__(ENTRY_REGISTERS) CLUSTERED
@@ -38,20 +39,24 @@ extern "C" __global__ void __maxnreg__(ENTRY_REGISTERS) CLUSTERED
   else __syncthreads();
 
   await_inputs();
-  const int first_ticket = warp == 0 ? take_ticket(a) : 0;
+  const bool multiplies = PARTITIONS == 1 || a.share < 2 * PARTITIONS, sums = PARTITIONS == 1 || !multiplies;
+  const int first_ticket = warp == 0 && multiplies ? take_ticket(a) : 0;
   pipeline.plan.build(a);
   const Tables tables = pipeline.plan.tables(a);
 
   if (warp < 8) {
-    if constexpr (TRADES_REGISTERS) keep_registers<48>();
+    if constexpr (TRADES_REGISTERS) keep_registers<LOADER_REGISTERS>();
+    if (!multiplies) return;
     if (warp >= 4) gather_rows(a, pipeline);
     else if (warp == 0) schedule_tiles(a, pipeline, tables, first_ticket);
     else if (warp == 1 && lane_id() == 0) load_weights(matrices, pipeline);
     else if (warp == 2 && lane_id() == 0) publish_tiles(a, pipeline);
+    else if (warp == 3 && lane_id() == 0) fence_gathered_rows(pipeline);
   } else {
-    if constexpr (TRADES_REGISTERS) take_registers<208>();
-    if (const int consumer = warp / 4 - 2; consumer < CONSUMERS) consume_tiles(a, pipeline, tables, consumer);
+    if constexpr (TRADES_REGISTERS) take_registers<256 - LOADER_REGISTERS>();
+    if (const int consumer = warp / 4 - 2; multiplies && consumer < CONSUMERS)
+      consume_tiles(a, pipeline, tables, consumer);
     if constexpr (CLUSTER > 1) sync_cluster();  // the other block signals this one's barriers until here
-    sum_slots(a, tables);
+    if (sums) sum_slots(a, tables);
   }
 }

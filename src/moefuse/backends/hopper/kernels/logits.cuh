@@ -1,6 +1,7 @@
 // The first launch of a call: it zeroes the counters and, if there is a router, computes partial logits.
+// It also copies x, where a format needs it in another form.
 #pragma once
-#include "arguments.cuh"
+#include "inputs.cuh"
 #include "wgmma.cuh"
 
 inline const Element* router_row(const Arguments& a, int logit) {
@@ -16,6 +17,7 @@ inline void store_partial(const Arguments& a, int token, int split, int logit, f
 extern "C" __global__ void clear(const __grid_constant__ Arguments a) {
   await_inputs();
   clear_counters(a);
+  copy_tokens(a, blockIdx.x);
 }
 
 #elif FEW_TOKENS
@@ -27,6 +29,8 @@ extern "C" __global__ void __maxnreg__(STREAMS ? 64 : 96) few_logits(const __gri
   __shared__ float of_warp[PARTS][128];
   const int warp = warp_id(), lane = lane_id(), row = lane / 4, logit = blockIdx.x * 8 + row;
   await_inputs();
+  if (const int extra = blockIdx.x - ceil_div(LOGITS, 8); COPIES && extra >= 0)
+    return copy_tokens(a, extra * FEW_SPLITS + blockIdx.y);
 
   float sums[4] = {};
   for (int done = 0; done < STEPS; done += BATCH) {
@@ -59,13 +63,14 @@ extern "C" __global__ void __maxnreg__(STREAMS ? 64 : 96) few_logits(const __gri
 
 #else
 
-// Two warpgroups take 128 logits, 128 tokens and one split of the hidden size.
-extern "C" __global__ void __launch_bounds__(256) logits(const __grid_constant__ Arguments a) {
+// Two warpgroups take 128 logits, 128 tokens and one split of the hidden size. They leave registers for `select`.
+extern "C" __global__ void __maxnreg__(128) logits(const __grid_constant__ Arguments a) {
   constexpr int SIDE = 128, OPERAND_BYTES = SIDE * LINE_BYTES, RING = LOGITS_SHARED_BYTES / (2 * OPERAND_BYTES);
   constexpr int AHEAD = RING - 2;  // one stage is being multiplied, and the one before it may still be
   extern __shared__ __align__(1024) char memory[];
   const int first_logit = blockIdx.x * SIDE, first_token = blockIdx.y * SIDE, warp = warp_id(), lane = lane_id();
-  const int steps = ceil_div(ceil_div(HIDDEN, LINE), a.splits);
+  const int steps =
+      COPIES ? 2 * ceil_div(ceil_div(HIDDEN, 2 * LINE), a.splits) : ceil_div(ceil_div(HIDDEN, LINE), a.splits);
   const auto stage = [&](int step) { return shared_address(memory) + step % RING * 2 * OPERAND_BYTES; };
 
   const auto load = [&](int step) {
@@ -78,6 +83,17 @@ extern "C" __global__ void __launch_bounds__(256) logits(const __grid_constant__
       if (step < steps && token < a.tokens) copy_16(target + OPERAND_BYTES, a.x + i64(token) * HIDDEN + k, k < HIDDEN);
     }
     commit_copies();
+  };
+
+  // Two steps hold a group of each token's activations.
+  const auto copy_group = [&](int first_step) {
+    const int piece = threadIdx.x % 16, column = (blockIdx.z * steps + first_step) * LINE + piece * 8;
+    const char* lines = memory + (first_step + piece / 8) % RING * 2 * OPERAND_BYTES + OPERAND_BYTES;
+#pragma unroll
+    for (int i = 0; i < SIDE / 16; i++) {
+      const int line = 16 * i + threadIdx.x / 16;
+      store_copies(a, first_token + line, column, *reinterpret_cast<const uint4*>(lines + swizzled(line, piece % 8)));
+    }
   };
 
   await_inputs();
@@ -95,6 +111,7 @@ extern "C" __global__ void __launch_bounds__(256) logits(const __grid_constant__
     for (int k = 0; k < 4; k++) Wgmma<SIDE>::run<false>(sums, weights + 2 * k, tokens + 2 * k, step + k > 0);
     commit_products();
     load(step + AHEAD);
+    if (COPIES && step % 2 == 1 && step / 2 % gridDim.x == blockIdx.x) copy_group(step - 1);
     await_products<1>();
   }
   await_products<0>();

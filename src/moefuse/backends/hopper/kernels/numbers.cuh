@@ -1,6 +1,10 @@
 // Element types. NVRTC is given no CUDA headers, so conversions are PTX.
 #pragma once
 
+// Functions on the way to wgmma are inlined by force: a call would spill the sums and serialise the products.
+#define INLINED_LAMBDA __attribute__((always_inline))
+
+using u8 = unsigned char;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
@@ -11,14 +15,29 @@ struct Bfloat16 {
 struct Float16 {
   unsigned short bits;
 };
+struct E4m3 {
+  u8 bits;
+};
+struct E8m0 {
+  u8 bits;
+};
 struct Absent {};  // the element type of an optional tensor that was not given
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr bool given = !same<T, Absent>;
 
+template <bool FIRST, class A, class B> struct Pick {
+  using Type = A;
+};
+template <class A, class B> struct Pick<false, A, B> {
+  using Type = B;
+};
+template <bool FIRST, class A, class B> using Either = typename Pick<FIRST, A, B>::Type;
+
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
+constexpr int greater(int a, int b) { return a < b ? b : a; }
 
 inline float widen(float value) { return value; }
 inline float widen(Absent) { return 0; }
@@ -47,3 +66,63 @@ template <class T> u32 pack(float low, float high) {
 }
 
 template <class T> T narrow(float value) { return {(unsigned short)pack<T>(value, 0)}; }
+
+// These two pass a NaN on.
+inline float at_most(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+inline float at_least(float value, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+inline float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+// Rounded as a division is, given the divisor's `inverse`.
+inline float quotient(float dividend, float divisor, float inverse) {
+  const float near = dividend * inverse;
+  return fmaf(fmaf(-near, divisor, dividend), inverse, near);
+}
+
+// The lowest byte is the first. Saturates.
+inline u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 four;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "mov.b32 %0, {low, high};}"
+      : "=r"(four)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
+// On two 16-bit elements at once. Subnormals count.
+template <class T> u32 multiply_pairs(u32 a, u32 b) {
+  if constexpr (same<T, Bfloat16>) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+template <class T> u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  if constexpr (same<T, Bfloat16>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+inline u32 larger_halves(u32 a, u32 b) {
+  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// One half of a pair in both places. Written so, it becomes a free modifier of the instruction that reads it.
+inline u32 twice(u32 pair, int half) {
+  if (half) asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(pair));
+  else asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(pair));
+  return pair;
+}
+
+// Bytes FIRST and FIRST + 2, as two 16-bit integers.
+template <int FIRST> u32 sign_extended(u32 word) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(0xA280 + FIRST * 0x1111));
+  return word;
+}

@@ -1,13 +1,12 @@
 // Sort slots by expert and cut each expert's rows into groups. No result depends on the order within an expert.
 #pragma once
 #include "select.cuh"
+#include "stage.cuh"
 
-// A tile is TILE_WEIGHTS rows of a weight matrix times at most TILE_TOKENS rows of activations.
-constexpr int TILE_WEIGHTS = 128 * CONSUMERS;
 constexpr int GROUP_ROWS = GROUP_TILES * TILE_TOKENS;
 
 constexpr int up_columns(bool shared) {
-  return ceil_div((shared ? SHARED_WIDTH : WIDTH) * (GATED ? 2 : 1), TILE_WEIGHTS);
+  return SECOND_ONLY ? 0 : ceil_div((shared ? SHARED_WIDTH : WIDTH) * (GATED ? 2 : 1), TILE_WEIGHTS);
 }
 constexpr int DOWN_COLUMNS = ceil_div(HIDDEN, TILE_WEIGHTS);
 
@@ -138,17 +137,30 @@ struct LocalPlan {
 extern "C" __global__ void __launch_bounds__(THREADS, 2) select(const __grid_constant__ Arguments a) {
   __shared__ int rows[EXPERTS];
   start_next_kernel();
-  for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) rows[expert] = 0;
+  for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) rows[expert] = 0;
   __syncthreads();
   await_inputs();
-  const int token = blockIdx.x * WARPS + warp_id();
+  const int token = blockIdx.x * blockDim.x / 32 + warp_id();
   const int mine = token < a.tokens ? assign_slots(a, global_tables(a), token, true) : -1;
   const int rank = mine >= 0 ? atomicAdd(&rows[mine], 1) : 0;
   __syncthreads();
-  for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS)
+  for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x)
     if (rows[expert]) rows[expert] = atomicAdd(&a.counters->rows[expert], rows[expert]);
   __syncthreads();
   if (mine >= 0) a.ranks[token * TOP_K + lane_id()] = rows[mine] + rank;
+}
+
+// One block, in place of all kernels before `experts`, where the slots come sorted.
+extern "C" __global__ void __launch_bounds__(THREADS) adopt_plan(const __grid_constant__ Arguments a) {
+  if constexpr (SECOND_ONLY) {
+    __shared__ PlanScratch scratch;
+    await_inputs();
+    for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS)
+      scratch.rows[expert] = a.bounds[expert + 1] - a.bounds[expert];
+    clear_counters(a);
+    __syncthreads();
+    lay_out_groups(scratch, global_tables(a), a.tokens, true);
+  }
 }
 
 // A thread for each slot.

@@ -5,8 +5,9 @@
 constexpr u32 WHOLE_WARP = ~0u;
 
 inline int lane_id() { return threadIdx.x % 32; }
-// The shuffle tells the compiler that the warp agrees, which keeps dependent values in uniform registers.
-inline int warp_id() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
+// Tells the compiler that the whole warp has this value, which keeps those that depend on it in uniform registers.
+inline int agreed(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+inline int warp_id() { return agreed(threadIdx.x / 32); }
 inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Launches overlap. Wait for the kernel before, and only then let the next one start.
@@ -33,6 +34,9 @@ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// For warps that arrive from different branches.
+inline void sync_block_anywhere() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 struct Barrier {
   u64 state;
 
@@ -42,6 +46,11 @@ struct Barrier {
   void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
   void arrive_in_block(int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(rank, this)) : "memory");
+  }
+  void expect_in_block(int rank, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(address_in_block(rank, this)),
+                 "r"(bytes)
+                 : "memory");
   }
   // Stores to another block's `target`, and counts the 4 bytes on that block's copy of this barrier.
   void send(int rank, int* target, int value) {
@@ -63,6 +72,15 @@ struct Barrier {
     while (!passed(parity)) {
     }
   }
+  bool has_passed(u32 parity) {
+    u32 done;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return done;
+  }
+  // The same, after a short wait.
   bool passed(u32 parity) {
     u32 done;
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
@@ -71,6 +89,15 @@ struct Barrier {
                  : "memory");
     return done;
   }
+};
+
+// A place in a ring of barriers.
+template <int SIZE> struct Cursor {
+  int index = 0;
+  u32 parity = 0;
+
+  Cursor next() const { return index + 1 == SIZE ? Cursor{0, parity ^ 1} : Cursor{index + 1, parity}; }
+  void advance() { *this = next(); }
 };
 
 // Counters in global memory that order one block's stores before another's loads.
@@ -113,6 +140,16 @@ inline void copy_16(u32 target, const void* source, bool real) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(real ? 16 : 0)
                : "memory");
 }
+// The same for 4, 8 or 16 bytes, of which the first `real` are read.
+template <int BYTES> void copy_small(u32 target, const void* source, int real) {
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(real)
+                 : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES),
+                 "r"(real)
+                 : "memory");
+}
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
@@ -137,12 +174,38 @@ inline void copy_box(u32 target, const TensorMap& map, int3 corner, Barrier& lan
 #undef COPY
 }
 
+inline void copy_box_to_both(u32 target, const TensorMap& map, int4 corner, Barrier& landed) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], 3;" ::"r"(target),
+               "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(shared_address(&landed))
+               : "memory");
+}
+
+// Shared to global. Nothing reads it soon.
+inline void store_box(const TensorMap& map, int3 corner, u32 source) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+               "cp.async.bulk.commit_group;" ::"l"(&map),
+               "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(source), "l"(cache_policy(true))
+               : "memory");
+}
+template <int PENDING> void await_box_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
 // Operands lie in shared memory as lines of 128 bytes. The 16-byte pieces of line i are permuted by i % 8.
 constexpr int LINE_BYTES = 128, LINE = 64;  // bytes, and 16-bit elements
 inline u32 swizzled(int line, int piece) { return line * LINE_BYTES + (piece ^ line % 8) * 16; }
 
+// Lines of 64 bytes are permuted in twos.
+template <int BYTES> u32 swizzled_in(int line, int piece) {
+  return BYTES == LINE_BYTES ? swizzled(line, piece) : line * BYTES + (piece ^ line / 2 % 4) * 16;
+}
+
 // Describes such an operand to wgmma: 128-byte swizzle, and 1,024 bytes from one group of 8 lines to the next.
-inline u64 operand_at(u32 address) { return u64(address >> 4 & 0x3FFF) | 1ull << 16 | 64ull << 32 | 1ull << 62; }
+// A transposed one may be several lines wide, `block_bytes` apart.
+inline u64 operand_at(u32 address, int block_bytes = 16) {
+  return u64(address >> 4 & 0x3FFF) | u64(block_bytes / 16) << 16 | 64ull << 32 | 1ull << 62;
+}
 
 // For accumulators that their first product overwrites. Unless they are set, CUDA 12 runs each wgmma to its end.
 #if __CUDACC_VER_MAJOR__ < 13
@@ -161,6 +224,13 @@ template <int COUNT> void pin(float (&sums)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
+// Keeps it from putting off a value's computation until the value is used.
+inline u64 pinned(u64 value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+// Keeps it from computing operands after `begin_products`.
+inline void pin(u32 (&pairs)[4]) { asm volatile("" : "+r"(pairs[0]), "+r"(pairs[1]), "+r"(pairs[2]), "+r"(pairs[3])); }
 
 // sums[16 x 8] += a[16 x 16] * b[16 x 8], from registers.
 template <class T> void warp_product(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
@@ -172,6 +242,21 @@ template <class T> void warp_product(float (&sums)[4], u32 a0, u32 a1, u32 a2, u
   if constexpr (same<T, Bfloat16>) MMA("bf16");
   else MMA("f16");
 #undef MMA
+}
+
+// Four times 8 rows of 16 bytes. Lane l gives the address of row l % 8 of the (l / 8)-th, and gets word l % 4 of row l
+// / 4.
+inline void load_words(u32 (&words)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+inline void store_words(u32 address, uint4 words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
 }
 
 // Four 8 x 8 matrices, transposed. Lane l gives the address of row l % 8 of matrix l / 8.

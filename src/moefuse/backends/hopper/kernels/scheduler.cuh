@@ -23,9 +23,10 @@ inline Tile tile_of(const Group& group, int index, bool down, int remaining) {
   const int token_tiles = ceil_div(group.rows, TILE_TOKENS);
   const int up_tickets = tickets_for(token_tiles, up_columns(group.expert < 0));
   const u32 place = ((down ? tickets_for(token_tiles, DOWN_COLUMNS) : up_tickets) - remaining) * CLUSTER + block_rank();
-  // Token tiles are as even as steps of 8 allow.
-  const u32 eights = ceil_div(group.rows, 8), token_tile = place % token_tiles;
-  const int start = 8 * (eights * token_tile / token_tiles), end = 8 * (eights * (token_tile + 1) / token_tiles);
+  // Token tiles are as even as the steps of their widths allow.
+  constexpr int STEP = FP8_PRODUCTS ? 64 : 8;
+  const u32 steps = ceil_div(group.rows, STEP), token_tile = place % token_tiles;
+  const int start = STEP * (steps * token_tile / token_tiles), end = STEP * (steps * (token_tile + 1) / token_tiles);
   const int first_weight = place / token_tiles * TILE_WEIGHTS;
   const bool twinned = CLUSTER > 1 && token_tile != (block_rank() ? 0 : token_tiles - 1);
   return {min(end, group.rows) - start,
@@ -40,7 +41,15 @@ inline Tile tile_of(const Group& group, int index, bool down, int remaining) {
 }
 
 inline int take_ticket(const Arguments& a) {
-  return lane_id() == 0 && block_rank() == 0 ? atomicAdd(&a.counters->tickets, 1) : 0;
+  int* const counter = PARTITIONS == 1 ? &a.counters->tickets : &a.counters->other_tickets[a.share];
+  return lane_id() == 0 && block_rank() == 0 ? atomicAdd(counter, 1) : 0;
+}
+
+// In partitions each launch has one GEMM's tickets to itself, and passes over those for other shares' columns.
+inline bool in_share(const Arguments& a, const Tile& tile) {
+  static_assert(PARTITIONS == 1 || CLUSTER == 1);
+  const int columns = tile.down ? DOWN_COLUMNS : up_columns(tile.shared());
+  return PARTITIONS == 1 || tile.first_weight / TILE_WEIGHTS * PARTITIONS / columns == a.share % PARTITIONS;
 }
 
 // From the thread that took it to the scheduling warps of the whole cluster.
@@ -62,16 +71,17 @@ inline int spread_ticket(Pipeline& pipeline, Cursor<HANDOVERS>& handover, int ti
 // One warp. Each lane holds one of 32 consecutive segments.
 inline void schedule_tiles(const Arguments& a, Pipeline& pipeline, const Tables& tables, int ticket) {
   const int count = *tables.group_count, lane = lane_id();
-  const int tickets = tables.groups[count].up_tickets_before + tables.groups[count].down_tickets_before;
+  const int up_tickets = tables.groups[count].up_tickets_before, gemm = PARTITIONS == 1 ? -1 : a.share / PARTITIONS;
+  const int first = gemm == 1 ? up_tickets : 0,
+            end = up_tickets + (gemm == 0 ? 0 : tables.groups[count].down_tickets_before);
   Segment segment;
   Group group;
   int next_segment = lane;
   Cursor<1> appetite;
   Cursor<HANDOVERS> handover;
   for (Cursor<QUEUE> entry;; entry.advance(), appetite.advance()) {
-    ticket = spread_ticket(pipeline, handover, ticket);
     Tile tile = {};
-    if (ticket < tickets) {
+    for (; (ticket = first + spread_ticket(pipeline, handover, ticket)) < end; ticket = take_ticket(a), tile = {}) {
       u32 later;
       while (!(later = __ballot_sync(WHOLE_WARP, ticket < segment.end))) {
         segment = Segment(tables.groups, count, next_segment);
@@ -81,6 +91,7 @@ inline void schedule_tiles(const Arguments& a, Pipeline& pipeline, const Tables&
       const auto found = [&](int value) { return __shfl_sync(WHOLE_WARP, value, __ffs(later) - 1); };
       const Group own = {found(group.expert), found(group.first_row), found(group.rows)};
       tile = tile_of(own, found(segment.group), found(segment.down), found(segment.end) - ticket);
+      if (in_share(a, tile)) break;
     }
 
     pipeline.retired[entry.index].wait(entry.parity ^ 1);

@@ -3,6 +3,7 @@
 #include "pipeline.cuh"
 
 constexpr int SUM_THREADS = 256;
+constexpr bool READS_OUT = SHARED || ADDS_TO_OUT;
 
 inline void add_scaled(float (&total)[8], uint4 values, float weight) {
   const u32 pairs[4] = {values.x, values.y, values.z, values.w};
@@ -17,7 +18,8 @@ inline void add_scaled(float (&total)[8], uint4 values, float weight) {
 // Both consumer warpgroups of every block, once all down tiles are done. A thread takes 16-byte pieces of the output.
 inline void sum_slots(const Arguments& a, const Tables& tables) {
   // So few threads reach the memory's rate only with many loads in flight each.
-  constexpr int TERMS = lesser(TOP_K, 12), AT_ONCE = FEW_TOKENS ? 1 : 24 / (TERMS + SHARED) / (TOP_K > TERMS ? 2 : 1);
+  constexpr int TERMS = lesser(TOP_K, 12),
+                AT_ONCE = FEW_TOKENS ? 1 : 24 / (TERMS + READS_OUT) / (TOP_K > TERMS ? 2 : 1);
   constexpr u32 PIECES = HIDDEN / 8;
   const int thread = threadIdx.x % SUM_THREADS;
   if (thread == 0) await_count(&a.counters->done, CLUSTER * tables.groups[*tables.group_count].down_tickets_before);
@@ -43,7 +45,7 @@ inline void sum_slots(const Arguments& a, const Tables& tables) {
           values[i][j] = counts ? __ldcs(parts + slot * PIECES + index % PIECES) : uint4{};
           weights[i][j] = WEIGHT_ON_INPUT ? 1 : counts ? tables.weights[slot] : 0;
         }
-        if (SHARED && done == 0) {
+        if (READS_OUT && done == 0) {
           shared[i] = first + i * stride < end ? __ldcs(out + index) : uint4{};
           scores[i] = given<SharedGate> ? tables.shared_scores[token] : 1;
         }
@@ -55,7 +57,7 @@ inline void sum_slots(const Arguments& a, const Tables& tables) {
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
-      if constexpr (SHARED) add_scaled(totals[i], shared[i], scores[i]);
+      if constexpr (READS_OUT) add_scaled(totals[i], shared[i], scores[i]);
       const auto pair = [&](int j) { return pack<Element>(totals[i][2 * j], totals[i][2 * j + 1]); };
       if (first + i * stride < end) out[first + i * stride] = {pair(0), pair(1), pair(2), pair(3)};
     }

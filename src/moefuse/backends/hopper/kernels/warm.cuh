@@ -7,12 +7,12 @@ template <Matrix FIRST> int warm_pair(const Arguments& a, int experts, int budge
   // JOINED: gate and up alternate within each run.
   constexpr bool BY_DEPTH = TRANSPOSED >> FIRST & 1, JOINED = GATED && FIRST == GATE && BY_DEPTH && INTERLEAVED;
   constexpr int HALVES = GATED && !JOINED ? 2 : 1, ROWS = (FIRST == GATE ? WIDTH : SHARED_WIDTH) * (JOINED ? 2 : 1);
-  constexpr int RUNS = BY_DEPTH ? HIDDEN : ROWS, RUN_BYTES = 2 * (BY_DEPTH ? ROWS : HIDDEN);
+  constexpr int RUNS = BY_DEPTH ? HIDDEN : ROWS, RUN_BYTES = (BY_DEPTH ? ROWS : HIDDEN) * FormatOf<FIRST>::BITS / 8;
   const int count = min(experts * HALVES * RUNS, budget / RUN_BYTES);
 #pragma unroll 1
   for (int i = lane_id() * gridDim.x + blockIdx.x; i < count; i += 32 * gridDim.x) {
     const u32 run = u32(i) / HALVES;
-    const auto start = [&](Matrix matrix) { return run_at(a, matrix, run / RUNS, run % RUNS); };
+    const auto start = [&](Matrix matrix) { return a.run_at(matrix, run / RUNS, run % RUNS); };
     prefetch_run(i % HALVES ? start(Matrix(FIRST + 1)) : start(FIRST), RUN_BYTES);
   }
   return budget - count * RUN_BYTES;

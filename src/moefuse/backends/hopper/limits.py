@@ -1,0 +1,37 @@
+"""The problems that the Hopper kernels do not take."""
+
+import torch
+
+from ...formats import QuantizedWeight
+from ...problem import QUANTIZABLE, Problem, present
+from . import formats
+from .matrices import matrices_of
+
+MOST_EXPERTS = 1024  # a warp holds a token's logits in its registers,
+WARP = 32  # and one choice or one group in each lane
+
+
+def unsupported(p: Problem) -> str | None:
+    if p.options.precision == "a4":
+        return "it has no FP4 activations"
+    if p.options.precision == "a8" and not formats.has_fp8_products(p.gate_up, p.down):
+        return "precision='a8' needs one scale for each row, or 128 x 128 blocks and a width that is a multiple of 64"
+    if p.x.dtype == torch.float32:
+        return "x is float32, not bfloat16 or float16"
+    if any(tensor is not None and tensor.dtype != p.x.dtype for tensor in (p.router, p.shared_gate)):
+        return "the router or the shared gate has another dtype than x"
+    step = formats.SIZE_STEP if p.quantized else 8
+    if any(size % step for size in (p.x.shape[1], p.width, p.shared_width)):
+        return f"the hidden size or an expert's width is no multiple of {step}"
+    if p.experts > MOST_EXPERTS or p.top_k > WARP or (p.routing is not None and p.routing.groups > WARP):
+        return f"it takes at most {MOST_EXPERTS} experts, {WARP} groups and top-{WARP}"
+    for name in QUANTIZABLE:
+        if isinstance(weight := getattr(p, name), QuantizedWeight) and (reason := formats.unreadable(weight)):
+            return f"{name} {reason}"
+    matrices = matrices_of(p)
+    for matrix in matrices:
+        if matrix.unreadable(present(p.tensors[matrix.field])):
+            return f"{Problem._fields[matrix.field]} is not dense along one dimension with 16-byte-aligned rows"
+    if p.shared_down is not None and matrices[3].transposed != matrices[4].transposed:
+        return "only one of the shared expert's gate and up is transposed"
+    return None

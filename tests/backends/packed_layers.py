@@ -1,0 +1,104 @@
+"""Quantised layers that between them take every path of the Hopper kernels' formats. Few sizes fill a tile.
+
+`python packed_layers.py BACKEND NAME` checks one.
+"""
+
+import sys
+
+import torch
+from support import GPT_OSS, Target, allowance, assert_close, exact, experts_case, layer_case, normal, quantized, run
+
+import moefuse
+from moefuse import QuantizedWeight, quantize
+
+SIZES = {"hidden": 544, "width": 352, "experts": 5}
+TOKENS = (1, 9, 20, 70, 900)  # one for each width of the tiles
+
+
+def with_zero_points(weight, group_size):
+    w = quantize(weight, "int4", group_size=group_size)
+    zero = (normal(*w.scale.shape) * 2 + 8).clamp(0, 15).to(w.data)
+    return QuantizedWeight("int4", w.data, w.scale, zero=zero, group_size=group_size)
+
+
+def fp8_with_scales(weight, shape, group_size=None):
+    scale = (normal(*shape).exp() / 64 * weight.shape[-1] ** -0.5).to(weight.device)
+    data = (weight.float() * weight.shape[-1] ** 0.5 * 64).to(torch.float8_e4m3fn)
+    return QuantizedWeight("fp8", data, scale, group_size=group_size)
+
+
+def nvfp4_beside_a_dense_shared_expert(target, tokens):
+    case = layer_case(target, tokens, **SIZES, shared_width=96, shared_gate=True, bias=True)
+    case = quantized(case, gate_up="nvfp4", down="nvfp4")
+    up = case["gate_up"]
+    both = torch.stack([2 * up.global_scale, up.global_scale / 2], 1)
+    return {**case, "gate_up": QuantizedWeight("nvfp4", up.data, up.scale, both)}
+
+
+def mxfp4_as_gpt_oss(target, tokens):
+    return quantized(layer_case(target, tokens, **SIZES, activation=GPT_OSS, interleaved=True, bias=True), "mxfp4")
+
+
+def zero_points_in_float16(target, tokens):
+    case = layer_case(target, tokens, **SIZES, activation="relu2", dtype=torch.float16, shared_width=160)
+    case = quantized(case, shared_gate_up="int8", shared_down="int8")
+    return {**case, **{name: with_zero_points(case[name], 32) for name in ("gate_up", "down")}}
+
+
+def integers_with_given_ids(target, tokens):
+    case = experts_case(target, tokens, **SIZES, weight_on_input=True)
+    case["ids"][0, 1] = -1
+    up, down = quantize(case["gate_up"], "int4", group_size=128), quantize(case["down"], "int8", group_size=64)
+    return {**case, "gate_up": up, "down": down}
+
+
+def whole_rows_with_zero_points(target, tokens):
+    case = experts_case(target, tokens, **SIZES)
+    return {**case, "gate_up": with_zero_points(case["gate_up"], 544), "down": quantize(case["down"], "int8")}
+
+
+def aligned_scales(target, tokens):
+    """Their rows allow the widest copies and loads."""
+    case = layer_case(target, tokens, hidden=512, width=256, experts=3, shared_width=256, interleaved=True)
+    case = quantized(case, shared_gate_up="nvfp4", shared_down="nvfp4")
+    return {**case, **{name: with_zero_points(case[name], 32) for name in ("gate_up", "down")}}
+
+
+def floats_in_float16(target, tokens):
+    case = layer_case(target, tokens, **SIZES, dtype=torch.float16, shared_width=96)
+    return quantized(case, gate_up="nvfp4", down="mxfp4", shared_gate_up="fp8")
+
+
+def fp8_blocks(target, tokens):
+    case = layer_case(target, tokens, **{**SIZES, "width": 320}, shared_width=192, bias=True, weight_on_input=True)
+    return quantized(case, "fp8")
+
+
+def fp8_rows_ungated(target, tokens):
+    case = layer_case(target, tokens, **SIZES, activation="gelu", shared_width=96, dtype=torch.float16)
+    up, down = fp8_with_scales(case["gate_up"], (5, 352, 1)), fp8_with_scales(case["down"], (5,))
+    return {**case, "gate_up": up, "down": down}
+
+
+FP8_LAYERS = {make.__name__: make for make in (fp8_blocks, fp8_rows_ungated)}
+LAYERS = {
+    make.__name__: make
+    for make in (
+        nvfp4_beside_a_dense_shared_expert,
+        mxfp4_as_gpt_oss,
+        zero_points_in_float16,
+        integers_with_given_ids,
+        whole_rows_with_zero_points,
+        aligned_scales,
+        floats_in_float16,
+        *FP8_LAYERS.values(),
+    )
+}
+
+
+if __name__ == "__main__":
+    backend, name = sys.argv[1:]
+    moefuse.set_options(backend=backend)
+    for tokens in (1, 9, 70):
+        case = LAYERS[name](Target(backend, "cuda"), tokens)
+        assert_close(run(case), exact(case), 0.06 if name in FP8_LAYERS else allowance(case["x"].dtype))

@@ -1,0 +1,84 @@
+"""The Hopper kernels on packed weights, in each schedule."""
+
+import pytest
+import torch
+from packed_layers import FP8_LAYERS, LAYERS, TOKENS
+from support import Target, assert_close, assert_right, assert_same_bits, exact, for_tokens, module_of, poison, run
+
+import moefuse
+from moefuse import backends
+from moefuse.functional import layer_problem
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.parametrize("target", [Target("hopper", "cuda")], ids=["hopper"], indirect=True),
+]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_widened_weights(target, name, tokens):
+    case = LAYERS[name](target, tokens)
+    poison("cuda")
+    with moefuse.options(precision="a16"):
+        if "router" in case:
+            assert module_of(case).explain(tokens).backend == "hopper"
+        assert_right(target, case)
+
+
+@pytest.mark.parametrize("name", FP8_LAYERS)
+@pytest.mark.parametrize("tokens", [70, 900])
+def test_fp8_products_round_as_specified(target, name, tokens):
+    """A last bit may flip a code, so the measure is the rounding's own effect: leaving out x's or h's costs half.
+
+    One flip can exceed the mean's bound in its own token. A token alone is held to its bits in a batch, below.
+    """
+    case = FP8_LAYERS[name](target, tokens)
+    poison("cuda")
+    with moefuse.options(precision="a8"):
+        y = run(case).double().cpu()
+    with moefuse.options(precision="a8", backend="reference"):
+        expected = run(case).double().cpu()
+    effect = (expected - exact(case)).norm() / expected.norm()
+    assert effect > 0.01 and (y - expected).norm() < effect / 4 * expected.norm()
+    assert_close(y, expected, effect / 2)
+
+
+def test_auto_takes_fp8_products_only_for_many_rows(target):
+    for tokens, precision in ((9, "a16"), (900, "a8")):
+        case = LAYERS["fp8_blocks"](target, tokens)
+        with moefuse.options(precision=precision):
+            expected = run(case)
+        assert_same_bits(run(case), expected)
+
+
+@pytest.mark.parametrize("name", ["fp8_blocks", "nvfp4_beside_a_dense_shared_expert", "integers_with_given_ids"])
+def test_a_token_keeps_its_bits_beside_any_others(target, name):
+    case = LAYERS[name](target, 3000)
+    case["x"][-2], case["x"][-3] = torch.nan, 1e4 * case["x"][-3]
+    with moefuse.options(batch_invariant=True):
+        whole = run(case)
+        assert whole[:-2].isfinite().all() and whole[-2].isnan().all()
+        for tokens in (1, 17, 70):
+            assert_same_bits(run(for_tokens(case, slice(-tokens, None))), whole[-tokens:])
+        with moefuse.options(partitions=3):
+            assert_same_bits(run(case), whole)
+
+
+def test_fp8_products_of_zeros_are_zeros(target):
+    case = FP8_LAYERS["fp8_rows_ungated"](target, 70)
+    case["x"][5] = 0
+    with moefuse.options(precision="a8"):
+        assert not run(case)[5].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fp8_blocks", "mxfp4_as_gpt_oss"])
+@pytest.mark.parametrize("tokens", [9, 900])
+def test_the_tuners_schedules_give_the_same_bits(target, name, tokens):
+    case, backend = LAYERS[name](target, tokens), backends.load("hopper")
+    problem, expected = layer_problem(**case), run(case)
+    for schedule in backend.schedules(problem):
+        y = torch.full_like(expected, torch.nan)
+        backend.prepare(problem, schedule)(problem, y, None)
+        assert_same_bits(y, expected)
