@@ -1,4 +1,4 @@
-"""Draw docs/h100.png, and print the table of docs/performance.md, from the times in h100.json.
+"""Draw docs/h100.png, and print the tables of docs/performance.md, from the times in h100.json.
 
 python benchmarks/plot.py
 """
@@ -17,8 +17,14 @@ NAMES = {
 }
 
 
+def against_the_best_peer(case: dict[str, float]) -> str:
+    best, ours = min(case[peer] for peer in set(case) - {"floor", "moefuse"}), case["moefuse"]
+    return f"{ours:,.{int(ours < 100)}f} ({best / ours:.2f}x)"
+
+
 def main() -> None:
-    layers = json.loads((HERE / "h100.json").read_text())["microseconds"]
+    recorded = json.loads((HERE / "h100.json").read_text())
+    layers = recorded["microseconds"]
     figure, panels = plt.subplots(2, 3, figsize=(11, 6), sharex=True, sharey=True, layout="constrained")
     for panel, (layer, cases) in zip(panels.flat, layers.items(), strict=True):
         for color, (name, label) in enumerate(NAMES.items()):
@@ -37,6 +43,8 @@ def main() -> None:
     figure.supxlabel("tokens")
     figure.supylabel("share of the H100's floor, %")
     figure.savefig(HERE.parent / "docs" / "h100.png", dpi=90)
+    for layer, cases in recorded["quantised"].items():
+        print(f"| {layer} | {' | '.join(map(against_the_best_peer, cases.values()))} |")
 
 
 if __name__ == "__main__":
