@@ -1,6 +1,6 @@
 """From a problem to the kernels' grids, scratch and arguments."""
 
-from functools import partial
+from functools import cached_property
 from itertools import accumulate
 
 import torch
@@ -12,7 +12,7 @@ from ..layout import VECTORS, not_dense, with_dense_copies
 from ..staging import Plan
 from . import source
 from .formats import INPUT_GROUP, activation_bytes
-from .launcher import GIVEN_FIELDS, MATRICES, NO_SIDES, POINTERS, SIDES, THREADS, launcher_for
+from .launcher import GIVEN_FIELDS, MATRICES, NO_SIDES, POINTERS, SIDES, THREADS, Launcher, launcher_for
 from .matrices import data_of, matrices_of
 
 
@@ -23,8 +23,7 @@ class Call:
         matrices, all_processors = matrices_of(p), torch.cuda.get_device_properties(p.x.device).multi_processor_count
         processors = min(all_processors, p.options.max_sms or all_processors)
         variant, saving = (source.variant_of(p, schedule, processors, source.Role(saves)) for saves in (False, True))
-        self.launcher = launcher_for(variant, matrices, p.x.device.index)
-        self.saving_launcher = partial(launcher_for, saving, matrices, p.x.device.index)  # built if it is ever needed
+        self.variants, self.matrices, self.device = (variant, saving), matrices, p.x.device.index
         self.sides = [  # the place in `Weights::sides`, the field of the problem, and the part
             (MATRICES + SIDES * tensor + index, Problem._fields.index(name), part)
             for tensor, (name, coding) in enumerate(zip(QUANTIZABLE, variant.codings, strict=True))
@@ -56,6 +55,16 @@ class Call:
         *self.offsets, total = accumulate((-(-size // 256) * 256 for size in sizes), initial=0)
         self.scratch_elements, self.scalars = total // 2, (tokens, splits, counter_words, 0)
 
+    # Each is built at its first use, since a trainer may need only the second.
+
+    @cached_property
+    def launcher(self) -> Launcher:
+        return launcher_for(self.variants[0], self.matrices, self.device)
+
+    @cached_property
+    def saving_launcher(self) -> Launcher:
+        return launcher_for(self.variants[1], self.matrices, self.device)
+
     def __call__(self, problem: Problem, out: Tensor, routed: Routed | None, saved: Saved | None = None) -> None:
         tensors: tuple = with_dense_copies(problem, self.copied) if self.copied else problem
         aligned = out if out.data_ptr() % 16 == 0 else torch.empty_like(out)
@@ -73,7 +82,7 @@ class Call:
         ]
         for place, field, part in self.sides:
             arguments[place] = getattr(tensors[field], part).data_ptr()
-        (self.launcher if saved is None else self.saving_launcher()).launch(self.grids, arguments)
+        (self.launcher if saved is None else self.saving_launcher).launch(self.grids, arguments)
         if aligned is not out:
             out.copy_(aligned)
 

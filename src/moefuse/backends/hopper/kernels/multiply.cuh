@@ -1,5 +1,6 @@
-// The main loop. Weights take wgmma's 64-row side and tokens the side that steps by 8, so next to nothing is padded.
-// An output's terms are added in the same order in every tile width, so its bits do not depend on the batch.
+// The main loop. But for FP8 products, weights take wgmma's 64-row side and tokens the side that steps by 8, so next to
+// nothing is padded. An output's terms are added in the same order in every tile width, so its bits do not depend on
+// the batch.
 #pragma once
 #include "fp8.cuh"
 
