@@ -212,7 +212,8 @@ class MoE(nn.Module):
         return f"{hidden=}, {width=}, {experts=}, top_k={self.routing.top_k}{shared}, {self.activation.name}"
 
     def _arguments(self) -> dict[str, Any]:
-        held, buffers = self._parameters, self._buffers  # a parametrisation or a wrapper may have moved a name out
+        # A parametrisation or a wrapper may have moved a name out of these, which `getattr` then finds, slowly.
+        held, buffers = self._parameters | self._modules, self._buffers
         return {
             **{name: held[name] if name in held else getattr(self, name) for name in PARAMETERS},
             "selection_bias": buffers["selection_bias"] if "selection_bias" in buffers else self.selection_bias,  # noqa: SIM401

@@ -53,15 +53,21 @@ def _is_watched(tensors: Sequence[Any]) -> bool:
         return True
     if forward_ad._current_level >= 0:
         return True
-    grad = torch.is_grad_enabled()
+    if not _are_plain(tensors, torch.is_grad_enabled()):
+        return True
+    return tensors[0] is not None and getattr(tensors[0], "is_meta", True)
+
+
+def _are_plain(tensors: Sequence[Any], grad: bool) -> bool:
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided or (grad and tensor.requires_grad):
-            if isinstance(tensor, QuantizedWeight) and not _is_watched(parts_of(tensor)):
-                continue
-            return True
-    return tensors[0] is not None and getattr(tensors[0], "is_meta", True)
+        if type(tensor) in _PLAIN_TYPES:
+            if tensor.layout != torch.strided or (grad and tensor.requires_grad):
+                return False
+        elif not (isinstance(tensor, QuantizedWeight) and _are_plain(parts_of(tensor), grad)):
+            return False
+    return True
 
 
 def _may_need_gradients(tensors: Sequence[Any]) -> bool:
