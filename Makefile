@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.moefuse-ready
 OTHER := $(abspath $(VENV))/other-versions
+VLLM := $(abspath $(VENV))/vllm
 OLD_NVRTC := $(OTHER)/nvidia/cuda_nvrtc/lib
 
 # `===` passes over a "+cpu" build, which pip would otherwise prefer wherever it can see one.
@@ -24,7 +25,7 @@ KERNEL_TESTS := -m "not gpu" -k "cpu and not interpreted" tests/backends/test_cp
 	tests/test_layer.py tests/test_properties.py tests/test_repeatability.py tests/formats/test_quantized_layers.py
 INSTRUCTION_SETS := from moefuse.backends.cpu import extension; print(*extension.instruction_sets()[1:])
 
-.PHONY: run extension test test-all test-instruction-sets test-sanitized lint
+.PHONY: run extension test test-all test-instruction-sets test-sanitized test-vllm lint
 
 run: $(READY)
 	-$(MAKE) extension
@@ -36,7 +37,7 @@ extension: $(READY)
 test: extension
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: extension test-instruction-sets test-sanitized $(OTHER)
+test-all: extension test-instruction-sets test-sanitized test-vllm $(OTHER)
 	$(PYTEST) $(ARGS)
 	PYTHONPATH=$(OTHER) LD_LIBRARY_PATH=$(OLD_NVRTC) LD_PRELOAD=libnvrtc.so.12 \
 		$(PYTEST) -m "not slow" tests/backends/test_*_compiles.py
@@ -52,6 +53,10 @@ test-sanitized: $(READY)
 	$(call build_extension,$(SANITIZED),-DMOEFUSE_SANITIZE=ON,$(SANITIZED)/src)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -o pythonpath="$(SANITIZED)/src tests" --capture=sys $(KERNEL_TESTS)
+
+# In a process of its own, since importing vLLM changes torch's settings. Elsewhere these tests skip.
+test-vllm: extension $(VLLM)
+	PYTHONPATH=$(VLLM) $(PYTEST) -n 0 tests/vllm_plugin
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -74,3 +79,7 @@ $(READY): pyproject.toml requirements/dev.txt requirements/cpu-torch.txt
 $(OTHER): requirements/other-versions.txt | $(READY)
 	rm -rf $@
 	$(BIN)/python -m pip install --target $@ -r $<
+
+$(VLLM): requirements/vllm.txt | $(READY)
+	rm -rf $@
+	$(BIN)/python -m pip install --no-deps --only-binary :all: --target $@ -r $<
