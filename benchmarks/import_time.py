@@ -3,9 +3,13 @@
 python benchmarks/import_time.py
 """
 
+import compileall
 import statistics
 import subprocess
 import sys
+from pathlib import Path
+
+import moefuse
 
 RUNS = 9
 SCRIPT = """
@@ -23,7 +27,7 @@ def measure() -> list[float]:
 
 
 def main() -> None:
-    measure()  # writes the bytecode, as pip does on install
+    compileall.compile_dir(Path(moefuse.__file__).parent, quiet=1)  # as pip does on install
     runs = [measure() for _ in range(RUNS)]
     for name, times in zip(("torch", "moefuse"), zip(*runs, strict=True), strict=True):
         print(f"import {name}: median {statistics.median(times):.3f} s, from {min(times):.3f} to {max(times):.3f}")
