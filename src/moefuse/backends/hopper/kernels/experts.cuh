@@ -9,7 +9,8 @@
 static_assert(STAGES >= 2 && sizeof(Pipeline) <= PIPELINE_BYTES);
 
 // With few tokens the accumulators are small, and the block leaves registers for `few_logits` to finish beside it.
-constexpr int ENTRY_REGISTERS = FEW_TOKENS ? 80 : 128;
+// Two routed formats need more than that leaves.
+constexpr int ENTRY_REGISTERS = !FEW_TOKENS ? 128 : same<FormatOf<GATE>, FormatOf<DOWN>> ? 80 : 96;
 constexpr bool TRADES_REGISTERS = !FEW_TOKENS;
 constexpr int LOADER_REGISTERS = TILE_TOKENS >= 128 && matrices_in<Dense>() != (UP_MATRICES | DOWN_MATRICES) ? 40 : 48;
 
