@@ -26,13 +26,9 @@ class Backend(ABC):
     def unavailable(self, device: torch.device) -> str | None:
         """Why nothing can run on this device, or None."""
 
+    @abstractmethod
     def declines(self, problem: Problem) -> str | None:
-        """Why this problem cannot run on a device that is available, or None."""
-        if problem.options.precision not in ("auto", "a16"):
-            return f"it does not run precision={problem.options.precision!r}"
-        if problem.options.max_sms is not None and problem.x.is_cuda:
-            return "it does not keep to max_sms"
-        return "it does not run in partitions" if problem.options.partitions != 1 else None
+        """Why this problem, with all of its options, cannot run on a device that is available, or None."""
 
     def tokens_per_call(self, problem: Problem) -> int:
         """The most tokens that `forward` is given at once."""

@@ -11,18 +11,23 @@ VECTORS = (
 )
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Contiguous and 16-byte aligned."""
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+
+
 def dense_as(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Contiguous, 16-byte aligned and in `dtype`: itself if it is all that."""
+    """Dense and in `dtype`: itself if it is both."""
     dtype = dtype or tensor.dtype
-    if tensor.dtype == dtype and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+    if tensor.dtype == dtype and is_dense(tensor):
         return tensor
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
 
 def not_dense(problem: Problem, names: tuple[str, ...] = VECTORS) -> list[str]:
-    """Those of the named tensors that are strided, or not 16-byte aligned."""
+    """Those of the named tensors that are given, and not dense."""
     given = ((name, tensor) for name in names if (tensor := getattr(problem, name)) is not None)
-    return [name for name, tensor in given if not tensor.is_contiguous() or tensor.data_ptr() % 16]
+    return [name for name, tensor in given if not is_dense(tensor)]
 
 
 def with_dense_copies(problem: Problem, names: list[str]) -> Problem:

@@ -19,7 +19,7 @@ class ReferenceBackend(Backend):
         return None
 
     def declines(self, problem: Problem) -> str | None:
-        return super().declines(problem._replace(options=problem.options._replace(precision="a16", partitions=1)))
+        return "it does not keep to max_sms" if problem.options.max_sms is not None and problem.x.is_cuda else None
 
     def layer(self, problem: Problem) -> tuple[Tensor, Routed | None]:
         return reference.layer(problem)

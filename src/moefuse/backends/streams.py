@@ -10,11 +10,9 @@ def on_forked_streams(launch: Callable[[int], None], count: int, most_streams: i
 
     `launch` must not allocate: torch ties memory to the stream that asked for it.
     """
+    current = torch.cuda.current_stream()
     # Torch deals streams out from pools. Those of default priority are likely to be in another thread's hands.
-    current, streams = (
-        torch.cuda.current_stream(),
-        [torch.cuda.Stream(priority=-1) for _ in range(min(count, most_streams))],
-    )
+    streams = [torch.cuda.Stream(priority=-1) for _ in range(min(count, most_streams))]
     for stream in streams:
         stream.wait_stream(current)
     for index in range(count):

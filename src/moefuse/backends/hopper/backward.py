@@ -7,6 +7,7 @@ from ...activations import Activation
 from ...problem import Problem, present
 from ...tuning import hopper as tuning
 from ..backward import LowRank, Operand
+from ..layout import is_dense
 from ..staging import Plan
 from ..triton.backward import TritonBackward
 from . import outer
@@ -21,7 +22,7 @@ class HopperBackward(TritonBackward):
         self, p: Problem, plan: Plan, grad_projected: Tensor, low_rank: LowRank | None, start: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         mirrored = None if low_rank is not None or p.weight_on_input else mirrored_problem(p)
-        dense = all(t is None or (t.is_contiguous() and t.data_ptr() % 16 == 0) for t in (grad_projected, start))
+        dense = all(t is None or is_dense(t) for t in (grad_projected, start))
         if mirrored is None or not dense:
             return super().through_gate_up(p, plan, grad_projected, low_rank, start)
         out = torch.empty_like(p.x) if start is None else start

@@ -22,8 +22,8 @@ class Call:
     def __init__(self, p: Problem, schedule: tuning.Schedule) -> None:
         matrices, all_processors = matrices_of(p), torch.cuda.get_device_properties(p.x.device).multi_processor_count
         processors = min(all_processors, p.options.max_sms or all_processors)
-        variant, saving = (source.variant_of(p, schedule, processors, source.Role(saves)) for saves in (False, True))
-        self.variants, self.matrices, self.device = (variant, saving), matrices, p.x.device.index
+        self.variant = variant = source.variant_of(p, schedule, processors)
+        self.matrices, self.device = matrices, p.x.device.index
         self.sides = [  # the place in `Weights::sides`, the field of the problem, and the part
             (MATRICES + SIDES * tensor + index, Problem._fields.index(name), part)
             for tensor, (name, coding) in enumerate(zip(QUANTIZABLE, variant.codings, strict=True))
@@ -59,11 +59,11 @@ class Call:
 
     @cached_property
     def launcher(self) -> Launcher:
-        return launcher_for(self.variants[0], self.matrices, self.device)
+        return launcher_for(self.variant, self.matrices, self.device)
 
     @cached_property
     def saving_launcher(self) -> Launcher:
-        return launcher_for(self.variants[1], self.matrices, self.device)
+        return launcher_for(self.variant._replace(role=source.Role(saves=True)), self.matrices, self.device)
 
     def __call__(self, problem: Problem, out: Tensor, routed: Routed | None, saved: Saved | None = None) -> None:
         tensors: tuple = with_dense_copies(problem, self.copied) if self.copied else problem

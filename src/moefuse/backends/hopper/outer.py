@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ..backward import Operand
+from ..layout import is_dense
 from ..staging import Plan
 from . import driver, source
 from .compiler import cached_binary
 from .formats import C_TYPES
+from .launcher import THREADS
 from .wgmma import transposed_wgmma_in
 
 # TMA can only cut a box short at the end of a dimension. So rows are addressed from the end of a window, which two
@@ -42,7 +44,7 @@ def takes(left: Operand, right: Operand, plan: Plan, out: Tensor) -> bool:
     tensors = (left.rows, right.rows, out)
     return (
         (left.sharing is None) != (right.sharing is None)
-        and all(t.dtype == out.dtype and t.is_contiguous() and t.data_ptr() % 16 == 0 for t in tensors)
+        and all(t.dtype == out.dtype and is_dense(t) for t in tensors)
         and out.dtype in source.PTX_TYPES
         and all(size >= _LEAST_COLUMNS and size % 8 == 0 for size in out.shape[1:])
         and 0 < plan.rows < WINDOW
@@ -68,7 +70,7 @@ def grouped_outer(left: Operand, right: Operand, plan: Plan, out: Tensor) -> Non
     parameters = (ctypes.c_void_p * 2)(ctypes.addressof(held), maps.address)
     blocks = torch.cuda.get_device_properties(out.device).multi_processor_count // 2 * 2
     with lock:
-        kernel.launch((blocks, 1, 1, 512), torch.cuda.current_stream().cuda_stream, ctypes.addressof(parameters))
+        kernel.launch((blocks, 1, 1, THREADS), torch.cuda.current_stream().cuda_stream, ctypes.addressof(parameters))
 
 
 @cache

@@ -50,7 +50,7 @@ class Variant(NamedTuple):
 
     def headers(self) -> dict[str, str]:
         widths = sorted({*range(8, self.schedule.tile_tokens + 1, 8), ROUTER_TILE})
-        return as_headers(self.declarations, wgmma_in(widths, self.element))
+        return as_headers((*self.declarations, *declared(self.role._asdict())), wgmma_in(widths, self.element))
 
 
 def as_headers(declarations: Iterable[str], wgmma: Iterable[str]) -> dict[str, str]:
@@ -102,7 +102,6 @@ def variant_of(p: Problem, schedule: Schedule, processors: int, role: Role = INF
         "logits_shared_bytes": LOGITS_SHARED_BYTES,
         "pipeline_bytes": pipeline_bytes(schedule),
         **schedule._asdict(),
-        **role._asdict(),
     }
     macros = {
         "ROUTES": int(p.routing is not None),

@@ -110,13 +110,7 @@ inline void store_parts(const Arguments& a, const Tile& tile, const int* slots, 
     const int block = round / 2, first = 64 * block + 16 * warp,
               column = tile.first_output(consumer) + round % 2 * 64 + lane % 8 * 8;
     if (first >= tile.rows) break;
-#pragma unroll
-    for (int sixteen = 0; sixteen < 4; sixteen++) {
-      const float* values = sums[block] + round % 2 * 32 + 8 * sixteen;
-      const auto pair = [&](int i) { return pack<Element>(values[2 * i], values[2 * i + 1]); };
-      store_words(shared_address(buffer) + swizzled(lane % 16, 2 * sixteen + lane / 16),
-                  {pair(0), pair(1), pair(2), pair(3)});
-    }
+    store_lines<Element>(shared_address(buffer), sums[block] + round % 2 * 32);
     __syncwarp();
     uint4 values[4];
 #pragma unroll

@@ -171,12 +171,7 @@ inline void store_sums(const Maps& maps, Pipeline& pipeline, const Tile& tile, c
     const u32 buffer = shared_address(pipeline.outputs[warp][square % 2]);
     if (lane == 0) await_box_reads<1>();
     __syncwarp();
-#pragma unroll
-    for (int sixteen = 0; sixteen < 4; sixteen++) {
-      const float* values = sums + 32 * square + 8 * sixteen;
-      const auto pair = [&](int i) { return pack<Element>(values[2 * i], values[2 * i + 1]); };
-      store_words(buffer + swizzled(lane % 16, 2 * sixteen + lane / 16), {pair(0), pair(1), pair(2), pair(3)});
-    }
+    store_lines<Element>(buffer, sums + 32 * square);
     fence_async_proxy();
     __syncwarp();
     const int row =

@@ -135,12 +135,7 @@ inline uint4 load_once(const void* source, bool real) {
   return v;
 }
 
-// Global to shared, past L1. Writes zeros, and reads nothing, unless `real`.
-inline void copy_16(u32 target, const void* source, bool real) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(real ? 16 : 0)
-               : "memory");
-}
-// The same for 4, 8 or 16 bytes, of which the first `real` are read.
+// Global to shared: 4, 8 or 16 bytes, of which the first `real` are read and the rest are zeros. Only 16 can pass L1.
 template <int BYTES> void copy_small(u32 target, const void* source, int real) {
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(real)
@@ -150,6 +145,7 @@ template <int BYTES> void copy_small(u32 target, const void* source, int real) {
                  "r"(real)
                  : "memory");
 }
+inline void copy_16(u32 target, const void* source, bool real) { copy_small<16>(target, source, real ? 16 : 0); }
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
@@ -257,6 +253,15 @@ inline void store_words(u32 address, uint4 words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x),
                "r"(words.y), "r"(words.z), "r"(words.w)
                : "memory");
+}
+
+// A warp's 16 rows of 64 columns, from 32 of each thread's accumulators into swizzled lines.
+template <class T> void store_lines(u32 address, const float* sums) {
+#pragma unroll
+  for (int sixteen = 0; sixteen < 4; sixteen++) {
+    const auto pair = [&](int i) { return pack<T>(sums[8 * sixteen + 2 * i], sums[8 * sixteen + 2 * i + 1]); };
+    store_words(address + swizzled(lane_id() % 16, 2 * sixteen + lane_id() / 16), {pair(0), pair(1), pair(2), pair(3)});
+  }
 }
 
 // Four 8 x 8 matrices, transposed. Lane l gives the address of row l % 8 of matrix l / 8.

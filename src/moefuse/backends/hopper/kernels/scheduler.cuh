@@ -65,7 +65,7 @@ inline int spread_ticket(Pipeline& pipeline, Cursor<HANDOVERS>& handover, int ti
     }
   }
   handover.advance();
-  return __shfl_sync(WHOLE_WARP, ticket, 0);
+  return agreed(ticket);
 }
 
 // One warp. Each lane holds one of 32 consecutive segments.
