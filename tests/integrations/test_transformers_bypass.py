@@ -65,6 +65,8 @@ def own_gate(experts):
 
 
 def own_routing(block):
+    if not hasattr(block, "route_tokens_to_experts"):
+        pytest.skip("this release's Jamba routes in its router")
     route = block.route_tokens_to_experts
     block.route_tokens_to_experts = lambda *args: halved(route(*args))
 

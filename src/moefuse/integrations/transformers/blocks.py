@@ -108,6 +108,8 @@ def _ernie(b: Any, r: Any) -> Routing | str:
 
 
 def _jamba(b: Any, r: Any) -> Routing | str:
+    if not hasattr(type(b), "route_tokens_to_experts"):  # later releases route in the router
+        return Routing(r.top_k)
     return Routing(b.top_k) if stock_method(b, "route_tokens_to_experts") else "route_tokens_to_experts is patched"
 
 

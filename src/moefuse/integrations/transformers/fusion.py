@@ -15,6 +15,7 @@ from transformers.integrations.finegrained_fp8 import FP8Experts
 from transformers.utils.output_capturing import _active_collector
 
 from ... import Activation, fused_experts, fused_moe
+from ...routing import MAX_TOP_K
 from .adapters import unwrapped
 from .blocks import SCORINGS, Block, describe
 from .bypass import (
@@ -29,8 +30,6 @@ from .bypass import (
 )
 from .experts import CURVE_FORWARDS, Arguments, as_dtype_of, dense
 from .stack import PackedStack
-
-_MOST_SLOTS = 64  # per token, in `fused_experts`
 
 
 class FusedBlock(nn.Module):
@@ -123,7 +122,7 @@ def router_part(block: Any, experts: Arguments) -> Arguments | str:
         if isinstance(routing, str):
             return routing
         routing.check_experts(down.shape[0])
-    except (TypeError, ValueError) as error:
+    except (AttributeError, TypeError, ValueError) as error:  # a later Transformers may rename what a row reads
         return str(error)
     projection = router if kind.projection is None else router._modules[kind.projection]
     weight, bias = tensor_of(projection, "weight"), tensor_of(projection, "bias")
@@ -208,7 +207,7 @@ def _from_dense_scores(block: Any, hidden_states: Tensor, experts: Arguments) ->
     """Llama 4 behind a router that must be called. A hook may pick more than top-k, so every nonzero score counts."""
     x = hidden_states.reshape(-1, block.hidden_dim)
     scores, logits = block.router(x)
-    ids = scores.abs().topk(min(scores.shape[1], _MOST_SLOTS)).indices
+    ids = scores.abs().topk(min(scores.shape[1], MAX_TOP_K)).indices
     weights = scores.gather(1, ids)
     y = fused_experts(
         as_dtype_of(x, experts["down"]), weights=weights, ids=torch.where(weights != 0, ids, -1), **experts
