@@ -71,9 +71,9 @@ def test_a_checkpoint_as_it_is_stored(toy, tune, tmp_path, monkeypatch):
 def test_ctrl_c_gives_one_line_and_keeps_the_finished_buckets(toy, tune, capsys, monkeypatch):
     saves = []
 
-    def interrupted_third(descriptor):
+    def interrupted_third(descriptor):  # after the save that tries the cache
         saves.append(descriptor)
-        if len(saves) == 3:
+        if len(saves) == 4:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(os, "fsync", interrupted_third)
@@ -97,6 +97,21 @@ def test_what_goes_wrong_is_named(toy, tune, capsys):
     assert "backend='hopper' cannot run" in error("--backend", "hopper")
     toy.faults = dict.fromkeys(toy.seconds, torch.Tensor.zero_)
     assert "1 of 1 buckets could not be tuned" in error()
-    toy.faults = {}
+
+
+def test_an_unwritable_cache_is_refused_before_any_timing(toy, tune, capsys):
     toy.file.parent.write_text("a file, where a folder should be")
-    assert "were not saved" in error()
+    assert tune() == 1 and not toy.ran
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"cannot write {toy.file}" in line and "MOEFUSE_CACHE_DIR" in line
+
+
+def test_a_disk_that_fills_during_tuning_takes_one_line(toy, tune, capsys, monkeypatch):
+    def full(descriptor):
+        if toy.ran:
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert tune("--max-tokens", "2") == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"cannot write {toy.file}: No space" in line

@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -268,10 +269,21 @@ def test_a_broken_config_file(tmp_path, text, message):
         MoE.from_pretrained(tmp_path, layer=1)
 
 
-def test_a_model_that_the_hub_cannot_give(monkeypatch):
-    def offline(repository, file):
-        raise huggingface_hub.errors.LocalEntryNotFoundError("Not in the cache.\nCheck your connection.")
+@pytest.mark.parametrize(
+    ("kind", "offline", "reason"),
+    [
+        ("LocalEntryNotFoundError", False, "Not in the cache"),
+        ("LocalEntryNotFoundError", True, "HF_HUB_OFFLINE is set"),
+        ("RepositoryNotFoundError", False, "no such repository"),
+        ("GatedRepoError", False, "it is gated"),
+    ],
+)
+def test_a_model_that_the_hub_cannot_give(monkeypatch, kind, offline, reason):
+    def refuse(repository, file):
+        response = {} if kind == "LocalEntryNotFoundError" else {"response": Mock(headers={})}
+        raise getattr(huggingface_hub.errors, kind)("Not in the cache.\nCheck your connection.", **response)
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
-    with pytest.raises(FileNotFoundError, match=r"someone/model is no folder.*config\.json: Not in the cache"):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+    with pytest.raises(FileNotFoundError, match=rf"someone/model is no folder.*config\.json: .*{reason}"):
         MoE.from_pretrained("someone/model", layer=1)

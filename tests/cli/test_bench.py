@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moefuse import Activation, Routing, backends, options
-from moefuse.cli import common, main
+from moefuse.cli import main, outputs
 from moefuse.cli.bench import layers, timing
 from moefuse.cli.bench.cases import Subject, floor_seconds
 from moefuse.cli.bench.stock import stock_forwards
@@ -203,12 +203,12 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
 
     (path := tmp_path / "results.json").write_text("old")
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
-        common.write_atomically(path, b"new")
+    with pytest.raises(OSError, match=r"results\.json: No space"):
+        outputs.write_atomically(path, b"new")
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
 def test_writing_follows_a_link(tmp_path):
     (link := tmp_path / "link").symlink_to(tmp_path / "target")
-    common.write_atomically(link, b"new")
+    outputs.write_atomically(link, b"new")
     assert link.is_symlink() and link.read_bytes() == b"new"

@@ -1,32 +1,13 @@
 import io
 import re
-import shutil
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file, save_file
+from word_models import WORDS, save_model, transformers
 
 from moefuse import MoE
 from moefuse.cli import main
-
-transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
-
-WORDS = [f"w{number}" for number in range(32)]
-SMALL = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": len(WORDS)}
-SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3, "eos_token_id": None}
-
-
-def save_model(folder, model_type):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, unk_token="w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    template = "w7 {{ messages[0].content }} w8"
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **SMALL))
-    model.save_pretrained(folder)
-    return model.eval()
 
 
 @pytest.fixture(scope="module")
@@ -78,16 +59,6 @@ def test_user_errors(saved, tmp_path, capsys):
     assert "neither a folder nor a Hub id" in fails(capsys, tmp_path / "absent", "w1")
     save_model(tmp_path, "llama")
     assert "no layer that moefuse can run" in fails(capsys, tmp_path, "w1")
-
-
-def test_broken_weights_never_generate(saved, tmp_path, capsys):
-    shutil.copytree(saved[0], tmp_path, dirs_exist_ok=True)
-    file, tensors = tmp_path / "model.safetensors", load_file(saved[0] / "model.safetensors")
-    del tensors["lm_head.weight"]
-    save_file(tensors, file)
-    assert "lm_head.weight" in fails(capsys, tmp_path, "w1")
-    file.write_bytes(file.read_bytes()[:-9])
-    assert "cannot load the weights" in fails(capsys, tmp_path, "w1")
 
 
 @pytest.fixture(scope="module")

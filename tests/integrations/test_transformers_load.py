@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import assert_same_logits, blocks_of, quantisable_model, rounded, transformers
+from tiny_models import assert_same_logits, blocks_of, quantisable_model, rounded, tiny_config, transformers
 
 import moefuse
 from moefuse.checkpoints import Checkpoint
@@ -37,8 +37,9 @@ def formats_of(model):
 def test_quantising_while_loading(model_type, format, tmp_path):
     stock = quantisable_model(model_type)
     if model_type == "gpt_oss":
+        stock.config.swiglu_limit = 7.0  # Transformers 5.17 loads no other
         for block in blocks_of(stock):
-            block.experts.limit = 7.0  # Transformers' own, since no other is saved
+            block.experts.limit = 7.0
     stock.generation_config.max_new_tokens = 5
     stock.save_pretrained(tmp_path, max_shard_size="300KB")
     model = moefuse.load(tmp_path, quantize=format)
@@ -130,6 +131,18 @@ def test_damage_is_named(fp8_checkpoint, tmp_path):
         save_file(damaged, file)
         with pytest.raises(ValueError, match=re.escape(name)):
             moefuse.load(tmp_path)
+
+
+def test_a_dense_model_loads_with_a_warning(tmp_path):
+    transformers.AutoModelForCausalLM.from_config(tiny_config("llama")).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="has no MoE layer"):
+        assert isinstance(moefuse.load(tmp_path), transformers.LlamaForCausalLM)
+
+
+def test_a_wrong_adapter_is_refused_before_the_model_is_read(tmp_path):
+    pytest.importorskip("peft")
+    with pytest.raises(ValueError, match=r"adapter_config\.json"):
+        moefuse.load(tmp_path, adapter=tmp_path)
 
 
 def test_bad_arguments(tmp_path):

@@ -18,6 +18,8 @@ def text_config(config: Any) -> dict[str, Any]:
         raise TypeError(f"config is a {type(config).__name__}; expected a dict, as in config.json")
     if config.get("text_config") is None:
         return dict(config)
+    if not isinstance(config["text_config"], Mapping) and not hasattr(config["text_config"], "to_dict"):
+        raise ValueError(f"the config's text_config is {config['text_config']!r}; expected a JSON object")
     inherited = {
         key: config[key] for key in ("model_type", "quantization_config", "compression_config") if config.get(key)
     }

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from .files import Location, open_layer, read_config, read_modelopt_config
+from .files import Location, read_config, read_modelopt_config
 from .schemes import scheme_of
+from .shards import open_layer
 from .spec import describe
 from .weights import layer_arguments
 

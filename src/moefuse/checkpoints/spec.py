@@ -1,5 +1,6 @@
 """The layer that a config describes."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -68,12 +69,14 @@ def _family_of(values: Mapping[str, Any]) -> Family:
             return SPELLED_OUT
         raise ValueError("the config has no model_type, so its router is unknown; expected that key, or norm_topk_prob")
     name = str(model_type).strip().lower().removesuffix("_text")
-    if name not in FAMILIES:
-        raise ValueError(
-            f"the config's model_type is {model_type!r}, which has no experts or a router that moefuse cannot read "
-            f"from a config; expected one of {', '.join(FAMILIES)}"
-        )
-    return FAMILIES[name]
+    if name in FAMILIES:
+        return FAMILIES[name]
+    if not re.search("expert|moe", str(values), re.IGNORECASE):
+        raise ValueError(f"the config's model_type is {model_type!r}, and it has no experts; expected an MoE model")
+    raise ValueError(
+        f"the config's model_type is {model_type!r}, whose router moefuse cannot read from a config; "
+        f"expected one of {', '.join(FAMILIES)}"
+    )
 
 
 def _routing(keys: Config, family: Family, grouped: bool) -> Routing:

@@ -11,10 +11,11 @@ from ..checks import FLOATS
 from ..formats import Weight
 from ..formats.weight import widened
 from .config import text_config
-from .files import Files, Location, StoredTensors, moe_blocks, read_config, read_modelopt_config
+from .files import Files, Location, read_config, read_modelopt_config
 from .matrices import refuse_scales
 from .quantised import QuantisedReader
 from .schemes import scheme_of
+from .shards import StoredTensors, moe_blocks
 from .spec import describe
 from .stored import StoredMatrix
 from .weights import routed_stacks

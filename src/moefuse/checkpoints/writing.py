@@ -4,11 +4,13 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -44,12 +46,19 @@ def write_quantised(source: Checkpoint, folder: Path, format: str, device: torch
             f"the experts of {source.files.name} have biases, which moefuse cannot write as compressed-tensors; "
             "quantise them as they load instead"
         )
+    source.tensors.check_shards()
     groups = list(_copied_groups(source))
     count, shard_of, size = len(source.blocks) + len(groups), dict[str, str](), 0
     names = (f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count))
 
     def save(tensors: dict[str, Tensor]) -> int:
-        save_file(tensors, folder / (shard := next(names)), {"format": "pt"})
+        shard = next(names)
+        try:
+            save_file(tensors, folder / shard, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {shard}: {error}") from error
+        with suppress(OSError):  # safetensors lets only the owner read it; some file systems have no modes
+            (folder / shard).chmod(folder.stat().st_mode & 0o666)
         shard_of.update(dict.fromkeys(tensors, shard))
         return sum(tensor.nbytes for tensor in tensors.values())
 

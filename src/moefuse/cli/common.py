@@ -1,10 +1,7 @@
-"""What the commands share: devices, dtypes and output files."""
+"""What the commands share: their options, and this machine's devices and packages."""
 
 import os
-import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +11,6 @@ import torch
 import typer
 
 from ..autotuning.keys import device_name as device_name
-from ..cache import replace_file
 from ..formats.weight import FORMATS
 from ..settings import BACKENDS
 
@@ -76,44 +72,7 @@ def require(package: str, extra: str) -> None:
         raise ImportError(f"this needs {package}: in moefuse's folder, run pip install '.[{extra}]'")
 
 
-def check_writable(path: Path) -> None:
-    """Refuse a bad output path before the work, not after it."""
-    if path.is_dir():
-        raise ValueError(f"cannot write {path}: it is a folder")
-    if _is_stream(path):
-        return
-    if not (folder := path.resolve().parent).is_dir() or not os.access(folder, os.W_OK):
-        raise ValueError(f"cannot write {path}: its folder is missing or read-only")
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """A reader finds the old file or the whole new one."""
-    if _is_stream(path):
-        path.write_bytes(content)
-    else:
-        replace_file(path.resolve(), content)
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill with files, which appears at `path` whole or not at all. It replaces only an empty one."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ValueError(f"cannot write {path}: it exists; expected a new or empty folder")
-    target = path.resolve()
-    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
-        raise ValueError(f"cannot write {path}: its parent folder is missing or read-only")
-    partial = target.with_name(f".moefuse-{uuid.uuid4().hex}")
-    partial.mkdir()
-    try:
-        yield partial
-        for written in partial.iterdir():
-            with written.open("rb+") as file:
-                os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def _is_stream(path: Path) -> bool:
-    """A pipe or a device must be written to, never replaced."""
-    return path.exists() and not path.is_file()
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.1f} us"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"

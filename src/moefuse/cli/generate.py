@@ -1,6 +1,5 @@
 """`moefuse generate`."""
 
-import os
 import sys
 import time
 from functools import partial
@@ -9,7 +8,8 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from .. import checkpoints, options
+from .. import options
+from ..checkpoints.files import Files
 from .common import BackendOption, DeviceOption, Dtype, Format, device_name, require, use_device
 
 
@@ -63,12 +63,15 @@ def generate(
         require(package, "transformers")
     from transformers import TextStreamer
 
-    from .. import disable, enable
+    from .. import disable, enable, load
 
     with options(backend=backend):
         place = use_device(device)
-        loaded, tokenizer = _load(model, place, dtype, quantize.value if quantize else None)
-        inputs = _encode(tokenizer, prompt, raw).to(place)
+        tokenizer, inputs = _prepare(model, prompt, raw)
+        loaded = load(
+            model, quantize=quantize.value if quantize else None, device=place, dtype=dtype.in_torch if dtype else None
+        )
+        inputs = inputs.to(place)
         report = enable(loaded)
         if not any(layer.fused for layer in report.layers):
             raise ValueError(f"{model} has no layer that moefuse can run: {report}")
@@ -86,18 +89,27 @@ def _note(text: str) -> None:
     print(text, file=sys.stderr)  # standard output carries the answer alone
 
 
-def _load(name: str, device: torch.device, dtype: Dtype | None, quantize: str | None) -> tuple[Any, Any]:
+def _prepare(model: str, prompt: str, raw: bool) -> tuple[Any, Any]:
+    """The tokenizer and the prompt's tokens. Whatever can be refused without downloading the weights is."""
     from transformers import AutoTokenizer, logging
 
-    from .. import load
+    from ..integrations.transformers.opening import failing_to, model_config, outline_of
+    from ..integrations.transformers.switch import moe_layers
 
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-    checkpoints.read_config(name)  # names a wrong location more clearly than Transformers does
-    tokenizer = AutoTokenizer.from_pretrained(
-        os.path.expanduser(name), trust_remote_code=False, clean_up_tokenization_spaces=False
-    )
-    return load(name, quantize=quantize, device=device, dtype=dtype.in_torch if dtype else None), tokenizer
+    files = Files(model)
+    if not any(moe_layers(outline_of(files, model_config(files)))):
+        raise ValueError(f"{model} has no layer that moefuse can run; expected a model with experts")
+    with failing_to(f"read the tokenizer of {model}"):
+        tokenizer = AutoTokenizer.from_pretrained(
+            files.source, trust_remote_code=False, clean_up_tokenization_spaces=False
+        )
+    with failing_to(f"apply the tokenizer and chat template of {model}"):
+        inputs = _encode(tokenizer, prompt, raw)
+    if inputs["input_ids"].numel() == 0:
+        raise ValueError("the tokenizer makes no tokens of the prompt; the checkpoint may lack its tokenizer files")
+    return tokenizer, inputs
 
 
 def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
@@ -105,10 +117,7 @@ def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
     if chat:
         turns = [{"role": "user", "content": prompt}]
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-    inputs = tokenizer(prompt, add_special_tokens=not chat, return_token_type_ids=False, return_tensors="pt")
-    if inputs["input_ids"].numel() == 0:
-        raise ValueError("the tokenizer makes no tokens of the prompt; the checkpoint may lack its tokenizer files")
-    return inputs
+    return tokenizer(prompt, add_special_tokens=not chat, return_token_type_ids=False, return_tensors="pt")
 
 
 def _timed(model: Any, inputs: Any, tokens: int, printer: Any = None) -> _Run:

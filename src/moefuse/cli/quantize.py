@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.progress import track
 
 from ..checkpoints import Checkpoint, write_quantised
-from .common import DeviceOption, Format, new_folder, use_device
+from .common import DeviceOption, Format, use_device
+from .outputs import new_folder
 
 
 def quantize(

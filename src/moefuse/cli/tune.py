@@ -1,6 +1,5 @@
 """`moefuse tune`."""
 
-import sys
 from typing import Annotated, Any
 
 import torch
@@ -16,9 +15,9 @@ from ..autotuning.tables import Entry, user_cache
 from ..checkpoints import Checkpoint
 from ..checks import check_problem
 from ..problem import Problem
-from .bench.command import _duration
 from .bench.layers import NAMED, build, rounded, spec_of
-from .common import BackendOption, DeviceOption, Dtype, Format, device_name, use_device
+from .common import BackendOption, DeviceOption, Dtype, Format, device_name, duration, use_device
+from .endings import say
 
 _ROW = "{:>6} {:>10} {:>10} {:>8}  {}"
 
@@ -54,6 +53,8 @@ def tune(
                 moe = build(spec_of(layer), place, dtype.in_torch, edges[-1])
             moe = moe if format is None else rounded(moe, format.value, group_size)
         calls = bucket_calls(moe, dtype.in_torch, edges, given_ids)
+    if again or any(key_of(call) not in user_cache().entries for call in calls):
+        _save()  # a cache that cannot be written is refused before the work
     print(f"{layer} in {format or dtype}: {moe.extra_repr()}\n{calls[0].backend} on {device_name(place)}\n", flush=True)
 
     console, bars = Console(stderr=True), dict[str, TaskID]()
@@ -71,14 +72,22 @@ def tune(
     print(_ROW.format("tokens", "before", "after", "speed-up", "schedule"))
     for call in calls:
         print(_row(call.tokens, user_cache().entries.get(key_of(call))))
-    for note in session.notes:
-        print(f"moefuse: {note}", file=sys.stderr)
     counts, cache = session.counts, user_cache()
+    if cache.unsaved:
+        _save()
+    for note in session.notes:
+        say(note)
     if failed := len(calls) - counts.tuned - counts.hits:
         raise ValueError(f"{failed} of {len(calls)} buckets could not be tuned")
-    if cache.unsaved:
-        raise OSError(f"the choices were not saved in {cache.path}; set MOEFUSE_CACHE_DIR to a writable folder")
     print(f"\n{counts.tuned} tuned and {counts.hits} already cached, in {cache.path}")
+
+
+def _save() -> None:
+    try:
+        user_cache().add({})
+    except OSError as error:
+        problem = f"cannot write {user_cache().path}: {error.strerror or error}"
+        raise OSError(f"{problem}; set MOEFUSE_CACHE_DIR to a writable folder") from error
 
 
 def bucket_calls(moe: MoE, dtype: torch.dtype, edges: list[int], given_ids: bool) -> list[Layer]:
@@ -107,5 +116,5 @@ def _row(tokens: int, entry: Entry | None) -> str:
     if entry is None:
         return _ROW.format(tokens, "", "", "", "not tuned")
     schedule, before, after = entry
-    untuned, gain = ("failed", "") if before is None else (_duration(before), f"{before / after:.2f}x")
-    return _ROW.format(tokens, untuned, _duration(after), gain, schedule or "the cost model's")
+    untuned, gain = ("failed", "") if before is None else (duration(before), f"{before / after:.2f}x")
+    return _ROW.format(tokens, untuned, duration(after), gain, schedule or "the cost model's")

@@ -11,17 +11,8 @@ import typer
 from rich.console import Console
 
 from ... import options
-from ..common import (
-    BackendOption,
-    DeviceOption,
-    Dtype,
-    Format,
-    check_writable,
-    device_name,
-    require,
-    use_device,
-    write_atomically,
-)
+from ..common import BackendOption, DeviceOption, Dtype, Format, device_name, duration, require, use_device
+from ..outputs import check_writable, write_atomically
 from .cases import Case, QuantizedCase, Subject, run_cases
 from .layers import NAMED, build, rounded, spec_of
 from .plot import FORMATS, draw
@@ -79,6 +70,9 @@ def bench(
             quantized += in_formats
             console.print(_row(case), *(_quantized_row(own, case, dtype) for own in in_formats), sep="\n")
 
+    if plot:  # first, since drawing is slow: a run that is stopped in it leaves neither file
+        title = f"{name} in {dtype}\n{device_name(place)}"
+        write_atomically(plot, draw(cases, quantized, title, plot.suffix[1:].lower()))
     if json_file:
         setting = {"layer": name, "dtype": dtype, "device": device_name(place), "torch": torch.__version__}
         sizes = {key: getattr(spec, key) for key in ("hidden", "width", "experts", "shared_width")}
@@ -89,9 +83,6 @@ def bench(
             print(text)
         else:
             write_atomically(json_file, f"{text}\n".encode())
-    if plot:
-        title = f"{name} in {dtype}\n{device_name(place)}"
-        write_atomically(plot, draw(cases, quantized, title, plot.suffix[1:].lower()))
 
 
 def _token_counts(given: list[str]) -> list[int]:
@@ -111,18 +102,12 @@ def _formats(given: list[str]) -> list[str]:
 
 def _quantized_row(case: QuantizedCase, dense: Case, dtype: Dtype) -> str:
     """It is set against the dense layer, where that one is set against stock PyTorch."""
-    times = (_duration(case.seconds), _duration(dense.seconds), f"({dtype})")
+    times = (duration(case.seconds), duration(dense.seconds), f"({dtype})")
     ratios = (f"{case.speedup:.2f}x", f"{case.floor_share:.0%}")
     return _ROW.format(case.format, case.backend, f"{case.error:.0e}", *times, *ratios)
 
 
 def _row(case: Case) -> str:
-    times = (_duration(case.seconds), _duration(case.stock_seconds), f"({case.stock})")
+    times = (duration(case.seconds), duration(case.stock_seconds), f"({case.stock})")
     ratios = (f"{case.speedup:.2f}x", f"{case.floor_share:.0%}")
     return _ROW.format(case.tokens, case.backend, f"{case.error:.0e}", *times, *ratios)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:.1f} us"
-    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.nn.modules import module as torch_modules
 
+from ...checks import FLOATS
 from ...formats import QuantizedWeight
 
 # The classes whose maths is known, each with its own forward, or None if that was patched when they were listed.
 Forwards = dict[type, Callable[..., Any] | None]
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _DENSE = (nn.Parameter, Tensor, FakeTensor)
 
 

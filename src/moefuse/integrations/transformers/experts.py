@@ -11,7 +11,8 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS,
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ... import Activation, fused_experts
-from .bypass import FLOATS, module_obstacle, own_forwards, stock_method, weight_obstacle
+from ...checks import FLOATS
+from .bypass import module_obstacle, own_forwards, stock_method, weight_obstacle
 from .fp8 import fp8_stack
 from .stack import PackedStack
 

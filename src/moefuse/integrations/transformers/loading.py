@@ -2,18 +2,19 @@
 
 import os
 import re
+import warnings
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
 from ...checkpoints import Checkpoint, is_quantised
-from ...checkpoints.files import Location
+from ...checkpoints.files import Files, Location
 from ...checks import FLOATS
 from ...formats import QuantizedWeight
+from .opening import filled, model_config, outline_of, stored_model
 from .packing import Slot, check_format, forbid_saving, packed, slots_of, stand_ins
 from .switch import enable, moe_layers
 
@@ -36,22 +37,32 @@ def load(
         raise TypeError(f"dtype is {dtype!r}; expected {' or '.join(map(str, FLOATS))}")
     if quantize is not None:
         check_format(quantize)
+    if adapter is not None:
+        _check_adapter(adapter)
     place = torch.empty(0, device=device or "cpu").device
     if is_quantised(folder_or_hub_id) or quantize is not None:
         model = _packed_model(Checkpoint(folder_or_hub_id), quantize, place, dtype)
     else:
-        name = os.path.expanduser(folder_or_hub_id)
-        model = _filled(_auto_class(_config(name)), name, name, dtype=dtype or "auto", device_map=place)
+        model = stored_model(Files(folder_or_hub_id), place, dtype)
     model = model if adapter is None else _with_adapter(model, adapter)
-    enable(model)
+    if not enable(model).layers:
+        warnings.warn(f"{folder_or_hub_id} has no MoE layer, so moefuse runs none of it", stacklevel=2)
     return model
+
+
+def _check_adapter(adapter: Any) -> None:
+    """Before the model, which is slow to load."""
+    import peft
+
+    if not isinstance(adapter, peft.PeftConfig | str | os.PathLike):
+        raise TypeError(f"adapter is a {type(adapter).__name__}; expected a PEFT config, a folder or a Hub id")
+    if not isinstance(adapter, peft.PeftConfig):
+        peft.PeftConfig.from_pretrained(os.path.expanduser(adapter))
 
 
 def _with_adapter(model: Any, adapter: Any) -> Any:
     import peft
 
-    if not isinstance(adapter, peft.PeftConfig | str | os.PathLike):
-        raise TypeError(f"adapter is a {type(adapter).__name__}; expected a PEFT config, a folder or a Hub id")
     with stand_ins(model):
         if isinstance(adapter, peft.PeftConfig):
             return peft.get_peft_model(model, adapter)
@@ -60,17 +71,15 @@ def _with_adapter(model: Any, adapter: Any) -> Any:
 
 def _packed_model(checkpoint: Checkpoint, format: str | None, device: torch.device, dtype: torch.dtype | None) -> Any:
     """Transformers loads everything else, around stand-ins for the stacks that take no memory."""
-    name = os.path.expanduser(checkpoint.files.name)
-    config = _config(name)
+    name, config = checkpoint.files.source, model_config(checkpoint.files)
     dtype = dtype or (config.dtype if config.dtype in FLOATS else checkpoint.stored_dtype())
-    with torch.device("meta"):
-        outline = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+    outline = outline_of(checkpoint.files, config, dtype)
     slots = [slot for pair in _slots_by_layer(outline, checkpoint).values() for slot in pair]
     if format is not None:
         check_format(format, slots)
     tensors = checkpoint.others(dtype)
     tensors |= {slot.path: torch.zeros((), dtype=dtype).expand(slot.held.shape) for slot in slots}
-    model = _filled(type(outline), None, name, config=outline.config, state_dict=tensors, dtype=dtype)
+    model = filled(type(outline), None, name, config=outline.config, state_dict=tensors, dtype=dtype)
     del tensors
     for layer, pair in tqdm(_slots_by_layer(model, checkpoint).items(), desc="Loading experts"):
         _fill_layer(pair, checkpoint.experts(layer, device, dtype), format)
@@ -87,37 +96,6 @@ def _fill_layer(slots: tuple[Slot, Slot], stacks: tuple[Tensor | QuantizedWeight
         if stack.shape != slot.stack.shape:
             raise ValueError(f"{slot.path} is stored as {list(stack.shape)}; expected {list(slot.stack.shape)}")
         slot.fill(stack if format is None else packed(slot, stack, format))
-
-
-def _config(name: str) -> Any:
-    """Without its quantisation, so that Transformers builds the ordinary modules."""
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    for part in (config, config.get_text_config()):
-        for key in ("quantization_config", "compression_config"):
-            vars(part).pop(key, None)
-    return config
-
-
-def _auto_class(config: Any) -> Any:
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        whole: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-        named = whole.__name__ in (config.architectures or ())
-        if named or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
-
-
-def _filled(cls: Any, source: str | None, name: str, **options: Any) -> Any:
-    """Where a tensor is missing, Transformers would draw a random one."""
-    try:
-        model, found = cls.from_pretrained(source, trust_remote_code=False, output_loading_info=True, **options)
-    except torch.OutOfMemoryError:
-        raise
-    except (SafetensorError, RuntimeError) as error:
-        raise ValueError(f"cannot load the weights of {name}: {error}") from error
-    if missing := sorted(found["missing_keys"]):
-        raise ValueError(f"{name} lacks {len(missing)} of its model's tensors, such as {missing[0]}")
-    return model
 
 
 def _slots_by_layer(model: nn.Module, checkpoint: Checkpoint) -> dict[int, tuple[Slot, Slot]]:

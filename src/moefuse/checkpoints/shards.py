@@ -1,0 +1,111 @@
+"""A checkpoint's tensors, and the MoE blocks that their names show. Only the shards that are needed are opened."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from .files import Files, Location, read_json
+
+_INDEX, _WHOLE = "model.safetensors.index.json", "model.safetensors"
+_NUMBERED = re.compile(r".*-\d+-of-(\d+)\.safetensors")
+_EXPERT_TENSOR = re.compile(r"((?:.*\.)?layers\.(\d+)\.(?!shared_mlp)\w+\.)(?:experts|input_linear|output_linear)\.")
+_DRAFT_HEAD = re.compile(r"(^|\.)mtp")  # multi-token prediction heads number their own layers from 0
+
+
+class StoredTensors(Mapping[str, Tensor]):
+    """A checkpoint's tensors, mapped from their shards when they are asked for. Copy one before keeping it."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._open: dict[str, Any] = {}
+        # A folder saved again in one piece may keep a stale index, and Transformers then reads the one piece.
+        whole = files.folder is not None and files.find(_WHOLE) is not None
+        index = None if whole else files.find(_INDEX)
+        self._indexed = index is not None
+        self._shard_of = self._read_headers() if index is None else _read_index(index)
+
+    def __getitem__(self, name: str) -> Tensor:
+        shard = self._shard_of[name]
+        try:
+            return self._shard(shard).get_tensor(name)
+        except SafetensorError as error:
+            raise ValueError(f"{shard} does not give the tensor {name}: {error}") from error
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shard_of
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shard_of)
+
+    def __len__(self) -> int:
+        return len(self._shard_of)
+
+    def check_shards(self) -> None:
+        """Raises for any that is missing or cut short. Without an index, only their names say how many there are."""
+        shards = sorted(set(self._shard_of.values()))
+        for shard in shards:
+            self._shard(shard)
+            if not self._indexed and (match := _NUMBERED.fullmatch(shard)) and len(shards) < int(match[1]):
+                raise ValueError(
+                    f"{self._files.name} has {len(shards)} shards; expected the {int(match[1])} that they name"
+                )
+
+    def _shard(self, shard: str) -> Any:
+        if shard not in self._open:
+            if (path := self._files.find(shard)) is None:
+                raise ValueError(f"the shard {shard} is missing from {self._files.name}, or could not be downloaded")
+            try:
+                self._open[shard] = safe_open(path, framework="pt")
+            except SafetensorError as error:
+                raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from error
+        return self._open[shard]
+
+    def _read_headers(self) -> dict[str, str]:
+        folder = self._files.folder
+        shards = [_WHOLE] if self._files.find(_WHOLE) else []
+        if not shards and folder is not None:
+            shards = sorted(path.name for path in folder.glob("[!.]*.safetensors"))
+        if not shards:
+            raise ValueError(f"found no weights in {self._files.name}; expected {_WHOLE} or {_INDEX}")
+        shard_of: dict[str, str] = {}
+        for shard in shards:
+            for name in self._shard(shard).keys():  # noqa: SIM118 (not a dict)
+                if shard_of.setdefault(name, shard) != shard:
+                    raise ValueError(f"both {shard_of[name]} and {shard} hold {name}; expected {_INDEX} to choose")
+        return shard_of
+
+
+def open_layer(location: Location, layer: int) -> tuple[Mapping[str, Tensor], str]:
+    """The checkpoint's tensors, and the prefix of that decoder layer's MoE block."""
+    if not isinstance(layer, int) or isinstance(layer, bool):
+        raise TypeError(f"layer is {layer!r}; expected an int")
+    tensors = StoredTensors(Files(location))
+    blocks = moe_blocks(tensors)
+    if layer not in blocks:
+        state = "is dense: it has no experts" if any(f"layers.{layer}." in name for name in tensors) else "is missing"
+        sparse = f"those with experts are {', '.join(map(str, sorted(blocks)))}" if blocks else "no layer has experts"
+        raise ValueError(f"layer {layer} of {location} {state}; {sparse}")
+    if len(blocks[layer]) > 1:
+        both = " and ".join(sorted(blocks[layer]))
+        raise ValueError(f"layer {layer} of {location} could be {both}; use from_state_dict with one as the prefix")
+    return tensors, blocks[layer].pop()
+
+
+def moe_blocks(names: Iterable[str]) -> dict[int, set[str]]:
+    """The prefixes under which each decoder layer has experts."""
+    blocks: dict[int, set[str]] = {}
+    for name in names:
+        if (match := _EXPERT_TENSOR.match(name)) and not _DRAFT_HEAD.search(match[1]):
+            blocks.setdefault(int(match[2]), set()).add(match[1])
+    return blocks
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    shard_of = read_json(path).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+        raise ValueError(f"{path} has no usable weight_map; expected each tensor's name with its shard's")
+    return shard_of

@@ -1,0 +1,108 @@
+"""Transformers' own loading, with errors that name the file or the tensor at fault."""
+
+import logging
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from ...checkpoints.config import text_config
+from ...checkpoints.files import Files, read_config
+from ...checkpoints.shards import StoredTensors
+
+_UNCONVERTED = re.compile(r"^(\S+) *\|\S* \S*CONVERSION", re.MULTILINE)  # a row of Transformers' load report
+
+
+@contextmanager
+def failing_to(action: str) -> Iterator[None]:
+    """On a damaged file, Transformers raises whatever its code happens to meet."""
+    try:
+        yield
+    except (OSError, ImportError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
+        reason = str(error).strip().partition("\n\n")[0]
+        raise ValueError(f"cannot {action}: {kind}{' '.join(reason.split())}") from error
+
+
+def model_config(files: Files) -> Any:
+    """Without its quantisation, so that Transformers builds the ordinary modules."""
+    text_config(read_config(files.name))  # names a missing or broken file more clearly
+    with failing_to(f"read the config.json of {files.name}"):
+        config = transformers.AutoConfig.from_pretrained(files.source, trust_remote_code=False)
+    for part in (config, config.get_text_config()):
+        for key in ("quantization_config", "compression_config"):
+            vars(part).pop(key, None)
+    return config
+
+
+def outline_of(files: Files, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """The model on the meta device."""
+    with failing_to(f"build the model in the config.json of {files.name}"), torch.device("meta"):
+        return _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+
+
+def stored_model(files: Files, device: torch.device, dtype: torch.dtype | None) -> Any:
+    """The model of an unquantised checkpoint."""
+    config = model_config(files)
+    try:
+        return filled(_auto_class(config), files.source, files.name, dtype=dtype or "auto", device_map=device)
+    except ValueError as error:
+        if isinstance(error.__cause__, SafetensorError | LookupError | ArithmeticError):  # these name no file
+            outline_of(files, config)
+            StoredTensors(files).check_shards()
+        raise
+
+
+def filled(cls: Any, source: str | None, name: str, **options: Any) -> Any:
+    """Where a tensor is missing or misshapen, Transformers would draw a random one."""
+    options |= {"trust_remote_code": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    with _held_reports() as reports:
+        with failing_to(f"load the weights of {name}"):
+            try:
+                model, found = cls.from_pretrained(source, **options)
+            except RuntimeError as error:
+                if row := _UNCONVERTED.search("\n".join(report.getMessage() for report in reports)):
+                    raise ValueError(f"a tensor that is part of {row[1]} is missing or misshapen") from error
+                raise
+        if missing := sorted(found["missing_keys"]):
+            raise ValueError(f"{name} lacks {len(missing)} of its model's tensors, such as {missing[0]}")
+        if found["mismatched_keys"]:
+            key, stored, expected = min(found["mismatched_keys"])
+            raise ValueError(f"{key} of {name} has shape {list(stored)}; expected {list(expected)}, by its config.json")
+    return model
+
+
+@contextmanager
+def _held_reports() -> Iterator[list[logging.LogRecord]]:
+    """Transformers' table of this thread's loading is logged only if no error says it better."""
+    logger, thread = logging.getLogger("transformers.modeling_utils"), threading.get_ident()
+    held: list[logging.LogRecord] = []
+
+    def passes(record: logging.LogRecord) -> bool:
+        if ours := record.thread == thread and "LOAD REPORT" in record.getMessage():
+            held.append(record)
+        return not ours
+
+    logger.addFilter(passes)
+    try:
+        yield held
+    finally:
+        logger.removeFilter(passes)
+    for record in held:
+        logger.handle(record)
+
+
+def _auto_class(config: Any) -> Any:
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        whole: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        named = whole.__name__ in (config.architectures or ())
+        if named or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
