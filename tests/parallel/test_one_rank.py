@@ -4,7 +4,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from processes import LOOPBACK
-from support import assert_right, assert_right_gradients, layer_case, module_of, normal, quantized
+from support import (
+    CPU,
+    allowance,
+    assert_close,
+    assert_right,
+    assert_right_gradients,
+    layer_case,
+    module_of,
+    normal,
+    quantized,
+)
 
 import moefuse
 from moefuse.parallel import ExpertParallel
@@ -42,3 +52,14 @@ def test_batch_invariant(target, case):
 def test_quantised_weights(target, case):
     case = quantized(case, "fp8")
     assert_right(target, case, ExpertParallel(module_of(case), tokens="sharded")(case["x"]))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("target", [CPU], ids=["cpu"])
+@pytest.mark.parametrize(("precision", "format"), [("a8", "fp8"), ("a4", "nvfp4")])
+@pytest.mark.parametrize("dense", [(), ("shared_down",), ("shared_gate_up", "shared_down")], ids=len)
+@pytest.mark.parametrize(("tokens", "invariant"), [("replicated", True), ("sharded", False)])
+def test_narrow_activations_as_in_the_plain_layer(target, case, precision, format, dense, tokens, invariant):
+    moe, x = module_of(quantized(case, format, **dict.fromkeys(dense))), case["x"]
+    with moefuse.options(precision=precision, batch_invariant=invariant):
+        assert_close(ExpertParallel(moe, tokens=tokens)(x), moe(x), allowance(x.dtype))

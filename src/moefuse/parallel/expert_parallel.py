@@ -1,5 +1,6 @@
 """The layer with its experts spread over ranks."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,12 +13,13 @@ from ..checks import FLOATS, check_tensor
 from ..formats import QuantizedWeight, Weight
 from ..formats.cutting import in_blocks
 from ..formats.module import HeldWeight
+from ..formats.rows import FORMAT_OF_PRECISION, format_for
 from ..functional import fused_experts, fused_moe, route
 from ..layer import MATRICES, PARAMETERS, MoE
 from ..problem import Routed
 from ..reference import linear
 from ..routing import Routing, count_tokens
-from ..settings import current_options
+from ..settings import current_options, options
 from .collectives import Exchange, completing_gradients, sum_over
 from .placement import STACKS, Placement, check_placement, fuse_shared_experts
 from .ranks import agree, gather, ranks_of
@@ -152,10 +154,13 @@ class ExpertParallel(nn.Module):
     def _shared_expert(
         self, x: Tensor, rows: slice, shared_gate_up: Weight, shared_down: Weight, score: Tensor | None = None
     ) -> Tensor:
-        x = x[rows]
+        x, precision = x[rows], current_options().precision
         ids = x.new_zeros(x.shape[0], 1, dtype=torch.int32)
         weights = torch.ones_like(ids, dtype=torch.float32) if score is None else score[rows]
-        return fused_experts(x, shared_gate_up[None], shared_down[None], weights, ids, activation=self.activation)
+        # As in `MoE`, a shared expert that is not in the precision's format keeps x's dtype.
+        other_format = precision in FORMAT_OF_PRECISION and not format_for(precision, shared_gate_up, shared_down)
+        with options(precision="a16") if other_format else nullcontext():
+            return fused_experts(x, shared_gate_up[None], shared_down[None], weights, ids, activation=self.activation)
 
     def _checked_rows(self, x: Tensor) -> Tensor:
         """x as `[T, H]`, refused or cast before anything is sent."""
@@ -230,7 +235,8 @@ def _decide(
         # Torch's GEMM rounds a row according to its batch. A backend's router does not, so run it on idle experts.
         idle = x.new_zeros(1, 1, x.shape[1]).expand(router.shape[0], -1, -1)
         layer = {"routing": routing, "router_bias": bias, "selection_bias": selection_bias, "activation": "relu"}
-        return Routed(*fused_moe(x, router, idle, idle.mT, return_routing=True, counts=False, **layer)[1][:3])
+        with options(precision="a16"):
+            return Routed(*fused_moe(x, router, idle, idle.mT, return_routing=True, counts=False, **layer)[1][:3])
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
         logits = linear(x, router) if bias is None else linear(x, router) + bias
     return Routed(logits, *route(logits, routing, selection_bias=selection_bias))
