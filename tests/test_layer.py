@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from support import (
+    CPU,
     GPT_OSS,
     allowance,
     assert_close,
@@ -18,7 +19,7 @@ from support import (
     run,
 )
 
-from moefuse import Routing
+from moefuse import LoRA, Routing
 
 GROUPED = Routing(4, scoring="sigmoid", renormalize=True, groups=4, top_groups=2, scale=2.5)
 MODELS = {
@@ -136,3 +137,21 @@ def test_strided_x_gives_the_bits_of_a_contiguous_one(target):
         case = layer_case(target, tokens, shared_width=128)
         x = case["x"].new_full((tokens, 131), math.nan)[:, 1:129].copy_(case["x"])
         assert_same_bits(run(case, x=x), run(case))
+
+
+def test_weights_made_in_inference_mode_are_frozen():
+    with torch.inference_mode():
+        case = layer_case(CPU, shared_width=128)
+        built_inside = module_of(case)
+    for layer in (built_inside, module_of(case)):
+        assert not any(parameter.requires_grad for parameter in layer.parameters())
+        assert_right(CPU, case, layer(case["x"]))
+
+
+def test_explain_refuses_what_the_call_would():
+    layer = module_of(layer_case(CPU))
+    for tokens in (-1, 1.5):
+        with pytest.raises(ValueError, match=f"tokens is {tokens}; expected an int of at least 0"):
+            layer.explain(tokens)
+    with pytest.raises(ValueError, match=r"down_lora.a has shape \[4, 2, 5\]; expected \[4, r, 128\]"):
+        layer.explain(down_lora=LoRA(normal(4, 2, 5), normal(4, 128, 2)))

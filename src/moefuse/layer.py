@@ -18,6 +18,7 @@ from .functional import fused_moe, layer_problem
 from .parallel.placement import STACKS, Placement, held_experts
 from .problem import LoRA, Problem
 from .routing import Routing
+from .tensors import either
 
 PARAMETERS = (
     *("router", "gate_up", "down", "router_bias", "gate_up_bias", "down_bias"),
@@ -63,10 +64,10 @@ class MoE(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        sizes = {"hidden": (hidden, 1), "width": (width, 1), "experts": (experts, 1), "shared_width": (shared_width, 0)}
-        for name, (size, least) in sizes.items():
-            if not isinstance(size, int) or size < least:
-                raise ValueError(f"{name} is {size!r}; expected an int of at least {least}")
+        _check_size("hidden", hidden, 1)
+        _check_size("width", width, 1)
+        _check_size("experts", experts, 1)
+        _check_size("shared_width", shared_width, 0)
         halves = 2 if as_activation(activation).gated else 1
         shapes = {
             "router": (experts, hidden),
@@ -140,7 +141,7 @@ class MoE(nn.Module):
         are read, for `parallel.ExpertParallel`.
         """
         if dtype is not None and dtype not in FLOATS:
-            raise TypeError(f"dtype is {dtype!r}; expected {' or '.join(map(str, FLOATS))}")
+            raise TypeError(f"dtype is {dtype!r}; expected {either(FLOATS)}")
         arguments = checkpoints.pretrained_arguments(
             folder_or_hub_id, layer, device=device, dtype=dtype, placement=placement
         )
@@ -168,8 +169,9 @@ class MoE(nn.Module):
             if name in quantized:
                 self.add_module(name, HeldWeight(tensor))
                 continue
-            bare = tensor is not None and not isinstance(tensor, nn.Parameter)
-            self.register_parameter(name, nn.Parameter(tensor) if bare else tensor)
+            if tensor is not None and not isinstance(tensor, nn.Parameter):
+                tensor = nn.Parameter(tensor, requires_grad=not tensor.is_inference())
+            self.register_parameter(name, tensor)
         self.register_buffer("selection_bias", tensors.get("selection_bias"))
         self._problem(tokens=0)
 
@@ -203,7 +205,8 @@ class MoE(nn.Module):
 
     def explain(self, tokens: int = 1, *, gate_up_lora: LoRA | None = None, down_lora: LoRA | None = None) -> Dispatch:
         """Which backend takes a call of that many tokens under the current options, and why no earlier one does."""
-        problem = self._problem(tokens)._replace(gate_up_lora=gate_up_lora, down_lora=down_lora)
+        _check_size("tokens", tokens, 0)
+        problem = self._problem(tokens, gate_up_lora=gate_up_lora, down_lora=down_lora)
         return dispatch(problem.options.backend, problem.x.device, problem)
 
     def extra_repr(self) -> str:
@@ -223,7 +226,7 @@ class MoE(nn.Module):
             "weight_on_input": self.weight_on_input,
         }
 
-    def _problem(self, tokens: int) -> Problem:
+    def _problem(self, tokens: int, **adapters: LoRA | None) -> Problem:
         check_weight("down", self.down, ("E", "H", "I"), FLOATS, None)
         arguments = self._arguments()
         if self.placement is not None:  # checked as a whole layer, whose experts all look like the first
@@ -237,4 +240,9 @@ class MoE(nn.Module):
                         arguments[name] = stack[:1].expand(experts, *stack.shape[1:])
         dense = (arguments[name] for name in (*MATRICES, "router") if isinstance(arguments[name], Tensor))
         x = torch.empty(self.down.shape[1], dtype=next(dense, torch.empty(0)).dtype, device=self.down.device)
-        return layer_problem(x.expand(tokens, -1), **arguments)
+        return layer_problem(x.expand(tokens, -1), **arguments, **adapters)
+
+
+def _check_size(name: str, size: Any, least: int) -> None:
+    if not isinstance(size, int) or size < least:
+        raise ValueError(f"{name} is {size!r}; expected an int of at least {least}")
