@@ -27,20 +27,24 @@ def fresh_state():
 @pytest.fixture
 def ran(monkeypatch):
     """The backend of each forward pass so far."""
-    return spy_on("forward", monkeypatch)
-
-
-def spy_on(method, monkeypatch):
     names = []
 
-    def noted(name, original, *arguments):
-        names.append(name)
-        return original(*arguments)
+    def preparing(name, prepare, *arguments):
+        return partial(noted, names, name, prepare(*arguments))
 
+    wrap_backends("prepare", preparing, monkeypatch)
+    return names
+
+
+def noted(names, name, function, *arguments):
+    names.append(name)
+    return function(*arguments)
+
+
+def wrap_backends(method, wrapper, monkeypatch):
     for name in ("cpu", "reference"):
         backend = backends.load(name)
-        monkeypatch.setattr(backend, method, partial(noted, name, getattr(backend, method)))
-    return names
+        monkeypatch.setattr(backend, method, partial(wrapper, name, getattr(backend, method)))
 
 
 @pytest.fixture
@@ -132,7 +136,8 @@ class TestEachCallHasItsOwnOptions:
         assert ran == ["reference", "cpu", "reference", "cpu", "reference"]
 
     def test_in_backward(self, wrap, layer, x, monkeypatch):
-        multiplied = spy_on("backward", monkeypatch)
+        multiplied = []
+        wrap_backends("backward", partial(noted, multiplied), monkeypatch)
         with options(backend="reference"):
             y = wrap(layer)(x)
         with options(backend="cpu"):

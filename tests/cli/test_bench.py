@@ -91,13 +91,13 @@ def test_json_alone_is_on_standard_output(config, quick, capsys):
 @pytest.mark.parametrize("factor", [1.05, float("nan")])
 def test_one_wrong_token_stops_the_run(config, quick, tmp_path, monkeypatch, capsys, factor):
     backend = backends.load("cpu")
-    forward = backend.forward
+    prepare = backend.prepare
 
-    def faulty(problem, out, *rest):
-        forward(problem, out, *rest)
+    def faulty(problem, out, routed):
+        prepare(problem)(problem, out, routed)
         out[-1] *= factor
 
-    monkeypatch.setattr(backend, "forward", faulty)
+    monkeypatch.setattr(backend, "prepare", lambda problem, schedule: faulty)
     assert main(["bench", config, "-t", "64", "--device", "cpu", "--json", str(tmp_path / "results.json")]) == 1
     assert "the cpu backend is wrong at 64 tokens" in capsys.readouterr().err
     assert not (tmp_path / "results.json").exists()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ... import reference
 from ...formats import Weight
+from ...formats.rows import FORMAT_OF_PRECISION
 from ...problem import Problem, Routed
 from ...tuning import cpu as tuning
 from ..base import Forward
@@ -22,12 +23,14 @@ _log = logging.getLogger(__name__)
 
 
 class CpuBackend(ReferenceBackend):
+    """`forward` is the torch path. Only `prepare` gives the kernels."""
+
     def unavailable(self, device: torch.device) -> str | None:
         return None if device.type == "cpu" else f"the tensors are on {device.type}, not on the CPU"
 
     def why_torch(self, problem: Problem) -> str | None:
         """Why the C++ kernels cannot run this problem, or None."""
-        if problem.options.precision not in ("auto", "a16"):
+        if problem.options.precision in FORMAT_OF_PRECISION:
             return f"the kernels do not round activations to precision={problem.options.precision!r}"
         return extension.missing() or native.unreadable(problem)
 
@@ -48,18 +51,14 @@ class CpuBackend(ReferenceBackend):
         if reason := self.why_torch(problem) or (schedule.through_torch and "it uses this CPU's bfloat16 units"):
             _log.info("a call of %d tokens runs through torch: %s", problem.x.shape[0], reason)
             return self.forward
-        kernels = native.prepare(problem, schedule)
-        return lambda problem, out, routed: self.forward(problem, out, routed, kernels)
-
-    def forward(self, problem: Problem, out: Tensor, routed: Routed | None, kernels: Forward | None = None) -> None:
-        """Through torch, unless `prepare` has set up the kernels."""
-        (kernels or super().forward)(problem, out, routed)
+        return native.prepare(problem, schedule)
 
     def layer(self, problem: Problem) -> tuple[Tensor, Routed | None]:
-        return reference.layer(problem, routed_experts, self.linear)
+        return reference.layer(problem, routed_experts, _shared_linear)
 
-    def linear(self, rows: Tensor, weight: Weight) -> Tensor:
-        return gemm.linear(rows, weight, rows.shape[0]).float()
+
+def _shared_linear(rows: Tensor, weight: Weight) -> Tensor:
+    return gemm.linear(rows, weight, rows.shape[0]).float()
 
 
 backend = CpuBackend()
