@@ -1,7 +1,8 @@
 """Time one call with cold caches. A long read comes before each, as the rest of a model would, and is left out."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -11,13 +12,37 @@ Stopwatch = Callable[[], float]  # runs once, and gives the seconds of one call
 _LEAST_FILLER_BYTES = 2**27
 
 
+class Filler:
+    """Memory that is larger than a device's caches, so that reading it empties them."""
+
+    def __init__(self, device: torch.device, least_bytes: int = 0) -> None:
+        properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+        size = max(2 * getattr(properties, "L2_cache_size", 0), least_bytes, _LEAST_FILLER_BYTES)
+        self.data = torch.ones(size // 4, device=device, dtype=torch.float32)
+
+    def read(self) -> torch.Tensor:
+        return self.data.sum()
+
+    def graph(
+        self, calls: Sequence[Call], capturing: Callable[[torch.cuda.CUDAGraph], AbstractContextManager]
+    ) -> torch.cuda.CUDAGraph:
+        """Of the calls, with a read before each. It has been replayed once."""
+        graph = torch.cuda.CUDAGraph()
+        with capturing(graph):
+            for call in calls:
+                self.read()
+                call()
+        graph.replay()
+        return graph
+
+
 class HostClock:
     """For what cannot be captured in a graph."""
 
     noise = 0.05  # a smaller gain means nothing
 
     def __init__(self, device: torch.device) -> None:
-        self._filler = torch.ones(_LEAST_FILLER_BYTES // 4, device=device, dtype=torch.float32)
+        self._filler = Filler(device)
 
     def batches(self, tokens: int) -> int:
         """How many differently routed calls a stopwatch should be given."""
@@ -27,10 +52,10 @@ class HostClock:
         return lambda: sum(map(self._seconds, calls)) / len(calls)
 
     def _seconds(self, call: Call) -> float:
-        self._filler.sum().item()
+        self._filler.read().item()
         began = time.perf_counter()
         call()
-        self._filler[0].item()  # waits for the device
+        self._filler.data[0].item()  # waits for the device
         return time.perf_counter() - began
 
 
@@ -40,8 +65,7 @@ class GraphClock:
     noise = 0.02
 
     def __init__(self, device: torch.device) -> None:
-        size = max(2 * getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0), _LEAST_FILLER_BYTES)
-        self._filler = torch.ones(size // 4, device=device, dtype=torch.float32)
+        self._filler = Filler(device)
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
         self._reads: dict[int, torch.cuda.CUDAGraph] = {}  # graphs of that many reads alone
 
@@ -50,13 +74,13 @@ class GraphClock:
 
     def stopwatch(self, calls: Sequence[Call]) -> Stopwatch:
         if len(calls) not in self._reads:
-            self._reads[len(calls)] = self._graph([lambda: None] * len(calls))
-        reads, whole = self._reads[len(calls)], self._graph(calls)
+            self._reads[len(calls)] = self._filler.graph([lambda: None] * len(calls), self._capturing)
+        reads, whole = self._reads[len(calls)], self._filler.graph(calls, self._capturing)
 
         def seconds() -> float:
             start, middle, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
             for _ in range(8):  # keeps the GPU busy while the host launches the rest
-                self._filler.sum()
+                self._filler.read()
             start.record()
             reads.replay()
             middle.record()
@@ -67,12 +91,8 @@ class GraphClock:
 
         return seconds
 
-    def _graph(self, calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
+    @contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
         with torch.cuda.stream(self._stream), capture:  # a capture that fails does not restore the stream itself
-            for call in calls:
-                self._filler.sum()
-                call()
-        graph.replay()
-        return graph
+            yield

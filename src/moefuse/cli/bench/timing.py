@@ -10,11 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Call = Callable[[], object]
+from ...autotuning.clocks import Call, Filler
+
 Forward = Callable[[Tensor], Tensor]
 
 _ROUNDS, _LEAST_ROUNDS = 9, 3
 _HOST_ROUNDS = 31  # a host's times vary more
+_HOST_FILLER_BYTES = 2**28
 _BUDGET_SECONDS = 0.7  # for one timing's rounds, once the least number are done
 
 
@@ -41,8 +43,7 @@ class Timer:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.on_gpu = device, device.type == "cuda"
-        cache = getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0) if self.on_gpu else 2**27
-        self._filler = torch.ones(max(2 * cache, 2**27) // 4, device=device)
+        self._filler = Filler(device, 0 if self.on_gpu else _HOST_FILLER_BYTES)
 
     def measure(self, forward: Forward, batches: Sequence[Tensor]) -> Timing:
         """The median time of one call. A GPU replays it from a CUDA graph, unless it waits for the host."""
@@ -65,7 +66,7 @@ class Timer:
         def one_round(number: int) -> float:
             x = batches[number % len(batches)]
             for own, (forward, predecessor) in zip(times, contenders, strict=True):
-                self._filler.sum()
+                self._filler.read()
                 if predecessor is not None:
                     predecessor(x[:1])
                 own.append(self._elapsed(partial(forward, x)))
@@ -92,16 +93,8 @@ class Timer:
         return min(_rounds(lambda _: self._elapsed(call)))
 
     def _replayed(self, forward: Forward, batches: Sequence[Tensor]) -> float:
-        def graph_of(step: Forward) -> torch.cuda.CUDAGraph:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                for x in batches:
-                    self._filler.sum()
-                    step(x)
-            graph.replay()
-            return graph
-
-        whole, reads = graph_of(forward), graph_of(lambda x: x)
+        whole = self._filler.graph([partial(forward, x) for x in batches], torch.cuda.graph)
+        reads = self._filler.graph([lambda: None] * len(batches), torch.cuda.graph)
         times = _rounds(lambda _: self._elapsed(whole.replay) - self._elapsed(reads.replay))
         return statistics.median(times) / len(batches)
 
@@ -111,7 +104,7 @@ class Timer:
             call()
             return time.perf_counter() - began
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self._filler.sum()  # keeps the GPU busy while the host launches the call
+        self._filler.read()  # keeps the GPU busy while the host launches the call
         start.record()
         call()
         end.record()
