@@ -17,9 +17,16 @@ NAMES = {
 }
 
 
+def best_peer(case: dict[str, float]) -> str:
+    return min((name for name in case if name not in ("floor", "moefuse")), key=case.__getitem__)
+
+
+def printed(microseconds: float) -> str:
+    return f"{microseconds:,.{int(microseconds < 100)}f}"
+
+
 def against_the_best_peer(case: dict[str, float]) -> str:
-    best, ours = min(case[peer] for peer in set(case) - {"floor", "moefuse"}), case["moefuse"]
-    return f"{ours:,.{int(ours < 100)}f} ({best / ours:.2f}x)"
+    return f"{printed(case['moefuse'])} ({case[best_peer(case)] / case['moefuse']:.2f}x)"
 
 
 def main() -> None:
@@ -36,8 +43,8 @@ def main() -> None:
         panel.minorticks_off()
         panel.grid(alpha=0.3)
         for tokens, case in cases.items():
-            peer = min(set(case) - {"floor", "moefuse"}, key=case.__getitem__)
-            times = " | ".join(f"{case[name]:,.{int(case[name] < 100)}f}" for name in ("floor", "moefuse", peer))
+            peer = best_peer(case)
+            times = " | ".join(printed(case[name]) for name in ("floor", "moefuse", peer))
             print(f"| {layer} | {int(tokens):,} | {times} | {NAMES[peer]} | {case[peer] / case['moefuse']:.2f} |")
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(NAMES))
     figure.supxlabel("tokens")

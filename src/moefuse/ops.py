@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .checks import check_lora_types, check_out, check_problem
 from .execution import backend_for, made_current, prepare
-from .formats.weight import QuantizedWeight, Weight, parts_of
+from .formats.weight import QuantizedWeight, Weight, parts_of, tensors_in
 from .operators import ROUTING_SCHEMA, call_operator, empty_routed, routing_fields, routing_from
 from .problem import Problem, Routed
 from .routing import Routing, choose_backward
@@ -74,10 +74,7 @@ def _may_need_gradients(tensors: Sequence[Any]) -> bool:
     """Under `vmap`, a tensor does not show whether the one that it wraps requires them."""
     if not torch.is_grad_enabled():
         return False
-    if any(isinstance(t, Tensor) and t.requires_grad for t in tensors):
-        return True
-    parts = [part for t in tensors if isinstance(t, QuantizedWeight) for part in parts_of(t) if part is not None]
-    return any(part.requires_grad for part in parts) or torch._C._are_functorch_transforms_active()
+    return any(t.requires_grad for t in tensors_in(*tensors)) or torch._C._are_functorch_transforms_active()
 
 
 def _overlaps(out: Tensor, tensors: Sequence[Weight | None]) -> bool:

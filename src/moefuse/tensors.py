@@ -1,4 +1,4 @@
-"""The check that every tensor argument passes, whether it stands alone or is part of a quantised weight."""
+"""Checks and measures of any tensor, whether it stands alone or is part of a quantised weight."""
 
 from typing import Any
 
@@ -17,3 +17,9 @@ def check_dense(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...]) -> None
 
 def either(choices: Any) -> str:
     return " or ".join(dict.fromkeys(map(str, choices)))
+
+
+def span_bytes(tensor: Tensor) -> int:
+    """From its first element to the end of its last. It must have one."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize

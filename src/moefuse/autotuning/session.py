@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..formats.weight import QuantizedWeight, parts_of
+from ..formats.weight import tensors_in
 from .keys import bucket_of, key_of, without_version
 from .operation import Operation
 from .sharing import check_group, share
@@ -158,10 +158,7 @@ def _schedules(operation: Operation) -> dict[str, Any]:
 
 def _is_freed(operation: Operation) -> bool:
     """FSDP empties a weight's storage between calls."""
-    parts = (
-        part for t in operation.matrices.values() for part in (parts_of(t) if isinstance(t, QuantizedWeight) else (t,))
-    )
-    return any(part is not None and part.untyped_storage().nbytes() == 0 for part in parts)
+    return any(part.untyped_storage().nbytes() == 0 for part in tensors_in(*operation.matrices.values()))
 
 
 def _announce_change() -> None:

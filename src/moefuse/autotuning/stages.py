@@ -67,19 +67,21 @@ class _GatherGemmActivation(_Stage):
         return [self.stage.h.format] if self.stage.h.format else []
 
     def with_own_inputs(self, tokens: int, seed: int = 0) -> Self:
-        draws, h = Draws(self.device, seed), self.stage.h
-        x, common = draws.normal(tokens, self.stage.x.shape[1]).to(self.dtype), self._with_own_routing(tokens, draws)[1]
-        return self._with(
-            x=x, weights=None, h=empty_rows(x, 0, h.columns, h.format)._replace(swizzled=h.swizzled), **common
-        )
+        draws = Draws(self.device, seed)
+        x = draws.normal(tokens, self.stage.x.shape[1]).to(self.dtype)
+        _, common = self._with_own_routing(tokens, draws)
+        return self._with(x=x, weights=None, h=self._empty_h(0), **common)
 
     def with_new_outputs(self) -> Self:
-        h = self.stage.h
-        new = empty_rows(self.stage.x, self.stage.plan.rows, h.columns, h.format)._replace(swizzled=h.swizzled)
+        new = self._empty_h(self.stage.plan.rows)
         for part in (new.data, new.scale):
             if part is not None:
                 part.view(torch.uint8).fill_(255)
         return self._with(h=new)
+
+    def _empty_h(self, rows: int) -> Rows:
+        like = self.stage.h
+        return empty_rows(self.stage.x, rows, like.columns, like.format)._replace(swizzled=like.swizzled)
 
     def prepare(self, schedule: Any) -> Callable[[Self], None]:
         return lambda operation: self._stages.gather_gemm_activation(operation.stage, schedule)

@@ -83,10 +83,8 @@ def run_trial(job: Job) -> Trial:
         times = _in_turns(stopwatches, skipped)
     if not times:
         return Trial(None, {}, skipped)
-    seconds, best = (
-        {name: statistics.median(own) for name, own in times.items()},
-        winner(times, job.untuned, clock.noise),
-    )
+    seconds = {name: statistics.median(own) for name, own in times.items()}
+    best = winner(times, job.untuned, clock.noise)
     stored = None if best == next(iter(job.schedules)) else best
     return Trial(Entry(stored, seconds.get(job.untuned), seconds[best]), seconds, skipped)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import reference
 from ..formats import QuantizedWeight, Weight
-from ..formats.base import BLOCK
+from ..formats.base import BLOCK, as_bytes
 from ..formats.cutting import rows_of
 from ..formats.rows import GROUPS, Rows, format_for, rounded_for, swizzled_offsets, to_fp8, to_nvfp4, values_of
 from ..problem import Problem, present
@@ -116,16 +116,16 @@ def _store(h: Rows, expert: int, rows: Tensor, columns: range, values: Tensor) -
         h.data[rows, _cut(columns)] = values.to(h.data.dtype)
         return
     new = to_fp8(values) if h.format == "fp8" else to_nvfp4(values, _global_scale(h, expert))
-    _as_integers(h.data)[rows, _cut(columns, h.columns // h.data.shape[1])] = _as_integers(new.data)
-    _as_integers(present(h.scale)).view(-1)[_scale_offsets(h, rows, columns)] = _as_integers(present(new.scale))
+    as_bytes(h.data)[rows, _cut(columns, h.columns // h.data.shape[1])] = as_bytes(new.data)
+    as_bytes(present(h.scale)).view(-1)[_scale_offsets(h, rows, columns)] = as_bytes(present(new.scale))
 
 
 def rows_at(h: Rows, expert: int, rows: Tensor) -> Rows:
     """Some rows of one expert, with row-major scales."""
     if h.scale is None:
         return Rows(h.data[rows])
-    scale = _as_integers(h.scale).view(-1)[_scale_offsets(h, rows, range(h.columns))].view(h.scale.dtype)
-    return Rows(_as_integers(h.data)[rows].view(h.data.dtype), scale, h.format, _global_scale(h, expert))
+    scale = as_bytes(h.scale).view(-1)[_scale_offsets(h, rows, range(h.columns))].view(h.scale.dtype)
+    return Rows(as_bytes(h.data)[rows].view(h.data.dtype), scale, h.format, _global_scale(h, expert))
 
 
 def _global_scale(h: Rows, expert: int) -> Tensor | None:
@@ -139,11 +139,6 @@ def _scale_offsets(h: Rows, rows: Tensor, columns: range) -> Tensor:
     groups = -(-h.columns // group)
     row, column = rows[:, None], torch.arange(groups, device=rows.device)[_cut(columns, group)]
     return swizzled_offsets(row, column, groups) if h.swizzled else row * groups + column
-
-
-def _as_integers(part: Tensor) -> Tensor:
-    """Not every device can index float8."""
-    return part.view(torch.uint8) if part.itemsize == 1 else part
 
 
 STAGES = Stages(fill_plan, gather_gemm_activation, gemm_finalize)

@@ -58,6 +58,11 @@ def divided(matrix: Tensor, scale: Tensor, group_size: int) -> Tensor:
     return matrix / spread(scale.float().masked_fill(scale == 0, 1), group_size, matrix.shape[1])
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """uint8 if its elements are single bytes, since not every device can index or join float8."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
 def pack_nibbles(codes: Tensor) -> Tensor:
     codes = codes.to(torch.uint8)
     return codes[:, 0::2] | codes[:, 1::2] << 4

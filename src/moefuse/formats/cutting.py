@@ -1,23 +1,23 @@
 """Cut and join quantised weights. Codes are copied and scales repeated, so no weight's value changes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import gcd
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .base import BLOCK
-from .weight import FORMATS, PARTS, QuantizedWeight, from_parts, parts_of, rows_per_scale
+from .base import BLOCK, as_bytes
+from .weight import FORMATS, PARTS, QuantizedWeight, from_parts, mapped, parts_of, rows_per_scale
 
 
 def copied(w: QuantizedWeight) -> QuantizedWeight:
-    return _mapped(w, torch.clone)
+    return mapped(w, torch.clone)
 
 
 def first_repeated(stack: QuantizedWeight, experts: int) -> QuantizedWeight:
     """A view, all of whose experts are the first."""
-    return _mapped(stack, lambda part: part[:1].expand(experts, *part.shape[1:]) if part.dim() else part)
+    return mapped(stack, lambda part: part[:1].expand(experts, *part.shape[1:]) if part.dim() else part)
 
 
 def in_blocks(w: QuantizedWeight) -> bool:
@@ -57,7 +57,7 @@ def joined(stacks: Sequence[QuantizedWeight]) -> QuantizedWeight:
         if parts[0] is None:
             return None
         each = [part if part.dim() else part.expand(w.shape[0]) for w, part in zip(stacks, parts, strict=True)]
-        return torch.cat([_movable(part) for part in each]).view(parts[0].dtype)
+        return torch.cat([as_bytes(part) for part in each]).view(parts[0].dtype)
 
     parts = map(concatenated, zip(*map(parts_of, stacks), strict=True))
     return from_parts(stacks[0].format, stacks[0].group_size, *parts)
@@ -95,17 +95,8 @@ def _group_parts(w: QuantizedWeight, dim: int, index: Sequence[int]) -> dict[str
 
 
 def _taken(part: Tensor, dim: int, index: Sequence[int]) -> Tensor:
-    return _movable(part).index_select(dim, torch.tensor(index, device=part.device)).view(part.dtype)
-
-
-def _movable(part: Tensor) -> Tensor:
-    """Not every device has torch's copying kernels for float8."""
-    return part.view(torch.uint8) if part.itemsize == 1 else part
+    return as_bytes(part).index_select(dim, torch.tensor(index, device=part.device)).view(part.dtype)
 
 
 def _replaced(w: QuantizedWeight, group_size: int | None = None, **parts: Tensor) -> QuantizedWeight:
     return from_parts(w.format, group_size or w.group_size, *(parts.get(name, getattr(w, name)) for name in PARTS))
-
-
-def _mapped(w: QuantizedWeight, change: Callable[[Tensor], Tensor]) -> QuantizedWeight:
-    return from_parts(w.format, w.group_size, *(None if part is None else change(part) for part in parts_of(w)))

@@ -1,6 +1,6 @@
 """A quantised matrix or stack of matrices, and the way to and from one."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ class QuantizedWeight:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in parts_of(self) if part is not None)
+        return sum(part.nbytes for part in tensors_in(self))
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """The weights, computed in float32 (float64 if `dtype` is) and rounded once."""
@@ -68,8 +68,7 @@ class QuantizedWeight:
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "QuantizedWeight":
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device is {device!r}; expected a device, since `dequantize` is what changes the dtype")
-        moved = [None if part is None else part.to(device, non_blocking=non_blocking) for part in parts_of(self)]
-        return from_parts(self.format, self.group_size, *moved)
+        return mapped(self, lambda part: part.to(device, non_blocking=non_blocking))
 
     def __getitem__(self, experts: Any) -> "QuantizedWeight":
         """One expert's matrix, or a stack of some. `matrix[None]` is a stack of one."""
@@ -124,6 +123,17 @@ def parts_of(weight: QuantizedWeight) -> tuple[Tensor | None, ...]:
 def from_parts(format: str, group_size: int, *parts: Any) -> QuantizedWeight:
     data, scale, global_scale, zero, input_scale = parts
     return QuantizedWeight(format, data, scale, global_scale, zero=zero, group_size=group_size, input_scale=input_scale)
+
+
+def mapped(weight: QuantizedWeight, change: Callable[[Tensor], Tensor]) -> QuantizedWeight:
+    parts = [None if part is None else change(part) for part in parts_of(weight)]
+    return from_parts(weight.format, weight.group_size, *parts)
+
+
+def tensors_in(*weights: Weight | None) -> list[Tensor]:
+    """Each dense one itself, and the parts that each quantised one has."""
+    parts = [part for w in weights for part in (parts_of(w) if isinstance(w, QuantizedWeight) else (w,))]
+    return [part for part in parts if part is not None]
 
 
 def layout_of(weight: QuantizedWeight) -> Hashable:

@@ -24,6 +24,7 @@ from ..formats.rows import Rows
 from ..formats.weight import Weight
 from ..routing import MAX_EXPERTS, MAX_TOP_K
 from ..settings import current_options
+from ..tensors import either
 from ..tuning.triton import INVARIANT_ROWS, token_tile
 from .arguments import check_common, check_no_gradient, device_of, dtypes_beside, layouts_of_h, output, parts_of_h
 from .running import ALIGNMENT, run_down, run_plan, run_up
@@ -50,7 +51,7 @@ def plan(ids: Tensor, experts: int, *, expert_map: Tensor | None = None) -> Plan
     # Any height of tile is right. A compiled graph serves every T, so it takes the middle one.
     height = INVARIANT_ROWS if torch.compiler.is_compiling() else token_tile(tokens, top_k, spread)
     new = Plan.empty(ids, experts, spread, height, ALIGNMENT)
-    run_plan(ids.contiguous(), _dense(expert_map), new, current_options())
+    run_plan(ids.contiguous(), _contiguous(expert_map), new, current_options())
     return new
 
 
@@ -95,7 +96,7 @@ def gather_gemm_activation(
     out = output("out", out, data, device, inputs)
     out_scale = None if scale is None else output("out_scale", out_scale, scale, device, (*inputs, out))
     h = Rows(out, out_scale, out_format, global_scale, swizzle)
-    bias, weights = _dense(gate_up_bias), _dense(weights)
+    bias, weights = _contiguous(gate_up_bias), _contiguous(weights)
     up = Up(x.contiguous(), gate_up, bias, weights, plan, h, activation, interleaved, (partition,), options)
     run_up(up)
     return out if out_scale is None else (out, out_scale)
@@ -132,17 +133,17 @@ def gemm_finalize(
     fixed = [t.dtype for t in (data, down) if isinstance(t, Tensor) and t.dtype in FLOATS][:1]
     dtype = dtype or (fixed[0] if fixed else out.dtype if isinstance(out, Tensor) else torch.bfloat16)
     if dtype not in (fixed or FLOATS):
-        raise TypeError(f"the output's dtype is {dtype}; expected {' or '.join(map(str, fixed or FLOATS))}")
+        raise TypeError(f"the output's dtype is {dtype}; expected {either(fixed or FLOATS)}")
     layouts = layouts_of_h(plan, down.shape[2], dtype, format, swizzle, global_scale)
     for name, part, layout in zip(("h", "h's scale"), (data, scale), layouts, strict=True):
         if layout is not None:
             check_tensor(name, part, layout[0], (layout[1],), device)
     inputs = (data, scale, down, down_bias, weights, global_scale)
     out = output("out", out, ((plan.row_of.shape[0], down.shape[1]), dtype), device, inputs)
-    rows = Rows(data.contiguous(), _dense(scale), format, global_scale, swizzle)
-    run_down(Down(rows, down, _dense(down_bias), _dense(weights), plan, out, (partition,), options))
+    rows = Rows(data.contiguous(), _contiguous(scale), format, global_scale, swizzle)
+    run_down(Down(rows, down, _contiguous(down_bias), _contiguous(weights), plan, out, (partition,), options))
     return out
 
 
-def _dense(tensor: Tensor | None) -> Tensor | None:
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()

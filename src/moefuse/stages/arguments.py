@@ -9,7 +9,8 @@ from torch import Tensor
 from ..backends.staging import Plan
 from ..checks import FLOATS, check_flag, check_tensor
 from ..formats.rows import GROUPS
-from ..formats.weight import QuantizedWeight, Weight, parts_of
+from ..formats.weight import QuantizedWeight, Weight, tensors_in
+from ..tensors import span_bytes
 from .running import is_traced
 
 _Layout = tuple[tuple[int, ...], torch.dtype]
@@ -64,8 +65,7 @@ def output(name: str, given: Any, layout: _Layout, device: torch.device, inputs:
     check_no_gradient(**{name: given})
     if not given.is_contiguous():
         raise ValueError(f"{name} has strides {list(given.stride())}; expected a contiguous tensor")
-    parts = (part for t in inputs for part in (parts_of(t) if isinstance(t, QuantizedWeight) else (t,)))
-    if not (given.is_meta or is_traced()) and any(part is not None and _overlap(given, part) for part in parts):
+    if not (given.is_meta or is_traced()) and any(_overlap(given, part) for part in tensors_in(*inputs)):
         raise ValueError(f"{name} shares memory with another argument; expected memory of its own")
     return given
 
@@ -74,9 +74,7 @@ def _overlap(*tensors: Tensor) -> bool:
     """By address, since an engine carves its buffers out of one workspace."""
     if not all(tensor.numel() for tensor in tensors):
         return False
-    spans = [1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True)) for t in tensors]
-    ends = (tensor.data_ptr() + span * tensor.itemsize for tensor, span in zip(tensors, spans, strict=True))
-    return max(tensor.data_ptr() for tensor in tensors) < min(ends)
+    return max(t.data_ptr() for t in tensors) < min(t.data_ptr() + span_bytes(t) for t in tensors)
 
 
 def check_common(plan: Plan, partition: Any, weights: Any, bias_name: str, bias: Any, outputs: int) -> None:

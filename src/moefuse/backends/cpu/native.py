@@ -11,6 +11,7 @@ from torch import Tensor
 from ...formats import QuantizedWeight
 from ...formats.weight import FORMATS, rows_per_scale
 from ...problem import QUANTIZABLE, Problem, Routed
+from ...tensors import span_bytes
 from ...tuning.cpu import Schedule, typical_rows
 from ..base import Forward
 from ..layout import VECTORS, not_dense, with_dense_copies
@@ -126,7 +127,10 @@ class _Description:
         )
 
     def _array(self, path: str, type: str | None = None, stacked: bool | None = None) -> Any:
-        """Its last dimension is the column's. Given `stacked`, its first is the expert's, or else the row's."""
+        """As `[expert, row, column]`, with stride 0 for the axes that it lacks.
+
+        By default it lacks the first ones. A scale may lack the last ones, so `stacked` says if it has experts.
+        """
         tensor = attrgetter(path)(self.problem)
         if tensor is None:
             return self.native.Array()
@@ -135,7 +139,6 @@ class _Description:
             for size, step in zip(tensor.shape, tensor.stride(), strict=True)
         ]
         strides = [0, 0, *strides][-3:] if stacked is None else [*[0] * (not stacked), *strides, 0, 0][:3]
-        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
         argument = self.paths.setdefault(path, len(self.paths))
         element = self.native.Type[type or str(tensor.dtype).removeprefix("torch.")]
-        return self.native.Array(argument, element, *strides, (last + 1) * tensor.itemsize)
+        return self.native.Array(argument, element, *strides, span_bytes(tensor))
