@@ -9,11 +9,13 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .checks import check_lora_types, check_out, check_problem
-from .execution import backend_for, made_current, prepare
+from .execution import prepare
 from .formats.weight import QuantizedWeight, Weight, parts_of, tensors_in
-from .operators import ROUTING_SCHEMA, call_operator, empty_routed, routing_fields, routing_from
+from .operators import call_operator, empty_routed
+from .operators.route import route_directly, route_operator
+from .operators.schemas import routing_fields
 from .problem import Problem, Routed
-from .routing import Routing, choose_backward
+from .routing import Routing
 from .settings import Options
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -43,7 +45,7 @@ def run_layer(problem: Problem, keep_routing: bool, out: Tensor | None = None) -
 
 
 def run_route(logits: Tensor, selection_bias: Tensor | None, routing: Routing, options: Options) -> tuple[Tensor, ...]:
-    call = _route_op if _is_watched((logits, selection_bias)) else _route
+    call = route_operator if _is_watched((logits, selection_bias)) else route_directly
     return call(logits, selection_bias, *routing_fields(routing), options.backend, options.batch_invariant)
 
 
@@ -84,38 +86,3 @@ def _overlaps(out: Tensor, tensors: Sequence[Weight | None]) -> bool:
         for t in tensors
         if t is not None
     )
-
-
-def _empty_choice(logits: Tensor, selection_bias: Tensor | None, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
-    weights = logits.new_empty(logits.shape[0], top_k, dtype=torch.float32)
-    return weights, torch.empty_like(weights, dtype=torch.int32)
-
-
-def _route(logits: Tensor, selection_bias: Tensor | None, *scalars: Any) -> tuple[Tensor, Tensor]:
-    *fields, forced, batch_invariant = scalars
-    backend, routing = backend_for(forced, logits.device), routing_from(fields)
-    if logits.shape[0] == 0:
-        return _empty_choice(logits, selection_bias, routing.top_k)
-    with made_current(logits.device):
-        return backend.route(logits, routing, selection_bias, batch_invariant)
-
-
-def _save_route(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.routing, ctx.arguments = routing_from(inputs[2:-2]), len(inputs)
-    ctx.save_for_backward(inputs[0], output[1])
-
-
-def _route_backward(ctx: Any, grad_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    logits, ids = ctx.saved_tensors
-    return choose_backward(grad_weights, logits, ids, ctx.routing).to(logits.dtype), *[None] * (ctx.arguments - 1)
-
-
-_route_op = torch.library.custom_op(
-    "moefuse::route",
-    _route,
-    mutates_args=(),
-    schema=f"(Tensor logits, Tensor? selection_bias, {ROUTING_SCHEMA}, str backend, bool batch_invariant) "
-    "-> (Tensor, Tensor)",
-)
-_route_op.register_fake(_empty_choice)
-_route_op.register_autograd(_route_backward, setup_context=_save_route)
