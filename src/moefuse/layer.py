@@ -109,6 +109,7 @@ class MoE(nn.Module):
         """A layer that shares these tensors' storage. Matrices are `[out, in]`; pass others as `.mT` views.
 
         A `QuantizedWeight` is frozen, and held as buffers: `down.data`, `down.scale` and so on.
+        A tensor that was made in inference mode is frozen too.
         With a `placement`, the experts' stacks hold its `local_experts` alone, for `parallel.ExpertParallel`.
         """
         given = (router, gate_up, down, router_bias, gate_up_bias, down_bias, shared_gate_up, shared_down, shared_gate)
