@@ -121,6 +121,15 @@ def _check_adapters(p: Problem, device: torch.device) -> None:
         raise ValueError(f"precision is {p.options.precision!r}; expected 'auto' or 'a16' with an adapter")
 
 
+def checked_device(device: Any) -> torch.device:
+    """With its index. None is the CPU."""
+    try:
+        return torch.empty(0, device="cpu" if device is None else device).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"device is {device!r}; expected one device of this machine. {reason}") from error
+
+
 def check_flag(name: str, flag: Any) -> None:
     if flag not in (False, True):
         raise TypeError(f"{name} is {flag!r}; expected True or False")

@@ -3,6 +3,7 @@
 import json
 import re
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -143,6 +144,13 @@ def test_a_wrong_adapter_is_refused_before_the_model_is_read(tmp_path):
     pytest.importorskip("peft")
     with pytest.raises(ValueError, match=r"adapter_config\.json"):
         moefuse.load(tmp_path, adapter=tmp_path)
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda:99", 99])
+def test_a_device_that_is_not_there(tmp_path, device):
+    for open_it in (moefuse.load, partial(moefuse.MoE.from_pretrained, layer=0)):
+        with pytest.raises(ValueError, match=f"device is {device!r}"):
+            open_it(tmp_path, device=device)
 
 
 def test_bad_arguments(tmp_path):

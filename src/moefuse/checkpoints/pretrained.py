@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from ..checks import checked_device
 from .files import Location, read_config, read_modelopt_config
 from .schemes import scheme_of
 from .shards import open_layer
@@ -12,6 +13,7 @@ from .weights import layer_arguments
 
 def pretrained_arguments(location: Location, layer: int, **options: Any) -> dict[str, Any]:
     """As `layer_arguments`, whose options it takes. The tensors are copies."""
+    checked_device(options.get("device"))
     spec = describe(read_config(location))
     if spec.quantization == {"quant_method": "modelopt"}:  # the rest is in its own file
         spec = replace(spec, quantization=read_modelopt_config(location) or spec.quantization)

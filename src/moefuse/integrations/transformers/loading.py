@@ -12,7 +12,7 @@ from transformers.utils.logging import tqdm
 
 from ...checkpoints import Checkpoint, is_quantised
 from ...checkpoints.files import Files, Location
-from ...checks import FLOATS
+from ...checks import FLOATS, checked_device
 from ...formats import QuantizedWeight
 from .opening import filled, model_config, outline_of, stored_model
 from .packing import Slot, check_format, forbid_saving, packed, slots_of, stand_ins
@@ -39,7 +39,7 @@ def load(
         check_format(quantize)
     if adapter is not None:
         _check_adapter(adapter)
-    place = torch.empty(0, device=device or "cpu").device
+    place = checked_device(device)
     if is_quantised(folder_or_hub_id) or quantize is not None:
         model = _packed_model(Checkpoint(folder_or_hub_id), quantize, place, dtype)
     else:
