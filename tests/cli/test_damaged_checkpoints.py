@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import shutil
 
@@ -118,6 +119,14 @@ def test_one_line_and_no_file(model, case, command, capfd, caplog):
     out, err = capfd.readouterr()
     assert re.fullmatch(rf"moefuse: .*({message}).*\n", err)
     assert (out, caplog.messages, list(model.parent.iterdir())) == ("", [], [model])
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may read anything")
+@pytest.mark.parametrize("command", WEIGHTS)
+def test_an_unreadable_shard_is_not_called_missing(model, command, capsys):
+    shard_of(model).chmod(0)
+    assert main([*COMMANDS[command], "--device=cpu"]) == 1
+    assert "Permission denied" in capsys.readouterr().err
 
 
 def test_tensors_that_go_unused_are_still_reported(model, caplog):

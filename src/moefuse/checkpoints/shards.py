@@ -58,6 +58,7 @@ class StoredTensors(Mapping[str, Tensor]):
         if shard not in self._open:
             if (path := self._files.find(shard)) is None:
                 raise ValueError(f"the shard {shard} is missing from {self._files.name}, or could not be downloaded")
+            path.open("rb").close()  # safetensors calls a file that it may not read missing
             try:
                 self._open[shard] = safe_open(path, framework="pt")
             except SafetensorError as error:

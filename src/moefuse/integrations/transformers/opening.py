@@ -4,7 +4,7 @@ import logging
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -53,6 +53,10 @@ def stored_model(files: Files, device: torch.device, dtype: torch.dtype | None) 
     config = model_config(files)
     try:
         return filled(_auto_class(config), files.source, files.name, dtype=dtype or "auto", device_map=device)
+    except FileNotFoundError:
+        with suppress(ValueError):
+            StoredTensors(files).check_shards()  # the file may be there, and unreadable
+        raise
     except ValueError as error:
         if isinstance(error.__cause__, SafetensorError | LookupError | ArithmeticError):  # these name no file
             outline_of(files, config)
