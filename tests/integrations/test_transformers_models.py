@@ -25,6 +25,7 @@ from tiny_models import (
 
 import moefuse
 import moefuse.integrations.transformers
+from moefuse.integrations.transformers import experts
 
 transformers = pytest.importorskip("transformers")
 
@@ -236,6 +237,27 @@ def test_an_unknown_activation_is_reported_by_enable_and_refused_by_name():
     assert torch.equal(model(tokens()).logits, stock(tokens()).logits)
     with pytest.raises(ValueError, match="cannot run MixtralExperts: moefuse has no gated Mish"):
         tiny_model("mixtral", "moefuse", hidden_act="mish")(tokens())
+
+
+def test_a_step_that_a_later_release_adds_to_experts_is_never_skipped(monkeypatch):
+    def later_decorator(experts_class=None, *, has_bias=False, has_gate=True, has_extra_step=False): ...
+
+    monkeypatch.setattr(experts, "_UNKNOWN_FLAGS", experts._unknown_flags(later_decorator))
+    model = tiny_model("mixtral")
+    blocks_of(model)[1].experts.has_extra_step = True
+    first, second = moefuse.enable(model).layers
+    assert first.fused and not second.fused and "sets has_extra_step" in second.reasons[-1]
+    with fused_calls() as calls:
+        model(tokens())
+    assert calls == [first.fused]
+
+
+def test_ergo_keeps_the_norm_after_each_expert():
+    if "ergo" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release of Transformers has no Ergo")
+    stock, model = tiny_model("ergo"), tiny_model("ergo")
+    assert "sets has_post_expert_norm" in str(moefuse.enable(model))
+    assert torch.equal(model(tokens()).logits, stock(tokens()).logits)
 
 
 def test_quantised_experts_keep_their_implementation():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
 from ... import Activation, fused_experts
 from ...checks import FLOATS
@@ -61,6 +61,16 @@ _GATES: dict[str | None, Callable[[Any], Activation | str]] = {
 }
 
 
+def _unknown_flags(decorator: Callable[..., Any]) -> tuple[tuple[str, bool], ...]:
+    """Each with its default. Later releases add steps to an expert by such flags, as `has_post_expert_norm` does."""
+    known = ("is_concatenated", "is_transposed", "has_bias", "has_gate")
+    defaults = ((name, parameter.default) for name, parameter in inspect.signature(decorator).parameters.items())
+    return tuple((name, default) for name, default in defaults if isinstance(default, bool) and name not in known)
+
+
+_UNKNOWN_FLAGS = _unknown_flags(use_experts_implementation)
+
+
 def takes_implementation(module: nn.Module) -> bool:
     """Whether `use_experts_implementation` decorates this module's class."""
     return "is_concatenated" in vars(module) and "has_gate" in vars(module)
@@ -77,6 +87,9 @@ def storage_obstacle(experts: nn.Module) -> str | None:
 
 def experts_arguments(experts: Any) -> Arguments | str:
     """The module's live weights and activation, or why moefuse does not match its maths."""
+    for flag, default in _UNKNOWN_FLAGS:
+        if getattr(experts, flag, default) != default:
+            return f"{type(experts).__name__} sets {flag}, which moefuse does not compute"
     gate = stock_method(experts, "_apply_gate")
     if not experts.has_gate:
         activation = activation_of(experts.act_fn, gated=False)
