@@ -5,10 +5,10 @@ from collections.abc import Container
 import torch
 from torch import Tensor
 
-from .backends.backward import Backward, LowRank, Operand
+from .backends.backward import Backward, Operand
 from .backends.layout import dense_as
 from .backends.staging import Plan
-from .problem import Problem, Routed, Saved, present
+from .problem import LoRA, Problem, Routed, Saved, present
 from .reference import local_ids
 
 _SHARED = ("shared_activated", "shared_linear", "shared_down", "shared_gate")
@@ -110,23 +110,21 @@ def _expert_gradients(
         else:
             steps.outer(right, left, plan, grad.mT, factors)
 
-    def narrow(operand: Operand, weight: Tensor, scale: float) -> Operand:
-        return Operand(steps.narrow(operand, weight, plan, scale, dtype))
+    def narrow(operand: Operand, lora: LoRA) -> Operand:
+        return Operand(steps.narrow(operand, steps.laid_out(lora.a, dtype), plan, lora.scale, dtype))
 
     def column(values: Tensor | None) -> Operand:
         return Operand(p.x.new_ones(plan.rows, 1) if values is None else values.to(dtype).view(-1, 1), 1)
 
-    first, second = (lora and steps.laid_out(lora, dtype) for lora in (p.gate_up_lora, p.down_lora))
-    grad_second = second and narrow(grad_out, second.b.mT, second.scale)
-    low_rank = second and LowRank(present(grad_second).rows, second.a.mT)
+    first, second = p.gate_up_lora, p.down_lora
     with_h = any(name in wanted for name in ("down", "down_a", "down_b"))
-    grad_rows, h, grad_weights = steps.through_down(p, plan, grad_y, saved.pop(), low_rank, with_h)
-    grad_projected = Operand(grad_rows)
-    grad_first = first and narrow(grad_projected, first.b.mT, first.scale)
+    grad_rows, h, grad_weights, grad_second = steps.through_down(p, plan, grad_y, saved.pop(), with_h)
+    grad_projected, grad_first = Operand(grad_rows), None
     if "x" in wanted or (with_weights and p.weight_on_input):
-        low_rank = first and LowRank(present(grad_first).rows, first.a.mT)
-        grads["x"], through_input = steps.through_gate_up(p, plan, grad_rows, low_rank, start)
+        grads["x"], through_input, grad_first = steps.through_gate_up(p, plan, grad_rows, start)
         grad_weights = through_input if p.weight_on_input else grad_weights
+    elif first and "gate_up_a" in wanted:
+        grad_first = present(steps.low_rank(grad_projected, first, plan)).rows
     if with_weights:
         grads["weights"] = present(grad_weights)
         if p.down_bias is not None and not p.weight_on_input:
@@ -135,18 +133,18 @@ def _expert_gradients(
     if "down" in wanted:
         outer("down", grad_out, Operand(present(h)))
     if second and "down_a" in wanted:
-        outer("down_a", present(grad_second), Operand(present(h)))
+        outer("down_a", Operand(present(grad_second)), Operand(present(h)))
     if second and "down_b" in wanted:
-        outer("down_b", grad_out, narrow(Operand(present(h)), second.a, second.scale))
+        outer("down_b", grad_out, narrow(Operand(present(h)), second))
     if "down_bias" in wanted:
         outer("down_bias", grad_out, column(on_output))
     del h
     if "gate_up" in wanted:
         outer("gate_up", grad_projected, x, on_input)
     if first and "gate_up_a" in wanted:
-        outer("gate_up_a", present(grad_first), x, on_input)
+        outer("gate_up_a", Operand(present(grad_first)), x, on_input)
     if first and "gate_up_b" in wanted:
-        outer("gate_up_b", grad_projected, narrow(x, first.a, first.scale), on_input)
+        outer("gate_up_b", grad_projected, narrow(x, first), on_input)
     if "gate_up_bias" in wanted:
         outer("gate_up_bias", grad_projected, column(None))
     return grads
@@ -164,9 +162,9 @@ def _shared_gradients(
         return {}
     own, grads = _shared_expert(p), {}
     plan = steps.sort(present(own.ids), 1)
-    grad_projected, h, grad_score = steps.through_down(own, plan, grad_y, projected, None, "shared_down" in wanted)
+    grad_projected, h, grad_score, _ = steps.through_down(own, plan, grad_y, projected, "shared_down" in wanted)
     if "x" in wanted:
-        grads["x"] = steps.through_gate_up(own, plan, grad_projected, None, None)[0]
+        grads["x"] = steps.through_gate_up(own, plan, grad_projected, None).grad_x
     if h is not None:
         grads["shared_down"] = _product(grad_y.T, h, h.dtype)
     for name, half in zip(_SHARED, grad_projected.split(p.shared_width, 1), strict=False):

@@ -11,6 +11,7 @@ import ragged_layers
 import torch
 from ragged_layers import LAYERS, TOKENS, ragged_case
 from support import (
+    adapted,
     assert_right,
     assert_right_gradients,
     assert_same_bits,
@@ -38,6 +39,27 @@ def test_gradients_of_ragged_layers(gpu_target, name, tokens):
     case = ragged_case(gpu_target, name, tokens)
     poison("cuda")
     assert_right_gradients(gpu_target, case)
+
+
+ADAPTERS = {  # of a layer, each at token counts that take different schedules
+    "grouped": ({"gate_up": 16, "down": 24}, None, (1, 13, 900)),
+    "gpt-oss": ({"gate_up": 5, "down": 64}, torch.float32, (150,)),
+    "ungated": ({"gate_up": 40, "down": 3}, torch.bfloat16, (1, 150)),
+    "given": ({"down": 16}, None, (1, 2900)),
+    "nvfp4_beside_a_dense_shared_expert": ({"gate_up": 16, "down": 16}, torch.float32, (1, 20)),
+    "fp8_blocks": ({"gate_up": 8, "down": 8}, None, (9,)),
+}
+
+
+@pytest.mark.parametrize(("name", "tokens"), [(name, count) for name, own in ADAPTERS.items() for count in own[2]])
+def test_adapters_on_ragged_layers(gpu_target, name, tokens):
+    ranks, dtype, _ = ADAPTERS[name]
+    case = ragged_case(gpu_target, name, tokens) if name in LAYERS else packed_layers.LAYERS[name](gpu_target, tokens)
+    case = adapted(case, dtype, **ranks)
+    poison("cuda")
+    assert_right(gpu_target, case)
+    if name in LAYERS:
+        assert_right_gradients(gpu_target, case)
 
 
 def test_a_nan_stays_out_of_other_experts_gradients(gpu_target):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import CPU, GPT_OSS, experts_case, layer_case, quantized
 
-from moefuse import QuantizedWeight, Routing, backends, quantize
+from moefuse import Activation, LoRA, QuantizedWeight, Routing, backends, quantize
 from moefuse.backends.hopper import source
 from moefuse.backends.hopper.matrices import matrices_of, transposed_mask
 from moefuse.functional import layer_problem
@@ -17,7 +17,7 @@ from moefuse.tuning import hopper as tuning
 
 pytest.importorskip("cuda.bindings.nvrtc")
 from moefuse.backends.hopper import compiler, outer
-from moefuse.backends.hopper.backward import mirrored_problem
+from moefuse.backends.hopper.backward import mirrored_down, mirrored_gate_up
 
 GROUPED = Routing(6, scoring="sigmoid", groups=4, top_groups=2, renormalize=True)
 LAYERS = {
@@ -36,15 +36,25 @@ def problem_of(name):
     return layer_problem(**layer_case(CPU, **LAYERS[name]))
 
 
+def with_adapters(problem, dtype=torch.bfloat16, **ranks):
+    def lora(name):
+        experts, rows, columns = getattr(problem, name).shape
+        return LoRA(
+            *(torch.empty(experts, *sizes, dtype=dtype) for sizes in ((ranks[name], columns), (rows, ranks[name])))
+        )
+
+    return problem._replace(**{f"{name}_lora": lora(name) for name in ranks})
+
+
 def default_schedules(problem, **options):
     hopper, problem = backends.load("hopper"), problem._replace(options=Options(**options))
     batches = (problem._replace(x=problem.x[:1].expand(tokens, -1)) for tokens in range(1, 2049))
     return list(dict.fromkeys(hopper.schedules(batch)[0] for batch in batches))
 
 
-def assert_compiles_with_a_pipelined_main_loop(problem, schedule, role=source.INFERENCE):
+def assert_compiles_with_a_pipelined_main_loop(problem, schedule, role=source.INFERENCE, undone=None):
     assert backends.load("hopper").declines(problem) is None
-    assert_pipelined(*compiler.build(source.variant_of(problem, schedule, 132, role).headers()))
+    assert_pipelined(*compiler.build(source.variant_of(problem, schedule, 132, role, undone).headers()))
 
 
 def assert_pipelined(binary, report):
@@ -79,15 +89,43 @@ def test_wide_tiles_of_packed_weights_compile(name, schedule):
 
 
 @pytest.mark.parametrize(
-    ("name", "schedule"), [("gpt-oss", "DECODE"), ("deepseek", "PREFILL"), ("mxfp4_as_gpt_oss", "PACKED_DECODE")]
+    ("name", "schedule"),
+    [("ungated", "STREAM"), ("gpt-oss", "DECODE"), ("deepseek", "PREFILL"), ("mxfp4_as_gpt_oss", "PACKED_DECODE")],
 )
 def test_saving_compiles(name, schedule):
     assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(tuning, schedule), source.Role(saves=True))
 
 
+@pytest.mark.parametrize(
+    ("name", "schedule", "ranks"),
+    [
+        ("deepseek", "STREAM", {"gate_up": 16, "down": 24}),
+        ("ungated", "STREAM", {"gate_up": 3}),
+        ("fp8_blocks", "STREAM", {"down": 64}),
+        ("gpt-oss", "BATCH", {"gate_up": 64}),
+        ("nvfp4_beside_a_dense_shared_expert", "PACKED_DECODE", {"gate_up": 8, "down": 40}),
+        pytest.param("deepseek", "PREFILL", {"gate_up": 64, "down": 16}, marks=pytest.mark.slow),
+        pytest.param("zero_points_in_float16", "PACKED_PREFILL", {"down": 16}, marks=pytest.mark.slow),
+    ],
+)
+def test_adapters_compile(name, schedule, ranks):
+    problem = with_adapters(problem_of(name), torch.float32, **ranks)
+    assert_compiles_with_a_pipelined_main_loop(problem, getattr(tuning, schedule))
+
+
+@pytest.mark.parametrize(
+    ("activation", "schedule"),
+    [(GPT_OSS, "PREFILL"), *((Activation(name), "DECODE") for name in ("geglu", "geglu_tanh", "reglu", "relu2"))],
+)
+def test_the_gradient_of_the_pre_activations_compiles(activation, schedule):
+    problem = mirrored_down(with_adapters(problem_of("given ids"), down=16)._replace(interleaved=True))
+    schedule = getattr(tuning, schedule)._replace(few_tokens=False)
+    assert_compiles_with_a_pipelined_main_loop(problem, schedule, source.Role(first_only=True), activation)
+
+
 def test_the_gradient_of_x_compiles():
-    role = source.Role(second_only=True, adds_to_out=True)
-    assert_compiles_with_a_pipelined_main_loop(mirrored_problem(problem_of("given ids")), tuning.PREFILL, role)
+    problem = mirrored_gate_up(with_adapters(problem_of("given ids"), gate_up=16))
+    assert_compiles_with_a_pipelined_main_loop(problem, tuning.PREFILL, source.Role(second_only=True, adds_to_out=True))
 
 
 @pytest.mark.parametrize(("gathers_left", "dtype"), [(False, torch.bfloat16), (True, torch.float16)])
@@ -108,6 +146,7 @@ def test_token_counts_share_a_few_variants():
     assert default_schedules(fp8) == [tuning.STREAM, tuning.DECODE, tuning.FP8_PRODUCTS]
     assert default_schedules(fp8, batch_invariant=True) == [tuning.FP8_PRODUCTS]
     assert tuning.FP8_PRODUCTS not in default_schedules(fp8, precision="a16")
+    assert tuning.FP8_PRODUCTS not in default_schedules(with_adapters(fp8, down=8))
     longer = dense._replace(x=dense.x[:1].expand(999, -1))
     assert source.variant_of(longer, tuning.BATCH, 132) == source.variant_of(dense, tuning.BATCH, 132)
 
@@ -132,6 +171,12 @@ def test_matrices_part_gate_and_up(interleaved):
 )
 def test_declines_with_a_reason(changes, reason):
     assert reason in backends.load("hopper").declines(layer_problem(**layer_case(CPU, **changes)))
+
+
+def test_declines_adapters_that_it_cannot_run():
+    hopper, problem = backends.load("hopper"), problem_of("given ids")
+    assert "rank 64 at most" in hopper.declines(with_adapters(problem, down=65))
+    assert "in partitions" in hopper.declines(with_adapters(problem, down=8)._replace(options=Options(partitions=2)))
 
 
 def test_declines_packed_weights_that_it_cannot_read():

@@ -38,6 +38,13 @@ class SlotGradients(NamedTuple):
     grad_projected: Tensor  # [T·k, 2I] by row, in x's dtype: of the pre-activation, in its column order
     h: Tensor | None  # [T·k, I] by row, in x's dtype: times the routing weight, unless that is on the input
     grad_weights: Tensor | None  # float32 [T, k]: `h · (grad_y @ down)` before any weight; 0 where there is no expert
+    grad_narrow: Tensor | None  # the `rows` of `Backward.low_rank`, if `down` has an adapter
+
+
+class InputGradients(NamedTuple):
+    grad_x: Tensor  # in its dtype
+    grad_weights: Tensor | None  # float32 [T, k], with `weight_on_input`
+    grad_narrow: Tensor | None  # the `rows` of `Backward.low_rank`, if `gate_up` has an adapter
 
 
 class Backward:
@@ -56,13 +63,12 @@ class Backward:
 
     # The activations' half.
 
-    def through_down(
-        self, p: Problem, plan: Plan, grad_y: Tensor, projected: Tensor, low_rank: LowRank | None, with_h: bool
-    ) -> SlotGradients:
+    def through_down(self, p: Problem, plan: Plan, grad_y: Tensor, projected: Tensor, with_h: bool) -> SlotGradients:
         """Gather `grad_y`, multiply by `down` and go back through the activation.
 
         With `weight_on_input` no routing weight is read, and `grad_weights` is left to `through_gate_up`.
         """
+        low_rank = self.low_rank(Operand(grad_y, p.top_k), p.down_lora, plan)
         grad_projected = torch.empty_like(projected)
         weighted = projected.new_empty(len(projected), p.width) if with_h else None
         grad_weights = None if p.weight_on_input else torch.zeros_like(present(p.ids), dtype=torch.float32)
@@ -76,15 +82,11 @@ class Backward:
             grad_projected[rows] = p.activation.backward(grad_h, own, p.interleaved)
             if weighted is not None:
                 weighted[rows] = h
-        return SlotGradients(grad_projected, weighted, grad_weights)
+        return SlotGradients(grad_projected, weighted, grad_weights, low_rank and low_rank.rows)
 
-    def through_gate_up(
-        self, p: Problem, plan: Plan, grad_projected: Tensor, low_rank: LowRank | None, start: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Multiply by `gate_up` and add each token's slots, in a fixed order, to `start`, which may be overwritten.
-
-        Gives the gradient of x in its dtype and, with `weight_on_input`, the float32 one of the routing weights.
-        """
+    def through_gate_up(self, p: Problem, plan: Plan, grad_projected: Tensor, start: Tensor | None) -> InputGradients:
+        """Multiply by `gate_up` and add each token's slots, in a fixed order, to `start`, which may be overwritten."""
+        low_rank = self.low_rank(Operand(grad_projected), p.gate_up_lora, plan)
         grad_x = torch.zeros_like(p.x, dtype=torch.float32) if start is None else start.float()
         grad_weights = torch.zeros_like(present(p.ids), dtype=torch.float32) if p.weight_on_input else None
         for expert, rows, slots in _groups(plan):
@@ -99,7 +101,7 @@ class Backward:
                 grad_x.index_add_(0, tokens, part)
             else:  # there `index_add_` uses atomics, and an id may repeat in a row
                 grad_x.index_put_((tokens,), part, accumulate=True)
-        return grad_x.to(p.x.dtype), grad_weights
+        return InputGradients(grad_x.to(p.x.dtype), grad_weights, low_rank and low_rank.rows)
 
     # The weights' half.
 
@@ -119,9 +121,17 @@ class Backward:
 
     # The small steps, of adapters, biases and the router.
 
-    def laid_out(self, lora: LoRA, dtype: torch.dtype) -> LoRA:
-        """As the other steps take an adapter's factors, for x of that dtype."""
-        return LoRA(dense_as(lora.a, torch.float32), dense_as(lora.b, torch.float32), lora.scale)
+    def laid_out(self, factor: Tensor, dtype: torch.dtype) -> Tensor:
+        """An adapter's factor as the other steps take it, for x of that dtype."""
+        return dense_as(factor, torch.float32)
+
+    def low_rank(self, grad: Operand, lora: LoRA | None, plan: Plan) -> LowRank | None:
+        """An adapter's term in the gradient of a GEMM's input, given that of its output."""
+        if lora is None:
+            return None
+        dtype = grad.rows.dtype
+        rows = self.narrow(grad, self.laid_out(lora.b, dtype).mT, plan, lora.scale, dtype)
+        return LowRank(rows, self.laid_out(lora.a, dtype).mT)
 
     def narrow(self, operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
         """`scale · operand @ weight[e].T` by row, for a weight `[E, r, K]` of few rows."""

@@ -44,6 +44,12 @@ def narrow_streaming_tile(depth: int) -> Tile:
     return Tile(1, 1, _covering(depth, 4096), stages=1)
 
 
+def copy_block(shape: tuple[int, ...], experts_innermost: bool) -> tuple[int, int, int]:
+    """For a dense copy of an adapter's factor: it reads and writes whole lines, in whichever order the factor lies."""
+    experts, columns = _covering(shape[0], 64) if experts_innermost else 1, _covering(shape[2], 64)
+    return experts, _covering(shape[1], 4096 // (experts * columns)), columns
+
+
 def _transposed_tile(best: BackwardTile, rows: int, weight: Weight, itemsize: int, gpu: Gpu) -> BackwardTile:
     """`best` is for tall tiles of 16-bit weights, on GPUs that have TMA."""
     packed = isinstance(weight, QuantizedWeight)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..backward import Backward
 from ..base import SCRATCH_BYTES, Backend, Forward
 from ..staging import Stages
 from . import formats
+from .adapters import MOST_RANK
 from .limits import unsupported
 from .matrices import transposed_mask
 
@@ -27,12 +29,13 @@ class HopperBackend(Backend):
         return unsupported(problem)
 
     def tokens_per_call(self, problem: Problem) -> int:
-        codings = formats.codings_of(problem, problem.options.precision != "a16")
-        activations = sum(formats.activation_bytes(problem, codings, False))
+        codings = formats.codings_of(problem, problem.options.precision != "a16" and not problem.adapted)
+        narrowed = 2 * 2 * MOST_RANK * problem.top_k * problem.adapted
+        activations = sum(formats.activation_bytes(problem, codings, False)) + narrowed
         return max(1, min(super().tokens_per_call(problem), SCRATCH_BYTES // activations))
 
     def schedules(self, problem: Problem) -> Sequence[tuning.Schedule]:
-        fp8_products = formats.has_fp8_products(problem.gate_up, problem.down)
+        fp8_products = formats.has_fp8_products(problem.gate_up, problem.down) and not problem.adapted
         return tuning.schedules(problem, transposed_mask(problem) != 0, fp8_products)
 
     def prepare(self, problem: Problem, schedule: Any = None) -> Forward:
@@ -44,7 +47,7 @@ class HopperBackend(Backend):
         self.prepare(problem)(problem, out, routed)
 
     def saves(self, problem: Problem) -> bool:
-        return not any(schedule.streams or schedule.fp8_products for schedule in self.schedules(problem))
+        return not any(schedule.fp8_products for schedule in self.schedules(problem))
 
     def backward(self, device: torch.device) -> Backward:
         if triton.backend.unavailable(device):
@@ -52,6 +55,9 @@ class HopperBackend(Backend):
         from .backward import BACKWARD
 
         return BACKWARD
+
+    def for_adapters(self) -> Backend | None:
+        return self if find_spec("triton") else None  # which lays their factors out
 
     # Routing from given logits and the stages take the portable kernels.
 

@@ -4,6 +4,7 @@ import ctypes
 import struct
 import threading
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -22,12 +23,14 @@ _GIVEN = (
     *("router", "router_bias", "selection_bias", "shared_gate"),
 )
 GIVEN_FIELDS = tuple(map(Problem._fields.index, _GIVEN))
-POINTERS = (  # `Arguments` of arguments.cuh, between the weights and the integers
-    *("out", *_GIVEN, "kept_logits", "kept_weights", "kept_ids", "saved", "shared_saved", "bounds"),
+POINTERS = (  # `Arguments` of arguments.cuh, between the weights and the adapters
+    *("out", *_GIVEN, "kept_logits", "kept_weights", "kept_ids", "saved", "shared_saved"),
+    *("bounds", "grad_saved", "grad_weights"),
     *("counters", "partial_logits", "experts", "slot_weights", "shared_scores", "ranks", "slots", "group_count"),
     *("groups", "routed_x", "shared_x", "h", "shared_h", "parts"),
 )
-_ARGUMENTS = struct.Struct(f"{MATRICES + len(NO_SIDES) + len(POINTERS)}Q4i")
+NO_ADAPTERS = (0,) * 8
+_ARGUMENTS = struct.Struct(f"{MATRICES + len(NO_SIDES) + len(POINTERS)}Q6Q2f4i")
 
 
 class Launcher:
@@ -37,10 +40,10 @@ class Launcher:
         driver.ensure_context(device)
         module, schedule = driver.load_module(cached_binary(variant.headers()), device), variant.schedule
         if not variant.routes:
-            kernels = [("adopt_plan" if variant.role.second_only else "clear", 0)]
+            kernels = [("adopt_plan" if variant.role.one_gemm else "clear", 0)]
         else:
             kernels = [("few_logits", 0) if schedule.few_tokens else ("logits", source.LOGITS_SHARED_BYTES)]
-        if not (schedule.few_tokens or variant.role.second_only):
+        if not (schedule.few_tokens or variant.role.one_gemm):
             kernels += [("select", 0), ("sort", 0)]
         last = ("stream", 0) if schedule.streams else ("experts", source.pipeline_bytes(schedule))
         carveout = 28 if schedule.streams else 100  # percent; the streaming kernel's loads in flight need L1
@@ -54,7 +57,7 @@ class Launcher:
         self.arguments = ctypes.create_string_buffer(_ARGUMENTS.size)
         self.parameters = (ctypes.c_void_p * 2)(ctypes.addressof(self.arguments), self.maps.address)
 
-    def launch(self, grids: list[driver.Grid], arguments: list[int]) -> None:
+    def launch(self, grids: list[driver.Grid], arguments: list[Any]) -> None:
         stream, parameters = torch._C._cuda_getCurrentRawStream(self.device), ctypes.addressof(self.parameters)
         driver.ensure_context(self.device)
         with self.lock:
@@ -66,7 +69,7 @@ class Launcher:
                 self._launch_shares(grids[-1][0], arguments)
             self.kernels[-1].launch(grids[-1], stream, parameters)
 
-    def _launch_shares(self, processors: int, arguments: list[int]) -> None:
+    def _launch_shares(self, processors: int, arguments: list[Any]) -> None:
         """Both GEMMs, each as one launch for each share. That leaves the last launch only the sum."""
         grid = (max(1, processors // self.partitions), 1, 1, THREADS)
 

@@ -1,18 +1,21 @@
 """From a problem to the kernels' grids, scratch and arguments."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from ...activations import Activation
 from ...problem import QUANTIZABLE, Problem, Routed, Saved, present
 from ...tuning import hopper as tuning
 from ..layout import VECTORS, not_dense, with_dense_copies
 from ..staging import Plan
 from . import source
+from .adapters import adapters_of, arguments_of
 from .formats import INPUT_GROUP, activation_bytes
-from .launcher import GIVEN_FIELDS, MATRICES, NO_SIDES, POINTERS, SIDES, THREADS, Launcher, launcher_for
+from .launcher import GIVEN_FIELDS, MATRICES, NO_ADAPTERS, NO_SIDES, POINTERS, SIDES, THREADS, Launcher, launcher_for
 from .matrices import data_of, matrices_of
 
 
@@ -31,7 +34,7 @@ class Call:
             if part is not None and getattr(p, name) is not None
         ]
         self.starts = [(matrix.field, 2 * matrix.offset) for matrix in (matrices * 2)[:MATRICES]]
-        self.copied = not_dense(p, (*VECTORS, "router"))
+        self.copied, self.adapted = not_dense(p, (*VECTORS, "router")), p.adapted
 
         (tokens, hidden), logits, side = p.x.shape, source.logit_count(p), tuning.ROUTER_TILE
         slots, row_bytes = tokens * p.top_k, activation_bytes(p, variant.codings, schedule.streams)
@@ -70,14 +73,17 @@ class Call:
         aligned = out if out.data_ptr() % 16 == 0 else torch.empty_like(out)
         scratch = out.new_empty(self.scratch_elements)
         base = scratch.data_ptr()
+        adapters = adapters_of(problem, self.variant.schedule) if self.adapted else None
         arguments = [
             *[data_of(tensors[field]).data_ptr() + offset for field, offset in self.starts],
             *NO_SIDES,
             aligned.data_ptr(),
             *[0 if tensors[field] is None else tensors[field].data_ptr() for field in GIVEN_FIELDS],
             *((0, 0, 0) if routed is None else [part.data_ptr() for part in routed]),
-            *((0, 0, 0) if saved is None else (saved.projected.data_ptr(), saved.shared.data_ptr(), 0)),
+            *((0, 0) if saved is None else (saved.projected.data_ptr(), saved.shared.data_ptr())),
+            *(0, 0, 0),  # the backward pass's
             *[base + offset for offset in self.offsets],
+            *(NO_ADAPTERS if adapters is None else arguments_of(problem, adapters)),
             *self.scalars,
         ]
         for place, field, part in self.sides:
@@ -87,29 +93,35 @@ class Call:
             out.copy_(aligned)
 
 
-def second_gemm(p: Problem, schedule: tuning.Schedule, plan: Plan, h: Tensor, out: Tensor, adds_to_out: bool) -> None:
-    """The second half of a layer of dense weights and local int32 ids, from its activations in the plan's order."""
-    matrices, processors = matrices_of(p), torch.cuda.get_device_properties(out.device).multi_processor_count
-    variant = source.variant_of(p, schedule, processors, source.Role(second_only=True, adds_to_out=adds_to_out))
-    counter_words, group_words = _table_words(p, schedule)
-    tensors = {"out": out, "bounds": plan.bounds, "experts": present(p.ids), "slots": plan.slots, "h": h}
-    tensors |= {
-        name: plan.slots.new_empty(words)
-        for name, words in (("counters", counter_words), ("groups", group_words), ("group_count", 1))
-    }
-    tensors["parts"] = out.new_empty(len(out) * p.top_k, out.shape[1])
+def one_gemm(
+    p: Problem, plan: Plan, role: source.Role, given: Mapping[str, Tensor | None], undone: Activation | None = None
+) -> Tensor | None:
+    """Half of a layer of dense weights and local int32 ids, whose slots come sorted. `given` has its `POINTERS`.
+
+    Gives the input's product with that GEMM's `a`, by row, if it has an adapter.
+    """
+    schedule, matrices, device = tuning.for_many_tokens(p)[0], matrices_of(p), p.x.device
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    (counter_words, group_words), adapters = _table_words(p, schedule), adapters_of(p, schedule)
+    tables = {"counters": counter_words, "groups": group_words, "group_count": 1}
+    tensors = {**given, "bounds": plan.bounds, "experts": present(p.ids), "slots": plan.slots}
+    tensors |= {name: plan.slots.new_empty(words) for name, words in tables.items()}
     arguments = [
         *[p.tensors[matrix.field].data_ptr() for matrix in matrices * 2],
         *NO_SIDES,
-        *[tensors[name].data_ptr() if name in tensors else 0 for name in POINTERS],
-        *(len(out), 0, counter_words, 0),
+        *[0 if tensor is None else tensor.data_ptr() for tensor in map(tensors.get, POINTERS)],
+        *arguments_of(p, adapters),
+        *(len(p.x), 0, counter_words, 0),
     ]
     grids = [(1, 1, 1, THREADS), (processors // schedule.cluster * schedule.cluster, 1, 1, THREADS)]
-    launcher_for(variant, matrices, out.device.index).launch(grids, arguments)
+    variant = source.variant_of(p, schedule, processors, role, undone)
+    launcher_for(variant, matrices, device.index).launch(grids, arguments)
+    adapter, lora = (adapters[0], p.gate_up_lora) if role.first_only else (adapters[1], p.down_lora)
+    return None if adapter is None else adapter.narrowed[:, : present(lora).a.shape[1]].contiguous()
 
 
 def _table_words(p: Problem, schedule: tuning.Schedule) -> tuple[int, int]:
     """Of `Counters`, and of as many `Group`s as there can be."""
     tokens, slots = p.x.shape[0], p.x.shape[0] * p.top_k
     groups = min(slots, p.experts) + (slots + tokens) // (schedule.group_tiles * schedule.tile_tokens) + 2
-    return 96 + 2 * p.options.partitions + p.experts + groups, 5 * groups
+    return 96 + 2 * p.options.partitions + p.experts + 3 * groups, 5 * groups

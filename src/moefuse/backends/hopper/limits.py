@@ -5,6 +5,7 @@ import torch
 from ...formats import QuantizedWeight
 from ...problem import QUANTIZABLE, Problem, present
 from . import formats
+from .adapters import MOST_RANK
 from .matrices import matrices_of
 
 MOST_EXPERTS = 1024  # a warp holds a token's logits in its registers,
@@ -25,6 +26,10 @@ def unsupported(p: Problem) -> str | None:
         return f"the hidden size or an expert's width is no multiple of {step}"
     if p.experts > MOST_EXPERTS or p.top_k > WARP or (p.routing is not None and p.routing.groups > WARP):
         return f"it takes at most {MOST_EXPERTS} experts, {WARP} groups and top-{WARP}"
+    if any(a is not None and a.shape[1] > MOST_RANK for a in p.factors[::2]):
+        return f"it takes adapters of rank {MOST_RANK} at most"
+    if p.adapted and p.options.partitions > 1:
+        return "it does not run adapters in partitions"
     for name in QUANTIZABLE:
         if isinstance(weight := getattr(p, name), QuantizedWeight) and (reason := formats.unreadable(weight)):
             return f"{name} {reason}"

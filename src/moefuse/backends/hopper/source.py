@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...activations import Activation
 from ...problem import Problem
 from ...routing import Routing
 from ...tuning.hopper import ROUTER_TILE, Schedule, few_token_splits
+from . import adapters
 from .formats import C_TYPES, Coding, codings_of
 from .matrices import matrices_of, transposed_mask
 from .wgmma import wgmma_in
@@ -30,8 +32,13 @@ class Role(NamedTuple):
     """What training wants of the kernels."""
 
     saves: bool = False  # the pre-activations
-    second_only: bool = False  # the second GEMM and the sum, on rows that are given sorted
+    first_only: bool = False  # the first GEMM on rows that are given sorted, then back through an activation
+    second_only: bool = False  # the second GEMM and the sum, on such rows
     adds_to_out: bool = False
+
+    @property
+    def one_gemm(self) -> bool:
+        return self.first_only or self.second_only
 
 
 INFERENCE = Role()
@@ -62,8 +69,11 @@ def declared(constants: dict[str, Any]) -> list[str]:
     return [f"constexpr {type(v).__name__} {name.upper()} = {str(v).lower()};" for name, v in constants.items()]
 
 
-def variant_of(p: Problem, schedule: Schedule, processors: int, role: Role = INFERENCE) -> Variant:
-    routing, activation, hidden = p.routing or Routing(p.top_k), p.activation, p.x.shape[1]
+def variant_of(
+    p: Problem, schedule: Schedule, processors: int, role: Role = INFERENCE, undone: Activation | None = None
+) -> Variant:
+    """`undone` is the activation that `role.first_only` goes back through."""
+    routing, activation, hidden = p.routing or Routing(p.top_k), undone or p.activation, p.x.shape[1]
     matrices, codings = matrices_of(p), codings_of(p, schedule.fp8_products)
     types: dict[str, Tensor | None] = {
         "Element": p.x,
@@ -84,9 +94,12 @@ def variant_of(p: Problem, schedule: Schedule, processors: int, role: Role = INF
         "mapped_experts": 0 if p.expert_map is None else len(p.expert_map),
         "top_k": p.top_k,
         "transposed": transposed_mask(p),
-        "interleaved": bool(p.interleaved),
+        "interleaved": bool(p.interleaved) and activation.gated,
         "weight_on_input": bool(p.weight_on_input),
-        "gated": activation.gated,
+        "gate_up_rank": adapters.rank_of(p.gate_up_lora, schedule),
+        "down_rank": adapters.rank_of(p.down_lora, schedule),
+        "gated": p.activation.gated,
+        "saved_halves": 1 + activation.gated,
         "limited": activation.limit is not None,
         "limit": float(min(activation.limit or 0, torch.finfo(torch.float32).max)),
         "alpha": float(activation.alpha),
@@ -115,6 +128,8 @@ def variant_of(p: Problem, schedule: Schedule, processors: int, role: Role = INF
         "GRIDS": ", ".join(_braced(coding.grids) for coding in codings),
         "SCORING": routing.scoring,
         "CURVE": activation.curve,
+        "SLOPE": f"{activation.curve}_slope",
+        "FACTORS": ", ".join(adapters.factor_types(p)) if schedule.streams else "",
     }
     declarations = (
         *(f"#define {name} {value}" for name, value in macros.items()),

@@ -1,44 +1,58 @@
 """An adapter's factors as the grouped GEMMs take them, and its first product."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...formats.rows import Rows
-from ...problem import LoRA
-from ...tuning.triton_backward import narrow_tile
+from ...tuning.triton_backward import copy_block, narrow_tile
 from ..backward import Operand
-from ..layout import dense_as
+from ..layout import is_dense
 from ..staging import Plan
 from .device import await_inputs, store_rounded, target_of
 from .gemm import grouped_gemm
 from .projection import Projection
 
-SIDE = tl.constexpr(64)
+
+@triton.jit
+def _indices(size: tl.constexpr, block: tl.constexpr, program):
+    """This program's along one axis, and its number among the programs of the other axes."""
+    blocks: tl.constexpr = (size + block - 1) // block
+    return (program % blocks * block + tl.arange(0, block)).to(tl.int64), program // blocks
 
 
 @triton.jit
-def _transpose_kernel(source, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr):
-    row = (tl.program_id(0) * SIDE + tl.arange(0, SIDE)).to(tl.int64)[:, None]
-    column = (tl.program_id(1) * SIDE + tl.arange(0, SIDE)).to(tl.int64)[None, :]
-    mask = (row < ROWS) & (column < COLUMNS)
+def _copy_kernel(
+    source, out, SHAPE: tl.constexpr, STRIDES: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    expert, program = _indices(PADDED[0], BLOCK[0], tl.program_id(0))
+    column, program = _indices(PADDED[2], BLOCK[2], program)
+    row, _ = _indices(PADDED[1], BLOCK[1], program)
+    expert, row, column = expert[:, None, None], row[None, :, None], column[None, None, :]
     await_inputs(CHAINED)
-    store_rounded(out + column * ROWS + row, tl.load(source + row * COLUMNS + column, mask).to(tl.float32), mask)
+    given = (expert < SHAPE[0]) & (row < SHAPE[1]) & (column < SHAPE[2])
+    values = tl.load(source + expert * STRIDES[0] + row * STRIDES[1] + column * STRIDES[2], given, 0.0)
+    wanted = (expert < PADDED[0]) & (row < PADDED[1]) & (column < PADDED[2])
+    store_rounded(out + (expert * PADDED[1] + row) * PADDED[2] + column, values.to(tl.float32), wanted)
 
 
-def dense_factor(factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """As `dense_as`. PEFT keeps the experts along b's last axis, which torch's copy would read an element a sector."""
-    if factor.is_contiguous() or not factor.permute(1, 2, 0).is_contiguous():
-        return dense_as(factor, dtype)
-    out, rows, experts = factor.new_empty(factor.shape, dtype=dtype), factor[0].numel(), len(factor)
-    grid = (triton.cdiv(rows, SIDE.value), triton.cdiv(experts, SIDE.value))
-    _transpose_kernel[grid](factor, out, rows, experts, **target_of(out.device).launch(warps=4))
+def dense_factor(factor: Tensor, dtype: torch.dtype, shape: tuple[int, ...] | None = None) -> Tensor:
+    """As `dense_as`, and padded with zeros to `shape`.
+
+    PEFT keeps the experts along b's last axis, which torch's copy would read an element a sector.
+    """
+    shape = tuple(shape or factor.shape)
+    if shape == factor.shape and factor.dtype == dtype and is_dense(factor):
+        return factor
+    out, block = factor.new_empty(shape, dtype=dtype), copy_block(shape, factor.stride(0) == 1)
+    _copy_kernel[(math.prod(map(triton.cdiv, shape, block)),)](
+        factor, out, tuple(factor.shape), factor.stride(), shape, block, **target_of(out.device).launch(warps=4)
+    )
     return out
-
-
-def dense_lora(lora: LoRA, dtype: torch.dtype) -> LoRA:
-    return LoRA(dense_factor(lora.a, dtype), dense_factor(lora.b, dtype), lora.scale)
 
 
 def narrow(operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:

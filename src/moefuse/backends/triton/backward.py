@@ -5,10 +5,10 @@ from torch import Tensor
 
 from ...formats import QuantizedWeight
 from ...formats.rows import Rows
-from ...problem import LoRA, Problem
+from ...problem import Problem
 from ...routing import Routing
 from ...tuning.triton import Gemm, stage_tile, token_tile
-from ..backward import Backward, LowRank, Operand, SlotGradients
+from ..backward import Backward, InputGradients, Operand, SlotGradients
 from ..layout import dense_as
 from ..staging import Plan
 from . import adapters, outer, router, transposed
@@ -35,21 +35,19 @@ class TritonBackward(Backward):
             before_bias=p.weights if p.weight_on_input else None,
         )
 
-    def through_down(
-        self, p: Problem, plan: Plan, grad_y: Tensor, projected: Tensor, low_rank: LowRank | None, with_h: bool
-    ) -> SlotGradients:
+    def through_down(self, p: Problem, plan: Plan, grad_y: Tensor, projected: Tensor, with_h: bool) -> SlotGradients:
+        low_rank = self.low_rank(Operand(grad_y, p.top_k), p.down_lora, plan)
         return transposed.through_down(p, plan, grad_y, dense_as(projected), low_rank, with_h)
 
-    def through_gate_up(
-        self, p: Problem, plan: Plan, grad_projected: Tensor, low_rank: LowRank | None, start: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def through_gate_up(self, p: Problem, plan: Plan, grad_projected: Tensor, start: Tensor | None) -> InputGradients:
+        low_rank = self.low_rank(Operand(grad_projected), p.gate_up_lora, plan)
         return transposed.through_gate_up(p, plan, grad_projected, low_rank, start)
 
     def outer(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None = None) -> None:
         outer.grouped_outer(left, right, plan, out, factors)
 
-    def laid_out(self, lora: LoRA, dtype: torch.dtype) -> LoRA:
-        return adapters.dense_lora(lora, dtype)
+    def laid_out(self, factor: Tensor, dtype: torch.dtype) -> Tensor:
+        return adapters.dense_factor(factor, dtype)
 
     def narrow(self, operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
         return adapters.narrow(operand, weight, plan, scale, dtype)

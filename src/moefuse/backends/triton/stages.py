@@ -14,7 +14,7 @@ from ...tuning.triton import Gemm, Tile, stage_tiles
 from ..backward import LowRank, Operand
 from ..staging import Down, Partition, Plan, Stages, Up, columns_of
 from ..streams import on_forked_streams
-from .adapters import dense_lora, narrow
+from .adapters import dense_factor, narrow
 from .device import Target, target_of
 from .gemm import grouped_gemm, sum_slots
 from .plan import fill_plan
@@ -88,8 +88,8 @@ def gemm_finalize(down: Down, tile: Tile | None = None, shared: Shared | None = 
 
 
 def _low_rank(operand: Operand, lora: LoRA, plan: Plan) -> LowRank:
-    a, b, scale = dense_lora(lora, operand.rows.dtype)
-    return LowRank(narrow(operand, a, plan, scale, a.dtype), b)
+    a, b = (dense_factor(factor, operand.rows.dtype) for factor in (lora.a, lora.b))
+    return LowRank(narrow(operand, a, plan, lora.scale, a.dtype), b)
 
 
 def _rounded(rows: Tensor, format: str | None, weight: Weight) -> Rows:

@@ -11,7 +11,7 @@ from ...formats import QuantizedWeight, Weight
 from ...formats.rows import Rows
 from ...problem import Problem, present
 from ...tuning import triton_backward as tuning
-from ..backward import LowRank, SlotGradients
+from ..backward import InputGradients, LowRank, SlotGradients
 from ..staging import Plan
 from .activations import value_and_gradient
 from .device import accumulator, await_inputs, dot, store_rounded, target_of, tensor_map
@@ -172,12 +172,12 @@ def through_down(
     flags = map(tl.constexpr, (p.interleaved and p.activation.gated, with_h))
     epilogue = Activated(projected, grad_projected, weights, partials, *flags)
     _launch(p, grad_y, grad_projected[:, : p.width] if h is None else h, p.down, low_rank, epilogue, plan, tile)
-    return SlotGradients(grad_projected, h, None if partials is None else partials.sum(2))
+    return SlotGradients(grad_projected, h, None if partials is None else partials.sum(2), low_rank and low_rank.rows)
 
 
 def through_gate_up(
     p: Problem, plan: Plan, grad_projected: Tensor, low_rank: LowRank | None, start: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
+) -> InputGradients:
     hidden, target, grad_weights = p.x.shape[1], target_of(p.x.device), None
     tile = tuning.gate_up_tile(plan.tile_rows, p.gate_up, p.x.itemsize, target.gpu)
     parts, grad_x = p.x.new_empty(plan.row_of.numel(), hidden), torch.empty_like(p.x) if start is None else start
@@ -188,7 +188,7 @@ def through_gate_up(
             parts, plan.row_of, p.x, p.weights, grad_weights, hidden, p.top_k, **target.launch(warps=4)
         )
     sum_slots(parts, plan, grad_x, range(hidden), target, shared=start is not None, shared_scores=None)
-    return grad_x, grad_weights
+    return InputGradients(grad_x, grad_weights, low_rank and low_rank.rows)
 
 
 def _launch(

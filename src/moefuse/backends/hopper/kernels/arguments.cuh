@@ -8,11 +8,18 @@
 constexpr int THREADS = 512, WARPS = THREADS / 32;
 constexpr int LOGITS = EXPERTS + given<SharedGate>;  // the shared expert's gate is one more row of the router
 
+constexpr bool ONE_GEMM = FIRST_ONLY || SECOND_ONLY;
+
 // Rows of one expert that sweep its weights together. The last entry holds the totals alone.
 struct Group {
   int expert;  // -1 for the shared expert, whose rows are the tokens
   int first_row, rows;
   int up_tickets_before, down_tickets_before;
+};
+
+// How many of a group's tiles are done.
+struct Progress {
+  int up_tiles, narrow_tiles[2];  // of each GEMM
 };
 
 // The first kernel of each call zeroes these. The busy ones have a cache line each.
@@ -21,7 +28,13 @@ struct Counters {
   alignas(128) int other_tickets[2 * PARTITIONS];  // each share's for each GEMM; for `stream`, its second GEMM's
   alignas(128) int done;                           // down tiles; for `stream`, up shares
   alignas(128) int rows[EXPERTS];
-  int up_tiles_done[1];  // one for each group
+  Progress groups[1];
+};
+
+// Adds `scale · b @ a` to a routed expert's matrix.
+struct Adapter {
+  const void *a, *b;
+  void* narrowed;  // the GEMM's input times a
 };
 
 struct Arguments : Weights {
@@ -43,7 +56,10 @@ struct Arguments : Weights {
   int* kept_ids;
   Element* saved;  // the pre-activations by slot, and the shared expert's by token
   Element* shared_saved;
-  const int* bounds;  // with SECOND_ONLY: 0, and where each expert's rows end
+
+  const int* bounds;    // with ONE_GEMM: 0, and where each expert's rows end
+  Element* grad_saved;  // with FIRST_ONLY: by row
+  float* grad_weights;  // with FIRST_ONLY: [WIDTH / 128, slots], still to be summed
 
   Counters* counters;
   float* partial_logits;  // [tokens, splits, LOGITS]
@@ -60,6 +76,8 @@ struct Arguments : Weights {
   Element* shared_h;  // [tokens, SHARED_WIDTH]
   Element* parts;     // [slots, HIDDEN]
 
+  Adapter adapters[2];  // of each GEMM
+  float adapter_scales[2];
   int tokens, splits, counter_words;
   int share;  // of a partitioned layer: the first GEMM's shares, then the second's, then the sum
 };

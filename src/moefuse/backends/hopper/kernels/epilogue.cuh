@@ -1,7 +1,7 @@
 // From sums to memory: routing weight, bias and activation in registers, then through shared memory to transpose.
 #pragma once
 #include "activations.cuh"
-#include "multiply.cuh"
+#include "products.cuh"
 
 enum class Finish { DOWN, SAVED, UNGATED, PAIRED, ALTERNATING };
 
@@ -54,7 +54,8 @@ __forceinline__ void store_tile(const Arguments& a, const Tables& tables, const 
   for (int first = 0; first < TILE_TOKENS; first += ROUND_TOKENS) {
     if (first >= tile.rows) break;
     const auto projected = [&](int block, int half, int eight, int odd) {
-      float value = sums[block][first / 2 + 4 * eight + 2 * half + odd] * terms[2 * block + half].factor();
+      float value = sums[block][first / 2 + 4 * eight + 2 * half + odd];
+      if constexpr (!ADAPTED) value *= terms[2 * block + half].factor();
       if constexpr (WEIGHT_ON_INPUT && !DOWN) {
         const int token = first + 8 * eight + lane % 4 * 2 + odd;
         if (token < tile.rows && !tile.shared()) value *= tables.weights[slots[token]];
@@ -96,54 +97,4 @@ __forceinline__ void store_tile(const Arguments& a, const Tables& tables, const 
       }
     }
   }
-}
-
-// Each format has sums and stores of its own, since each needs its registers laid out in another way.
-template <class Format>
-__forceinline__ void consume_tile(const Arguments& a, Pipeline& pipeline, const Tables& tables, const Tile& tile,
-                                  const int* slots, int consumer, Cursor<STAGES>& stage, u32& round) {
-  constexpr int UPS = SECOND_ONLY ? 0 : matrices_in<Format>() & UP_MATRICES,
-                DOWNS = matrices_in<Format>() & DOWN_MATRICES;
-  if (!agreed(tile.employs(consumer))) return skip_steps(tile.steps<Format>(), pipeline, stage);
-  Sums sums OVERWRITTEN;
-  if constexpr (Format::FP8_INPUT) {
-    static_assert(!Format::FP8_INPUT || (CONSUMERS == 2 && TILE_TOKENS == 128));
-    const ColumnTerms<Format> terms(a, tile, consumer);
-    multiply_tile<Format>(a, tile, sums, pipeline, stage, consumer);
-    terms.apply(sums, tile, tables, slots, pipeline, consumer);
-    if (DOWNS && (!UPS || tile.down)) store_parts(a, tile, slots, sums, pipeline, consumer);
-    else store_requantised<Format>(a, tile, sums, pipeline, consumer);
-  } else {
-    const auto terms_of = [&](int block, int half) {
-      return RowTerms<Format>(a, tile, own_line(consumer, block, half));
-    };
-    const RowTerms<Format> terms[4] = {terms_of(0, 0), terms_of(0, 1), terms_of(1, 0), terms_of(1, 1)};
-    multiply_tile<Format>(a, tile, sums, pipeline, stage, consumer);
-    if (DOWNS && (!UPS || tile.down))
-      return store_tile<Finish::DOWN, Dense>(a, tables, tile, slots, sums, terms, pipeline, consumer, round);
-    if constexpr (SAVES)
-      store_tile<Finish::SAVED, Dense>(a, tables, tile, slots, sums, terms, pipeline, consumer, round);
-    if constexpr (UPS != 0)
-      with_format<UPS << DOWN - GATE>(agreed(tile.shared()) ? SHARED_DOWN : DOWN, [&](auto next) INLINED_LAMBDA {
-        using Next = typename decltype(next)::Type;
-        if constexpr (!GATED)
-          store_tile<Finish::UNGATED, Next>(a, tables, tile, slots, sums, terms, pipeline, consumer, round);
-        else if (tile.alternating())
-          store_tile<Finish::ALTERNATING, Next>(a, tables, tile, slots, sums, terms, pipeline, consumer, round);
-        else store_tile<Finish::PAIRED, Next>(a, tables, tile, slots, sums, terms, pipeline, consumer, round);
-      });
-  }
-}
-
-__forceinline__ void consume_tiles(const Arguments& a, Pipeline& pipeline, const Tables& tables, int consumer) {
-  Cursor<STAGES> stage;
-  u32 round = 0;
-  for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE> entry) INLINED_LAMBDA {
-    with_format(Matrix(agreed(tile.matrix())), [&](auto format) INLINED_LAMBDA {
-      consume_tile<typename decltype(format)::Type>(a, pipeline, tables, tile, pipeline.slots[entry.index], consumer,
-                                                    stage, round);
-    });
-    __syncwarp();
-    if (lane_id() == 0) pipeline.stored[entry.index].arrive();
-  });
 }

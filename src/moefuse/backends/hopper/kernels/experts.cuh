@@ -1,6 +1,6 @@
 // The grouped GEMMs and the sum, as one persistent, warp-specialised kernel.
 #pragma once
-#include "epilogue.cuh"
+#include "consume.cuh"
 #include "loads.cuh"
 #include "scheduler.cuh"
 #include "sum.cuh"
@@ -58,6 +58,6 @@ extern "C" __global__ void __maxnreg__(ENTRY_REGISTERS) CLUSTERED
     if (const int consumer = warp / 4 - 2; multiplies && consumer < CONSUMERS)
       consume_tiles(a, pipeline, tables, consumer);
     if constexpr (CLUSTER > 1) sync_cluster();  // the other block signals this one's barriers until here
-    if (sums) sum_slots(a, tables);
+    if (sums && !FIRST_ONLY) sum_slots(a, tables);
   }
 }

@@ -40,6 +40,11 @@ inline uint4 reordered_for_8_bits(uint4 v) {
   return v;
 }
 
+// Whole warps call it, neighbouring lanes with the next 8 `values` of a row.
+template <class Format> uint4 reordered_for(uint4 values) {
+  return Format::BITS == 4 ? reordered_for_4_bits(values) : Format::BITS == 8 ? reordered_for_8_bits(values) : values;
+}
+
 // Rounds a group of activations, given the largest magnitude among them.
 struct Fp8Group {
   float scale, gain;
@@ -75,13 +80,12 @@ inline void store_fp8(char* row, int depth, int column, uint4 values, bool store
   if (stores && column % INPUT_GROUP == 0) group.store_scale(row, depth, column);
 }
 
-// Whole warps call it, neighbouring lanes with the next 8 `values` of a row.
+// Called as `reordered_for` is.
 template <class Format> void store_input(void* rows, u32 row, bool exists, int depth, int column, uint4 values) {
   char* const start = static_cast<char*>(rows) + u64(row) * input_row_bytes<Format>(depth);
   const bool stores = exists && column < depth;
   if constexpr (Format::FP8_INPUT) return store_fp8(start, depth, column, values, stores);
-  if constexpr (Format::BITS == 4) values = reordered_for_4_bits(values);
-  if constexpr (Format::BITS == 8) values = reordered_for_8_bits(values);
+  values = reordered_for<Format>(values);
   if (stores) __stcg(reinterpret_cast<uint4*>(start + 2 * column), values);
 }
 

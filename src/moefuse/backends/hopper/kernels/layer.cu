@@ -2,7 +2,7 @@
 //   few_logits, stream              one token
 //   few_logits, experts             up to 16 tokens
 //   logits, select, sort, experts   more
-// With given ids, `clear` stands in for the logits. The gradient of x takes `adopt_plan` and `experts`.
+// With given ids, `clear` stands in for the logits. Each GEMM of the backward pass takes `adopt_plan` and `experts`.
 #include "logits.cuh"
 #if STREAMS
 #include "stream.cuh"

@@ -1,6 +1,6 @@
 // Fill the stages. Weights and activations load apart, so that a down tile's weights stream in before its rows exist.
 #pragma once
-#include "pipeline.cuh"
+#include "adapters.cuh"
 
 template <class Format>
 void load_tile_weights(const Matrices& matrices, Pipeline& pipeline, const Tile& tile, Cursor<STAGES>& stage) {
@@ -33,13 +33,28 @@ void load_tile_weights(const Matrices& matrices, Pipeline& pipeline, const Tile&
   }
 }
 
+// An adapter's factors come with the activations.
+inline void pass_stages(Pipeline& pipeline, Cursor<STAGES>& stage, int count) {
+  for (int step = 0; step < count; step++, stage.advance()) {
+    pipeline.consumed[stage.index].wait(stage.parity ^ 1);
+    pipeline.loaded[stage.index].arrive();
+  }
+}
+
 // One thread, by TMA.
 inline void load_weights(const Matrices& matrices, Pipeline& pipeline) {
   Cursor<STAGES> stage;
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE>) {
+    if (tile.narrow()) {
+      const int steps = tile.steps<Dense>(), last = min(steps, LEAD_STEPS);
+      pass_stages(pipeline, stage, steps - last);
+      pipeline.hungry.arrive();
+      return pass_stages(pipeline, stage, last);
+    }
     with_format(tile.matrix(), [&](auto format) {
       load_tile_weights<typename decltype(format)::Type>(matrices, pipeline, tile, stage);
     });
+    pass_stages(pipeline, stage, tile.adapted());
   });
 }
 
@@ -65,9 +80,15 @@ template <class Strip> struct StripLoader {
   }
 };
 
+inline void await_tiles(const int* done, int count) {
+  if (threadIdx.x % 128 == 0) await_count(done, count);
+  sync_threads(GATHER_BARRIER, 128);
+}
+
 // 8 threads copy a line. Lines past the tile's rows keep old data, whose products nobody reads.
-template <class Format>
-void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const int* slots, Cursor<STAGES>& stage) {
+template <class Format, class Copy>
+void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const int* slots, Cursor<STAGES>& stage,
+                 Copy copy_more) {
   using L = Layout<Format>;
   constexpr int PASSES = TILE_TOKENS / 16;
   constexpr bool WHOLE_STEPS = (HIDDEN | WIDTH | SHARED_WIDTH) % L::DEPTH == 0;
@@ -85,14 +106,12 @@ void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const
   const char* block_scales = tile.side_at<Format, SCALE_SIDE>(a, thread % 4 * 64);
   const StripLoader<typename L::Scales> scales(a, tile);
   const StripLoader<typename L::Zeros> zeros(a, tile);
-  if (tile.awaited) {
-    if (thread == 0) await_count(&a.counters->up_tiles_done[tile.group], tile.awaited);
-    sync_threads(GATHER_BARRIER, 128);
-  }
+  if (tile.awaited) await_tiles(&a.counters->groups[tile.group].up_tiles, tile.awaited);
 #pragma unroll 1
   for (int step = 0; step < steps; step++, stage.advance()) {
     const u32 target = shared_address(&pipeline.stages[stage.index]);
     pipeline.consumed[stage.index].wait(stage.parity ^ 1);
+    copy_more(target, step);
     scales.load(target + L::SCALES, step);
     zeros.load(target + L::ZEROS, step);
     if (Format::BLOCKS && thread < 4) copy_small<4>(target + L::BLOCK_SCALES + 4 * thread, block_scales + 4 * step, 4);
@@ -113,13 +132,31 @@ void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const
   }
 }
 
-// One warpgroup, for the activations and all scales.
+inline void gather_low_rank(const Arguments& a, Pipeline& pipeline, const Tile& tile, Cursor<STAGES>& stage) {
+  await_tiles(&a.counters->groups[tile.group].narrow_tiles[tile.down], tile.narrow_tiles);
+  pipeline.consumed[stage.index].wait(stage.parity ^ 1);
+  with_adapter(tile.matrix(), [&](auto matrix) {
+    copy_low_rank<matrix.VALUE>(a, tile, shared_address(&pipeline.stages[stage.index]));
+  });
+  pipeline.gathered[stage.index].arrive_after_copies();
+  stage.advance();
+}
+
+// One warpgroup, for the activations, all scales and the adapters.
 inline void gather_rows(const Arguments& a, Pipeline& pipeline) {
   Cursor<STAGES> stage;
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE> entry) {
+    const int* const slots = pipeline.slots[entry.index];
+    if (tile.narrow())
+      return with_adapter(tile.matrix(), [&](auto matrix) {
+        gather_tile<Dense>(a, pipeline, tile, slots, stage, [&](u32 target, int step) {
+          copy_first_factor<decltype(matrix)::VALUE>(a, tile, target, step);
+        });
+      });
     with_format(tile.matrix(), [&](auto format) {
-      gather_tile<typename decltype(format)::Type>(a, pipeline, tile, pipeline.slots[entry.index], stage);
+      gather_tile<typename decltype(format)::Type>(a, pipeline, tile, slots, stage, [](u32, int) {});
     });
+    if (tile.adapted()) gather_low_rank(a, pipeline, tile, stage);
   });
   commit_copies();
   await_copies<0>();
@@ -129,8 +166,7 @@ inline void gather_rows(const Arguments& a, Pipeline& pipeline) {
 inline void fence_gathered_rows(Pipeline& pipeline) {
   Cursor<STAGES> stage;
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE>) {
-    const int steps =
-        with_format(tile.matrix(), [&](auto format) { return tile.steps<typename decltype(format)::Type>(); });
+    const int steps = stages_taken(tile);
     for (int step = 0; step < steps; step++, stage.advance()) {
       pipeline.gathered[stage.index].wait(stage.parity);
       fence_async_proxy();

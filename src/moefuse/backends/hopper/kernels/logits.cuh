@@ -46,10 +46,7 @@ extern "C" __global__ void __maxnreg__(STREAMS ? 64 : 96) few_logits(const __gri
       high[i] = piece(a.x + (row + 8) * HIDDEN, !STREAMS && row + 8 < a.tokens);
     }
 #pragma unroll
-    for (int i = 0; i < BATCH; i++) {  // both operands hold k in the same shuffled order, which a sum does not mind
-      warp_product<Element>(sums, low[i].x, high[i].x, low[i].y, high[i].y, weights[i].x, weights[i].y);
-      warp_product<Element>(sums, low[i].z, high[i].z, low[i].w, high[i].w, weights[i].z, weights[i].w);
-    }
+    for (int i = 0; i < BATCH; i++) warp_product<Element>(sums, low[i], high[i], weights[i]);
   }
   for (int i = 0; i < 4; i++) of_warp[warp][i / 2 * 64 + 2 * lane + i % 2] = sums[i];
   clear_counters(a);

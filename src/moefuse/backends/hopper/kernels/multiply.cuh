@@ -31,17 +31,18 @@ __forceinline__ void multiply_tile(const Arguments& a, const Tile& tile, Sums& s
   constexpr int OWN = matrices_in<Format>(), STRIDE = OWN & (1 << GATE | 1 << DOWN) ? 8 : 16;
   const int rows = agreed(tile.rows), steps = agreed(tile.steps<Format>());
   const auto by = [&](auto step) INLINED_LAMBDA { multiply_rows<STRIDE>(rows, step, steps, sums, pipeline, stage); };
-  // Sums that were never set would hold their registers through the other formats' tiles too.
-  if constexpr (Format::FP8_INPUT || OWN != (UP_MATRICES | DOWN_MATRICES)) {
+  // Sums that were never set would hold their registers through other kinds of tiles, and through the epilogue.
+  if constexpr (Format::FP8_INPUT || ADAPTED || FIRST_ONLY || OWN != (UP_MATRICES | DOWN_MATRICES)) {
 #pragma unroll
     for (int i = 0; i < TILE_TOKENS; i++) sums[i % 2][i / 2] = 0;
+    pin(sums[0]), pin(sums[1]);
   }
   if constexpr (Format::FP8_INPUT) {
     if (rows > 64) multiply_fp8<Format, 2>(sums, steps, pipeline, stage, consumer);
     else multiply_fp8<Format, 1>(sums, steps, pipeline, stage, consumer);
   } else if constexpr (Format::WIDENED) by(WidenedStep<Format>(a, tile, consumer));
   else if constexpr (TRANSPOSED == 0 || TRANSPOSED == OWN) by(DenseStep<TRANSPOSED != 0>{consumer});
-  else if constexpr (SECOND_ONLY) by(DenseStep<(TRANSPOSED >> DOWN & 1)>{consumer});
+  else if constexpr (ONE_GEMM) by(DenseStep<(TRANSPOSED >> (FIRST_ONLY ? GATE : DOWN) & 1)>{consumer});
   else if (agreed(tile.transposed())) by(DenseStep<true>{consumer});
   else by(DenseStep<false>{consumer});
   pin(sums[0]), pin(sums[1]);

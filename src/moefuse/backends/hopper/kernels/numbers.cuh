@@ -48,6 +48,10 @@ inline float widen(Float16 value) {
   return wide;
 }
 
+// Of memory that nothing writes, so that the compiler may load it early.
+inline float load_constant(const float* value) { return __ldg(value); }
+template <class T> T load_constant(const T* value) { return {__ldg(&value->bits)}; }
+
 // Zero where the tensor is absent.
 template <class T> float load_float(const T* values, i64 index) {
   if constexpr (given<T>) return widen(values[index]);
@@ -63,6 +67,16 @@ template <class T> u32 pack(float low, float high) {
   if constexpr (same<T, Bfloat16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// Eight neighbouring elements.
+template <class T> void unpack(float* values, uint4 packed) {
+  const u32 pairs[4] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+  for (int i = 0; i < 4; i++) values[2 * i] = unpack<T>(pairs[i]).x, values[2 * i + 1] = unpack<T>(pairs[i]).y;
+}
+template <class T> uint4 pack(const float* v) {
+  return {pack<T>(v[0], v[1]), pack<T>(v[2], v[3]), pack<T>(v[4], v[5]), pack<T>(v[6], v[7])};
 }
 
 template <class T> T narrow(float value) { return {(unsigned short)pack<T>(value, 0)}; }

@@ -14,8 +14,12 @@ struct Tile {
   int awaited;  // a down tile may read its rows once this many up tiles of its group are done
   bool down, reads_weights_once;
   bool twinned;  // the cluster's other block has the same weights, and each loads half for both
+  bool is_narrow;
+  short narrow_tiles;  // of its group and GEMM
 
   bool shared() const { return SHARED && expert < 0; }
+  bool narrow() const { return ADAPTED && is_narrow; }          // its weights are an adapter's `a`
+  bool adapted() const { return ADAPTED && narrow_tiles > 0; }  // its last step is an adapter's `b`
   int depth() const { return !down ? HIDDEN : shared() ? SHARED_WIDTH : WIDTH; }
   int outputs() const { return down ? HIDDEN : shared() ? SHARED_WIDTH : WIDTH; }
   template <class Format> int steps() const { return ceil_div(depth(), Layout<Format>::DEPTH); }
@@ -41,11 +45,24 @@ struct Tile {
     return min(row, rows_of(MATRIX) - 1);
   }
   template <class Format, Side SIDE> const char* side_at(const Weights& weights, int line) const {
-    return with_matrix<matrices_in<Format>()>(matrix(), [&](auto chosen) {
-      return weights.side_at<chosen.VALUE, SIDE>(max(expert, 0), stored_row<chosen.VALUE>(line));
-    });
+    if constexpr (matrices_in<Format>() == 0) return nullptr;
+    else
+      return with_matrix<matrices_in<Format>()>(matrix(), [&](auto chosen) {
+        return weights.side_at<chosen.VALUE, SIDE>(max(expert, 0), stored_row<chosen.VALUE>(line));
+      });
   }
 };
+
+// `with_matrix`, for a tile that is narrow or adapted.
+template <class Work> __forceinline__ void with_adapter(Matrix matrix, Work work) {
+  if constexpr (ADAPTED) with_matrix<ADAPTED_MATRICES>(matrix, work);
+}
+
+inline int stages_taken(const Tile& tile) {
+  if (tile.narrow()) return tile.steps<Dense>();
+  return tile.adapted() +
+         with_format(tile.matrix(), [&](auto format) { return tile.steps<typename decltype(format)::Type>(); });
+}
 
 // What the consumers' threads tell each other after an FP8 tile.
 struct Fp8Scratch {

@@ -8,10 +8,17 @@ constexpr int GROUP_ROWS = GROUP_TILES * TILE_TOKENS;
 constexpr int up_columns(bool shared) {
   return SECOND_ONLY ? 0 : ceil_div((shared ? SHARED_WIDTH : WIDTH) * (GATED ? 2 : 1), TILE_WEIGHTS);
 }
-constexpr int DOWN_COLUMNS = ceil_div(HIDDEN, TILE_WEIGHTS);
+constexpr int DOWN_COLUMNS = FIRST_ONLY ? 0 : ceil_div(HIDDEN, TILE_WEIGHTS);
 
 // A ticket stands for one tile for each block of a cluster.
 constexpr int tickets_for(int token_tiles, int columns) { return ceil_div(token_tiles * columns, CLUSTER); }
+// A group's tickets for one GEMM. An adapter's narrow tiles come first.
+constexpr int narrow_tickets(int token_tiles, bool down, bool shared) {
+  return !shared && rank_of(down ? DOWN : GATE) > 0 ? tickets_for(token_tiles, 1) : 0;
+}
+constexpr int gemm_tickets(int token_tiles, bool down, bool shared) {
+  return narrow_tickets(token_tiles, down, shared) + tickets_for(token_tiles, down ? DOWN_COLUMNS : up_columns(shared));
+}
 
 // Running totals over the experts.
 struct Totals {
@@ -24,8 +31,8 @@ struct Totals {
 
 inline Totals totals_of(int rows, bool shared) {
   const int tiles = ceil_div(rows, TILE_TOKENS);
-  return {shared ? 0 : rows, ceil_div(rows, GROUP_ROWS), tickets_for(tiles, up_columns(shared)),
-          tickets_for(tiles, DOWN_COLUMNS)};
+  return {shared ? 0 : rows, ceil_div(rows, GROUP_ROWS), gemm_tickets(tiles, false, shared),
+          gemm_tickets(tiles, true, shared)};
 }
 
 inline Totals sum_below_lane(Totals own) {
@@ -152,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) select(const __grid_con
 
 // One block, in place of all kernels before `experts`, where the slots come sorted.
 extern "C" __global__ void __launch_bounds__(THREADS) adopt_plan(const __grid_constant__ Arguments a) {
-  if constexpr (SECOND_ONLY) {
+  if constexpr (ONE_GEMM) {
     __shared__ PlanScratch scratch;
     await_inputs();
     for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS)

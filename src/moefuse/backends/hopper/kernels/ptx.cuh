@@ -10,6 +10,13 @@ inline int agreed(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
 inline int warp_id() { return agreed(threadIdx.x / 32); }
 inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// Over each LANES neighbouring lanes.
+template <int LANES = 32> float sum_of_lanes(float value) {
+#pragma unroll
+  for (int bit = LANES / 2; bit; bit /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, bit);
+  return value;
+}
+
 // Launches overlap. Wait for the kernel before, and only then let the next one start.
 inline void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 // Lets it start sooner, where it reads no results before its own wait.
@@ -117,6 +124,8 @@ inline void await_count(const int* counter, int count) {
 inline void prefetch_run(const void* address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
+
+inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 inline u64 cache_policy(bool read_once) {
   u64 policy;
@@ -238,6 +247,13 @@ template <class T> void warp_product(float (&sums)[4], u32 a0, u32 a1, u32 a2, u
   if constexpr (same<T, Bfloat16>) MMA("bf16");
   else MMA("f16");
 #undef MMA
+}
+
+// The same over 32 of the reduction, 8 neighbours in a lane. Both operands have one order, which is all that a sum
+// needs.
+template <class T> void warp_product(float (&sums)[4], uint4 low, uint4 high, uint4 b) {
+  warp_product<T>(sums, low.x, high.x, low.y, high.y, b.x, b.y);
+  warp_product<T>(sums, low.z, high.z, low.w, high.w, b.z, b.w);
 }
 
 // Four times 8 rows of 16 bytes. Lane l gives the address of row l % 8 of the (l / 8)-th, and gets word l % 4 of row l

@@ -21,8 +21,11 @@ struct Segment {
 // `remaining` counts the segment's tickets from this one on. Neighbouring tickets share their weights.
 inline Tile tile_of(const Group& group, int index, bool down, int remaining) {
   const int token_tiles = ceil_div(group.rows, TILE_TOKENS);
-  const int up_tickets = tickets_for(token_tiles, up_columns(group.expert < 0));
-  const u32 place = ((down ? tickets_for(token_tiles, DOWN_COLUMNS) : up_tickets) - remaining) * CLUSTER + block_rank();
+  const bool shared = group.expert < 0;
+  const int ticket = gemm_tickets(token_tiles, down, shared) - remaining,
+            narrows = narrow_tickets(token_tiles, down, shared);
+  const bool narrow = ADAPTED && ticket < narrows;
+  const u32 place = (narrow ? ticket : ticket - narrows) * CLUSTER + block_rank();
   // Token tiles are as even as the steps of their widths allow.
   constexpr int STEP = FP8_PRODUCTS ? 64 : 8;
   const u32 steps = ceil_div(group.rows, STEP), token_tile = place % token_tiles;
@@ -34,10 +37,12 @@ inline Tile tile_of(const Group& group, int index, bool down, int remaining) {
           first_weight,
           group.expert,
           index,
-          down ? up_tickets * CLUSTER : 0,
+          down ? gemm_tickets(token_tiles, false, shared) * CLUSTER : 0,
           down,
           token_tiles == 1 || (twinned && token_tiles == 2),
-          twinned};
+          twinned,
+          narrow,
+          short(narrows * CLUSTER)};
 }
 
 inline int take_ticket(const Arguments& a) {
@@ -100,7 +105,7 @@ inline void schedule_tiles(const Arguments& a, Pipeline& pipeline, const Tables&
     for (int i = 0; i < ceil_div(TILE_TOKENS, 32); i++)
       if (32 * i + lane < tile.rows && !tile.shared()) slots[i] = tables.slots[tile.first_row + 32 * i + lane];
     // Looking now spares the gather a trip to L2. With few tokens it would only hold up the weights.
-    if (!FEW_TOKENS && tile.down && lane == 0 && load_acquire(&a.counters->up_tiles_done[tile.group]) >= tile.awaited)
+    if (!FEW_TOKENS && tile.down && lane == 0 && load_acquire(&a.counters->groups[tile.group].up_tiles) >= tile.awaited)
       tile.awaited = 0;
 #pragma unroll
     for (int i = 0; i < ceil_div(TILE_TOKENS, 32); i++)
@@ -121,6 +126,8 @@ inline void publish_tiles(const Arguments& a, Pipeline& pipeline) {
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE> entry) {
     pipeline.stored[entry.index].wait(entry.parity);
     pipeline.retired[entry.index].arrive();
-    count_release(tile.down ? &a.counters->done : &a.counters->up_tiles_done[tile.group]);
+    Progress& progress = a.counters->groups[tile.group];
+    if (tile.narrow()) count_release(&progress.narrow_tiles[tile.down]);
+    count_release(tile.down ? &a.counters->done : &progress.up_tiles);
   });
 }

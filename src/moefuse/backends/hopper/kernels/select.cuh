@@ -24,10 +24,6 @@ template <int FIRST = 0, int END = PER_LANE, class Value, class Combine> auto fo
 template <class Value> int warp_max(Value value) {
   return __reduce_max_sync(WHOLE_WARP, fold(value, [](int a, int b) { return max(a, b); }));
 }
-inline float warp_sum(float value) {
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
-  return value;
-}
 inline int expert_at(int i) { return 32 * i + lane_id(); }
 
 // The lowest expert whose key is `best`.
@@ -62,7 +58,7 @@ struct Scorer {
         if (__any_sync(WHOLE_WARP, isnan(fold([&](int i) { return logits[i]; }, add)))) inverse = __int_as_float(-1);
       } else {
         inverse = __fdividef(
-            1, warp_sum(fold([&](int i) { return expert_at(i) < EXPERTS ? expf(logits[i] - top) : 0; }, add)));
+            1, sum_of_lanes(fold([&](int i) { return expert_at(i) < EXPERTS ? expf(logits[i] - top) : 0; }, add)));
       }
     }
   }
@@ -165,7 +161,7 @@ inline Choice choose(const Arguments& a, const float (&logits)[PER_LANE]) {
   }
   if (lane_id() < TOP_K) mine.weight = score(logit);
   if constexpr (RENORMALIZE) {
-    const float total = warp_sum(mine.weight);
+    const float total = sum_of_lanes(mine.weight);
     mine.weight = total == 0 ? 0 : mine.weight / total;
   }
   mine.weight *= SCALE;

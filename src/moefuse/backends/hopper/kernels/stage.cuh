@@ -49,7 +49,7 @@ template <class Format> struct Layout {
 };
 
 template <int AMONG = UP_MATRICES | DOWN_MATRICES> constexpr int stage_bytes() {
-  if constexpr (AMONG == 0) return 0;
+  if constexpr (AMONG == 0) return ADAPTED ? Layout<Dense>::BYTES : 0;
   else return greater(Layout<FormatOf<first_of(AMONG)>>::BYTES, stage_bytes<AMONG & AMONG - 1>());
 }
 

@@ -4,6 +4,7 @@
 #include "activations.cuh"
 #include "chunk.cuh"
 #include "select.cuh"
+#include "stream_adapters.cuh"
 #include "warm.cuh"
 
 struct Stream {
@@ -11,6 +12,8 @@ struct Stream {
   int experts[TOP_K];
   float weights[TOP_K], shared_score;
   int up_ticket, down_ticket;
+
+  Tables tables() { return {experts, weights, &shared_score}; }
 };
 
 // The first GEMM, of the routed experts or of the shared one.
@@ -29,13 +32,22 @@ template <Matrix FIRST> struct UpPhase : UpShares<FIRST> {
                                    sums, wait);
   }
 
+  template <bool ONLY_WARMS> static void adapt(const Arguments& a, Stream& s, int share, float* sums) {
+    if constexpr (rank_of(FIRST) > 0) add_first_adapter<ONLY_WARMS>(a, s.tables(), share, sums);
+    if constexpr (ROUTED && DOWN_RANK > 0 && ONLY_WARMS) narrow_outputs<true>(a, s.experts, share);
+  }
+
   template <class Sum> static void finish(const Arguments& a, const Stream& s, u32 unit, u32 row, Sum sum_of_row) {
     if (row >= OUTPUTS) return;
     const u32 output = unit * OUTPUTS + row, own = output % SLOT_OUTPUTS;
     const int expert = ROUTED ? s.experts[output / SLOT_OUTPUTS] : -1;
     const auto projected = [&](int half) {
-      const i64 entry = i64(expert) * rows_of(GATE) + (GATED ? gated_row(GATE, own, half) : own);
-      return sum_of_row(row + half * UpPhase::HALF) + (expert < 0 ? 0 : load_float(a.gate_up_bias, entry));
+      const int column = GATED ? gated_row(FIRST, own, half) : own;
+      const float bias = expert < 0 ? 0 : load_float(a.gate_up_bias, i64(expert) * rows_of(GATE) + column);
+      const float value = sum_of_row(row + half * UpPhase::HALF) + bias;
+      if constexpr (SAVES)
+        (ROUTED ? a.saved : a.shared_saved)[output / SLOT_OUTPUTS * rows_of(FIRST) + column] = narrow<Element>(value);
+      return value;
     };
     const float h = GATED ? activate(projected(0), projected(1)) : activate(projected(0));
     (ROUTED ? a.h : a.shared_h)[output] = narrow<Element>(h);
@@ -54,6 +66,10 @@ struct DownPhase : DownShares {
     const u32 slot = place / SLOT_CHUNKS;
     multiply_chunk<DOWN, DownCut>(a, real ? s.experts[slot] : -1, unit * ROWS, place % SLOT_CHUNKS, a.h + slot * WIDTH,
                                   weight_of(s, slot), sums, wait);
+  }
+
+  template <bool ONLY_WARMS> static void adapt(const Arguments& a, Stream& s, int share, float* sums) {
+    if constexpr (DOWN_RANK > 0) add_second_adapter<ONLY_WARMS>(a, s.tables(), share, sums);
   }
 
   template <class Sum> static void finish(const Arguments& a, const Stream& s, u32 unit, int row, Sum sum_of_row) {
@@ -78,8 +94,15 @@ template <class Phase, class Wait> void multiply_share(const Arguments& a, Strea
     const u32 unit = min(index, chunks - 1) / Phase::CHUNKS;
     Phase::multiply(a, s, share * Phase::EACH + unit, index % Phase::CHUNKS, index < chunks,
                     &s.sums[warp][unit * Phase::ROWS], [&] {
-                      if (index == warp) before_inputs();
+                      if (index != warp) return;
+                      Phase::template adapt<true>(a, s, share, nullptr);
+                      before_inputs();
                     });
+    if (ADAPTED && index == warp) {
+      __syncwarp();
+      Phase::template adapt<false>(a, s, share, s.sums[warp]);
+      __syncwarp();
+    }
   }
 }
 
@@ -104,6 +127,10 @@ template <Matrix FIRST> void run_up_share(const Arguments& a, Stream& s, int sha
     finish_share<UpPhase<FIRST>>(a, s, share);
     if (threadIdx.x == TICKET_TAKER) s.up_ticket = next;
     __syncthreads();
+    if constexpr (FIRST == GATE && DOWN_RANK > 0) {
+      narrow_outputs<false>(a, s.experts, share);
+      __syncthreads();
+    }
   }
 }
 
@@ -119,7 +146,7 @@ extern "C" __global__ void __maxnreg__(96) stream(const __grid_constant__ Argume
     const int first = atomicAdd(&a.counters->tickets, 1), second = atomicAdd(a.counters->other_tickets, 1);
     s.up_ticket = first, s.down_ticket = second;
   }
-  if (warp_id() == 0) assign_slots(a, {s.experts, s.weights, &s.shared_score}, 0, blockIdx.x == 0);
+  if (warp_id() == 0) assign_slots(a, s.tables(), 0, blockIdx.x == 0);
   __syncthreads();
 
   int finished = 0;

@@ -6,13 +6,10 @@ constexpr int SUM_THREADS = 256;
 constexpr bool READS_OUT = SHARED || ADDS_TO_OUT;
 
 inline void add_scaled(float (&total)[8], uint4 values, float weight) {
-  const u32 pairs[4] = {values.x, values.y, values.z, values.w};
+  float wide[8];
+  unpack<Element>(wide, values);
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
-    const float2 pair = unpack<Element>(pairs[i]);
-    total[2 * i] = fmaf(weight, pair.x, total[2 * i]);
-    total[2 * i + 1] = fmaf(weight, pair.y, total[2 * i + 1]);
-  }
+  for (int i = 0; i < 8; i++) total[i] = fmaf(weight, wide[i], total[i]);
 }
 
 // Both consumer warpgroups of every block, once all down tiles are done. A thread takes 16-byte pieces of the output.
@@ -58,8 +55,7 @@ inline void sum_slots(const Arguments& a, const Tables& tables) {
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
       if constexpr (READS_OUT) add_scaled(totals[i], shared[i], scores[i]);
-      const auto pair = [&](int j) { return pack<Element>(totals[i][2 * j], totals[i][2 * j + 1]); };
-      if (first + i * stride < end) out[first + i * stride] = {pair(0), pair(1), pair(2), pair(3)};
+      if (first + i * stride < end) out[first + i * stride] = pack<Element>(totals[i]);
     }
   }
 }

@@ -18,6 +18,11 @@ constexpr int depth_of(Matrix matrix) { return matrix == DOWN ? WIDTH : matrix =
 constexpr int outputs_of(Matrix matrix) { return matrix % 3 == 2 ? HIDDEN : matrix < DOWN ? WIDTH : SHARED_WIDTH; }
 constexpr int rows_of(Matrix matrix) { return outputs_of(matrix) * (GATED && matrix % 3 != 2 ? 2 : 1); }
 
+// Of an adapter, or 0. The shared expert has none.
+constexpr int rank_of(Matrix matrix) { return matrix == GATE ? GATE_UP_RANK : matrix == DOWN ? DOWN_RANK : 0; }
+constexpr int ADAPTED_MATRICES = (GATE_UP_RANK > 0) << GATE | (DOWN_RANK > 0) << DOWN;
+constexpr bool ADAPTED = ADAPTED_MATRICES != 0;
+
 // The tensor's row for an output of the gate (half 0) or of up (half 1).
 constexpr int gated_row(Matrix matrix, int output, int half) {
   return INTERLEAVED && matrix < DOWN ? 2 * output + half : half * outputs_of(matrix) + output;
@@ -85,7 +90,7 @@ constexpr int UP_MATRICES = 1 << GATE | SHARED << SHARED_GATE, DOWN_MATRICES = 1
 constexpr Matrix first_of(int matrices) { return matrices & 1 ? GATE : Matrix(1 + first_of(matrices >> 1)); }
 
 // AMONG has a bit for each matrix that `matrix` can be.
-template <int AMONG, class Work> auto with_matrix(Matrix matrix, Work work) {
+template <int AMONG, class Work> __forceinline__ auto with_matrix(Matrix matrix, Work work) {
   constexpr int OTHERS = AMONG & AMONG - 1;
   if constexpr (OTHERS != 0)
     if (constexpr Matrix FIRST = first_of(AMONG); matrix != FIRST) return with_matrix<OTHERS>(matrix, work);

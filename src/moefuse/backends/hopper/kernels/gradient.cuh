@@ -1,0 +1,100 @@
+// The epilogue of the backward pass's first GEMM. Its sums are the gradient of h, before the routing weight.
+// They are transposed as in epilogue.cuh, and then meet the saved pre-activations, 8 columns of a token at a time.
+#pragma once
+#include "activations.cuh"
+#include "products.cuh"
+
+constexpr int SAVED_COLUMNS = SAVED_HALVES * WIDTH;
+
+// Eight outputs' pre-activations lie in a piece of 8 columns for each half.
+inline int saved_column(int output, int half) { return INTERLEAVED ? 2 * output + 8 * half : half * WIDTH + output; }
+
+// What a thread needs from memory for one round: of one token, in each block of 64 outputs.
+struct SavedPieces {
+  uint4 of[2][SAVED_HALVES];
+  GivenWeight weight;
+
+  void load(const Arguments& a, bool exists, const int* slot, int output) {
+    const u64 own = exists ? *slot : 0;
+#pragma unroll
+    for (int i = 0; i < 2 * SAVED_HALVES; i++) {
+      const int first = output + i % 2 * 64;
+      of[i % 2][i / 2] = load_once(a.saved + own * SAVED_COLUMNS + saved_column(first, i / 2), exists && first < WIDTH);
+    }
+    if constexpr (!WEIGHT_ON_INPUT) weight = a.given_weights[own];
+  }
+};
+
+// Stores the gradients of 8 outputs' pre-activations, and h times the weight. Returns their part of the weight's
+// gradient.
+inline float through_activation(const Arguments& a, u64 row, int output, bool exists, uint4 packed_grads,
+                                const uint4 (&saved)[SAVED_HALVES], float weight) {
+  float grads[8], values[16], weighted[8], products = 0;
+  unpack<Element>(grads, packed_grads);
+#pragma unroll
+  for (int half = 0; half < SAVED_HALVES; half++) unpack<Element>(values + 8 * half, saved[half]);
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    float &gate = values[INTERLEAVED ? 2 * i : i], &up = values[INTERLEAVED ? 2 * i + 1 : 8 + i];
+    const float factor = SAVED_HALVES == 2 ? up_factor(up) : 1, h = activate(gate) * factor, grad = grads[i] * weight;
+    products = fmaf(grads[i], h, products), weighted[i] = h * weight;
+    if constexpr (SAVED_HALVES == 2) up = up_gradient(grad, gate, up);
+    gate = gate_gradient(grad * factor, gate);
+  }
+  const auto store = [&](bool wanted, Element* target, const float* eight) {
+    if (const uint4 packed = pack<Element>(eight); wanted) __stcs(reinterpret_cast<uint4*>(target), packed);
+  };
+#pragma unroll
+  for (int half = 0; half < SAVED_HALVES; half++)
+    store(exists, a.grad_saved + row * SAVED_COLUMNS + saved_column(output, half), values + 8 * half);
+  store(exists && a.h, a.h + row * WIDTH + output, weighted);
+  return products;  // h is 0 past the last output
+}
+
+__forceinline__ void store_gradients(const Arguments& a, const Tile& tile, const int* slots, const Sums& sums,
+                                     Pipeline& pipeline, int consumer, u32& round) {
+  constexpr int ROUNDS = TILE_TOKENS / ROUND_TOKENS, AHEAD = 3;  // rounds of loads in flight
+  const int thread = threadIdx.x % 128, lane = lane_id(), first = tile.first_output(consumer),
+            output = first + thread % 8 * 8;
+  const u32 written = swizzled(lane / 16 * 8 + lane % 8, thread / 32 * 2 + lane / 8 % 2),
+            read = swizzled(thread / 8, thread % 8);
+  const auto line_in = [&](int index) { return index * ROUND_TOKENS + thread / 8; };
+  SavedPieces saved[ROUNDS];
+  const auto load = [&](int index) {
+    if (index < ROUNDS) saved[index].load(a, line_in(index) < tile.rows, slots + line_in(index), output);
+  };
+
+  load(0);
+  u32 matrices[ROUNDS][2][4];  // rounding all sums first frees the registers for those loads
+#pragma unroll
+  for (int i = 0; i < 8 * ROUNDS; i++) {
+    const float* const pair = sums[i / 4 % 2] + i / 8 * 8 + i % 4 * 2;
+    matrices[i / 8][i / 4 % 2][i % 4] = pack<Element>(pair[0], pair[1]);
+    if (i % 4 == 3) pin(matrices[i / 8][i / 4 % 2]);
+  }
+#pragma unroll
+  for (int index = 1; index < AHEAD; index++) load(index);
+
+#pragma unroll
+  for (int index = 0; index < ROUNDS; index++) {
+    if (index * ROUND_TOKENS >= tile.rows) break;
+    auto& buffers = pipeline.outputs[consumer][round++ % OUTPUT_BUFFERS];
+    if constexpr (OUTPUT_BUFFERS == 1) sync_threads(CONSUMER_BARRIER + consumer, 128);
+#pragma unroll
+    for (int block = 0; block < 2; block++)
+      store_transposed(shared_address(buffers[block]) + written, matrices[index][block]);
+    load(index + AHEAD);
+    sync_threads(CONSUMER_BARRIER + consumer, 128);
+    const int line = line_in(index);
+    float products = 0;
+#pragma unroll
+    for (int block = 0; block < 2; block++)
+      products += through_activation(a, tile.first_row + line, output + 64 * block,
+                                     line < tile.rows && output + 64 * block < WIDTH,
+                                     *reinterpret_cast<const uint4*>(buffers[block] + read), saved[index].of[block],
+                                     WEIGHT_ON_INPUT ? 1 : widen(saved[index].weight));
+    products = sum_of_lanes<8>(products);
+    if (!WEIGHT_ON_INPUT && line < tile.rows && thread % 8 == 0)
+      a.grad_weights[i64(first / 128) * a.tokens * TOP_K + slots[line]] = products;
+  }
+}

@@ -1,0 +1,127 @@
+// Adapters for one token, read where they lie and in their own dtypes. Warp w takes ranks w, w + WARPS and so on
+// through both factors, and adds the result to its own sums, so that no warp waits for another.
+//
+// Each function with ONLY_WARMS is called twice: while a share's first weights load, to fetch into L2, and after them.
+#pragma once
+#include "shares.cuh"
+
+template <class T, i64 PER_EXPERT, i64 PER_ROW, i64 PER_COLUMN> struct Factor {
+  using Type = T;
+  static const T* at(const void* start, int expert, int row, int column) {
+    return static_cast<const T*>(start) + expert * PER_EXPERT + row * PER_ROW + column * PER_COLUMN;
+  }
+};
+template <Matrix MATRIX> auto* row_of_a(const Arguments& a, int expert, int rank) {  // dense and aligned
+  return Nth<2 * (MATRIX == DOWN), FACTORS>::at(a.adapters[MATRIX == DOWN].a, expert, rank, 0);
+}
+template <Matrix MATRIX> auto* entry_of_b(const Arguments& a, int expert, int row, int rank) {
+  return Nth<2 * (MATRIX == DOWN) + 1, FACTORS>::at(a.adapters[MATRIX == DOWN].b, expert, row, rank);
+}
+
+constexpr int SHARE_OUTPUTS = UpShares<GATE>::EACH * UpCut<GATE>::OUTPUTS;
+
+// The second adapter's `narrowed` holds a partial sum for each rank and each part of an up share that is in one slot.
+inline float* partial_sum(const Arguments& a, int rank, int share, int slot) {
+  return static_cast<float*>(a.adapters[1].narrowed) + rank * (UpShares<GATE>::COUNT + TOP_K) + share + slot;
+}
+
+// Calls `work(rank, slot, first, end)` for this warp's ranks and those parts, which are runs of the slot's outputs.
+template <int RANK, class Work> void for_each_part(const int* experts, int share, Work work) {
+  const int first = share * SHARE_OUTPUTS, end = min(first + SHARE_OUTPUTS, TOP_K * WIDTH);
+#pragma unroll 1
+  for (int rank = warp_id(); rank < RANK; rank += WARPS)
+#pragma unroll 1
+    for (int slot = first / WIDTH; slot * WIDTH < end; slot++)
+      if (experts[slot] >= 0) work(rank, slot, max(first - slot * WIDTH, 0), min(end - slot * WIDTH, WIDTH));
+}
+
+template <class T> float times_token(const Arguments& a, const T* row) {
+  float total = 0;
+#pragma unroll 4
+  for (int k = 8 * lane_id(); k < HIDDEN; k += 256) {
+    float factors[8], inputs[8];
+    const uint4* const pieces = reinterpret_cast<const uint4*>(row + k);
+    if constexpr (same<T, float>)
+      for (int i = 0; i < 2; i++) reinterpret_cast<uint4*>(factors)[i] = __ldcg(pieces + i);
+    else unpack<T>(factors, __ldcg(pieces));
+    unpack<Element>(inputs, *reinterpret_cast<const uint4*>(a.x + k));
+#pragma unroll
+    for (int i = 0; i < 8; i++) total = fmaf(factors[i], inputs[i], total);
+  }
+  return sum_of_lanes(total);
+}
+
+template <bool ONLY_WARMS> void add_first_adapter(const Arguments& a, const Tables& tables, int share, float* sums) {
+  using Cut = UpCut<GATE>;
+  for_each_part<GATE_UP_RANK>(tables.experts, share, [&](int rank, int slot, int first, int end) {
+    const int expert = tables.experts[slot];
+    const auto* const row = row_of_a<GATE>(a, expert, rank);
+    float narrowed = a.adapter_scales[0] * (WEIGHT_ON_INPUT ? tables.weights[slot] : 1);
+    if constexpr (!ONLY_WARMS) narrowed *= times_token(a, row);
+    else if (lane_id() == 0) prefetch_run(row, HIDDEN * sizeof(*row));
+#pragma unroll
+    for (int i = 0; i < ceil_div(SHARE_OUTPUTS, 32) * (1 + GATED); i++) {
+      const int half = GATED ? i % 2 : 0, output = first + i / (1 + GATED) * 32 + lane_id(), own = min(output, end - 1);
+      const auto* const entry = entry_of_b<GATE>(a, expert, GATED ? gated_row(GATE, own, half) : own, rank);
+      const u32 place = slot * WIDTH + output - share * SHARE_OUTPUTS;
+      if constexpr (ONLY_WARMS) prefetch(entry);
+      else if (const float term = narrowed * widen(load_constant(entry)); output < end)
+        sums[place / Cut::OUTPUTS * Cut::ROWS + half * Cut::HALF + place % Cut::OUTPUTS] += term;
+    }
+    __syncwarp();
+  });
+}
+
+// Once the block has stored an up share's outputs.
+template <bool ONLY_WARMS> void narrow_outputs(const Arguments& a, const int* experts, int share) {
+  for_each_part<DOWN_RANK>(experts, share, [&](int rank, int slot, int first, int end) {
+    float total = 0;
+#pragma unroll
+    for (int done = 0; done < SHARE_OUTPUTS; done += 32) {
+      const int output = first + done + lane_id(), own = min(output, end - 1);
+      const auto* const entry = row_of_a<DOWN>(a, experts[slot], rank) + own;
+      if constexpr (ONLY_WARMS) prefetch(entry);
+      else if (const float term = widen(*entry) * widen(Element{__ldcg(&a.h[slot * WIDTH + own].bits)}); output < end)
+        total += term;
+    }
+    if constexpr (!ONLY_WARMS)
+      if (total = sum_of_lanes(total); lane_id() == 0) *partial_sum(a, rank, share, slot) = total;
+  });
+}
+
+// This lane's part of a slot's h times a row of the second adapter's a.
+inline float partial_sums_of(const Arguments& a, int rank, int slot, bool real) {
+  const int last = ((slot + 1) * WIDTH - 1) / SHARE_OUTPUTS;
+  float total = 0;
+#pragma unroll
+  for (int first = slot * WIDTH / SHARE_OUTPUTS; first <= last; first += 32)
+    total += real && first + lane_id() <= last ? __ldcg(partial_sum(a, rank, first + lane_id(), slot)) : 0;
+  return total;
+}
+
+template <bool ONLY_WARMS> void add_second_adapter(const Arguments& a, const Tables& tables, int share, float* sums) {
+  constexpr int ROWS = DownShares::EACH * DownCut::ROWS;
+#pragma unroll 1
+  for (int rank = warp_id(); rank < DOWN_RANK; rank += WARPS) {
+    float narrowed[TOP_K], totals[ceil_div(ROWS, 32)] = {};
+#pragma unroll
+    for (int slot = 0; slot < TOP_K; slot++)
+      narrowed[slot] = partial_sums_of(a, rank, slot, !ONLY_WARMS && tables.experts[slot] >= 0);
+#pragma unroll
+    for (int i = 0; i < TOP_K * ceil_div(ROWS, 32); i++) {
+      const int slot = i % TOP_K, pass = i / TOP_K, expert = tables.experts[slot];
+      const int row = min(share * ROWS + min(32 * pass + lane_id(), ROWS - 1), HIDDEN - 1);
+      const auto* const entry = entry_of_b<DOWN>(a, max(expert, 0), row, rank);
+      if constexpr (ONLY_WARMS) prefetch(entry);
+      else {
+        if (pass == 0) narrowed[slot] = sum_of_lanes(narrowed[slot]) * (WEIGHT_ON_INPUT ? 1 : tables.weights[slot]);
+        const float term = narrowed[slot] * widen(load_constant(entry));
+        totals[pass] += expert >= 0 ? term : 0;
+      }
+    }
+#pragma unroll
+    for (int pass = 0; pass < ceil_div(ROWS, 32); pass++)
+      if (const int row = 32 * pass + lane_id(); !ONLY_WARMS && row < ROWS)
+        sums[row] += a.adapter_scales[1] * totals[pass];
+  }
+}
