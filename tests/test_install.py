@@ -45,7 +45,7 @@ def assert_complete(site):
     assert distribution.metadata["License-Expression"] == "Apache-2.0"
     assert distribution.read_text("licenses/LICENSE") == (ROOT / "LICENSE").read_text()
     assert {(point.group, point.name, point.value) for point in distribution.entry_points} == {
-        ("console_scripts", "moefuse", "moefuse.cli:main"),
+        ("console_scripts", "moefuse", "_moefuse_command:main"),
         ("vllm.general_plugins", "moefuse", "moefuse.integrations.vllm:register"),
     }
 

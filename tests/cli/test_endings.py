@@ -146,3 +146,12 @@ def test_outputs_that_cannot_be_replaced_are_refused_before_the_work(run, tmp_pa
 def test_shards_are_as_readable_as_the_config(run, tmp_path):
     assert run("quantize") == 0
     assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
+
+
+@pytest.mark.parametrize("number", STOPS[:2])
+def test_a_signal_while_torch_is_imported(tmp_path, number):
+    (tmp_path / "torch.py").write_text(f"import signal; signal.raise_signal({int(number)})")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(moefuse.__file__).parents[1])])}
+    command = [sys.executable, "-c", "from _moefuse_command import main; main()"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (128 + number, "moefuse: interrupted\n")

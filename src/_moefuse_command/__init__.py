@@ -1,0 +1,22 @@
+"""Starts the `moefuse` command. It is outside the package, which imports torch before any of its own code can run."""
+
+import os
+import signal
+from typing import Any
+
+
+def main() -> int:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _leave)
+    from moefuse import cli
+
+    return cli.main()
+
+
+def _leave(number: int, frame: Any) -> None:
+    """Before and after a command there is nothing to clean up, and an exception may crash an extension's import."""
+    try:
+        os.write(2, b"moefuse: interrupted\n")
+    finally:
+        os._exit(128 + number)
