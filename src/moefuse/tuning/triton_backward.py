@@ -24,7 +24,7 @@ def gate_up_tile(rows: int, weight: Weight, itemsize: int, gpu: Gpu) -> Backward
 def outer_tile(rows: float, n: int, k: int, itemsize: int, out_itemsize: int, gpu: Gpu) -> BackwardTile:
     """For the gradient of `[n, k]` matrices, where an average expert has that many rows."""
     if min(n, k) <= 64:
-        tile = BackwardTile(_covering(n, 128), _covering(k, 128), 64, 4, 3)
+        tile = BackwardTile(_covering(n, 64), _covering(k, 64), 128, 4, 3)
     elif gpu.tma and itemsize == out_itemsize == 2:
         tile = BackwardTile(128, 256, 64, 8, 4, tma=True) if rows > 1024 else BackwardTile(128, 128, 64, 4, 3, tma=True)
     else:

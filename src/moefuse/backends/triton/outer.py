@@ -41,6 +41,9 @@ def _outer_kernel(
     k_tiles: tl.constexpr = (K + TILE.columns - 1) // TILE.columns
     sweeps: tl.constexpr = (n_tiles * k_tiles + TILE.sweep - 1) // TILE.sweep
     expert, sweep = tl.program_id(0) // sweeps, tl.program_id(0) % sweeps
+    if (k_tiles == 1 and LEFT_SHARING is not None) or (n_tiles == 1 and RIGHT_SHARING is not None):
+        experts = tl.num_programs(0) // sweeps  # all take the same columns of the tokens at once, which fit L2
+        expert, sweep = tl.program_id(0) % experts, tl.program_id(0) // experts
     await_inputs(CHAINED)
     first, end = tl.load(plan.bounds + expert), tl.load(plan.bounds + expert + 1)
     steps = tl.maximum(tl.cdiv(end - first, TILE.depth), 1)  # an idle expert takes one step, over zeros

@@ -9,7 +9,7 @@ inline int spread_line(int row) { return row / 8 * 8 + row % 2 * 4 + row % 8 / 2
 
 // The gathering warpgroup, for a step of a narrow tile.
 template <Matrix MATRIX> void copy_first_factor(const Arguments& a, const Tile& tile, u32 stage, int step) {
-  using L = Layout<Dense>;
+  using L = Layout<Narrow>;
   constexpr int RANK = rank_of(MATRIX), DEPTH = depth_of(MATRIX);
   const Element* const factor =
       static_cast<const Element*>(a.adapters[MATRIX == DOWN].a) + i64(tile.expert) * RANK * DEPTH;
@@ -40,7 +40,7 @@ template <Matrix MATRIX> void copy_low_rank(const Arguments& a, const Tile& tile
 template <Matrix MATRIX>
 void consume_narrow_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, int consumer,
                          Cursor<STAGES>& stage) {
-  using L = Layout<Dense>;
+  using L = Layout<Narrow>;
   using Order = Either<MATRIX == DOWN, FormatOf<DOWN>, Dense>;  // x is read as it was given
   constexpr int RANK = rank_of(MATRIX), BLOCKS = ceil_div(TILE_TOKENS, 64 * CONSUMERS);
   const int own = spread_line(lane_id() / 4), quarter = lane_id() % 4, warp = warp_id() % 4, rows = agreed(tile.rows);

@@ -53,7 +53,7 @@ inline float through_activation(const Arguments& a, u64 row, int output, bool ex
 
 __forceinline__ void store_gradients(const Arguments& a, const Tile& tile, const int* slots, const Sums& sums,
                                      Pipeline& pipeline, int consumer, u32& round) {
-  constexpr int ROUNDS = TILE_TOKENS / ROUND_TOKENS, AHEAD = 3;  // rounds of loads in flight
+  constexpr int ROUNDS = TILE_TOKENS / ROUND_TOKENS, AHEAD = 2;  // rounds of loads in flight
   const int thread = threadIdx.x % 128, lane = lane_id(), first = tile.first_output(consumer),
             output = first + thread % 8 * 8;
   const u32 written = swizzled(lane / 16 * 8 + lane % 8, thread / 32 * 2 + lane / 8 % 2),

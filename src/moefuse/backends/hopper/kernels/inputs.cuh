@@ -5,7 +5,7 @@
 #pragma once
 #include "arguments.cuh"
 
-template <class Format> constexpr bool PREPARED = !STREAMS && !same<Format, Dense>;
+template <class Format> constexpr bool PREPARED = !STREAMS && Format::BITS < 16;
 template <class Format> constexpr int FORM = Format::FP8_INPUT ? 0 : Format::BITS;
 
 constexpr int whole_lines(int bytes) { return ceil_div(bytes, LINE_BYTES) * LINE_BYTES; }

@@ -46,7 +46,7 @@ inline void load_weights(const Matrices& matrices, Pipeline& pipeline) {
   Cursor<STAGES> stage;
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE>) {
     if (tile.narrow()) {
-      const int steps = tile.steps<Dense>(), last = min(steps, LEAD_STEPS);
+      const int steps = tile.steps<Narrow>(), last = min(steps, LEAD_STEPS);
       pass_stages(pipeline, stage, steps - last);
       pipeline.hungry.arrive();
       return pass_stages(pipeline, stage, last);
@@ -149,7 +149,7 @@ inline void gather_rows(const Arguments& a, Pipeline& pipeline) {
     const int* const slots = pipeline.slots[entry.index];
     if (tile.narrow())
       return with_adapter(tile.matrix(), [&](auto matrix) {
-        gather_tile<Dense>(a, pipeline, tile, slots, stage, [&](u32 target, int step) {
+        gather_tile<Narrow>(a, pipeline, tile, slots, stage, [&](u32 target, int step) {
           copy_first_factor<decltype(matrix)::VALUE>(a, tile, target, step);
         });
       });

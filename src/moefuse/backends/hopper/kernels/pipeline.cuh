@@ -59,7 +59,7 @@ template <class Work> __forceinline__ void with_adapter(Matrix matrix, Work work
 }
 
 inline int stages_taken(const Tile& tile) {
-  if (tile.narrow()) return tile.steps<Dense>();
+  if (tile.narrow()) return tile.steps<Narrow>();
   return tile.adapted() +
          with_format(tile.matrix(), [&](auto format) { return tile.steps<typename decltype(format)::Type>(); });
 }

@@ -28,11 +28,19 @@ template <class Format, Side SIDE, int DEPTH> struct Strip {
   static int skew(u32 row_address, u32 step) { return ALIGNMENT < 4 ? (row_address + offset(step)) % 4 : 0; }
 };
 
+// An adapter's first factor. It has so few rows that a stage holds more of the reduction, which hides more latency.
+struct Narrow : Dense {
+  static constexpr int ROWS = greater(GATE_UP_RANK, DOWN_RANK);
+  static constexpr int LINES = lesser(SLICES * (TILE_WEIGHTS + TILE_TOKENS) / (ROWS + TILE_TOKENS), 4);
+};
+
 // TMA brings boxes of 64 weight rows. Offsets are in bytes.
 template <class Format> struct Layout {
-  static constexpr int ROW_BYTES = Format::WIDENED     ? PACKED_BYTES
-                                   : Format::FP8_INPUT ? INPUT_GROUP
-                                                       : SLICES * LINE_BYTES;
+  static constexpr int ROWS = same<Format, Narrow> ? Narrow::ROWS : TILE_WEIGHTS;
+  static constexpr int ROW_BYTES = same<Format, Narrow> ? Narrow::LINES * LINE_BYTES
+                                   : Format::WIDENED    ? PACKED_BYTES
+                                   : Format::FP8_INPUT  ? INPUT_GROUP
+                                                        : SLICES * LINE_BYTES;
   static constexpr int BOX_WIDTH = lesser(ROW_BYTES, LINE_BYTES), BOX_BYTES = 64 * BOX_WIDTH,
                        BOXES = ROW_BYTES / BOX_WIDTH;
   static constexpr int DEPTH = ROW_BYTES * 8 / Format::BITS, LINES = Format::FP8_INPUT ? 1 : DEPTH / LINE;
@@ -40,8 +48,8 @@ template <class Format> struct Layout {
   using Zeros = Strip<Format, ZERO_SIDE, DEPTH>;
 
   // `block` counts 64 rows through all consumers, and `line` 128 bytes along a token's row.
-  static constexpr int weights(int box, int block) { return (box * 2 * CONSUMERS + block) * BOX_BYTES; }
-  static constexpr int tokens(int line) { return TILE_WEIGHTS * ROW_BYTES + line * TILE_TOKENS * LINE_BYTES; }
+  static constexpr int weights(int box, int block) { return box * ROWS * BOX_WIDTH + block * BOX_BYTES; }
+  static constexpr int tokens(int line) { return ROWS * ROW_BYTES + line * TILE_TOKENS * LINE_BYTES; }
   static constexpr int SCALES = tokens(LINES), ZEROS = SCALES + TILE_WEIGHTS * Scales::PITCH;
   static constexpr int TOKEN_SCALES = ZEROS + TILE_WEIGHTS * Zeros::PITCH;
   static constexpr int BLOCK_SCALES = TOKEN_SCALES + (Format::FP8_INPUT ? 4 * TILE_TOKENS : 0);

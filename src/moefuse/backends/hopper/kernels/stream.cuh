@@ -32,9 +32,8 @@ template <Matrix FIRST> struct UpPhase : UpShares<FIRST> {
                                    sums, wait);
   }
 
-  template <bool ONLY_WARMS> static void adapt(const Arguments& a, Stream& s, int share, float* sums) {
-    if constexpr (rank_of(FIRST) > 0) add_first_adapter<ONLY_WARMS>(a, s.tables(), share, sums);
-    if constexpr (ROUTED && DOWN_RANK > 0 && ONLY_WARMS) narrow_outputs<true>(a, s.experts, share);
+  static void adapt(const Arguments& a, Stream& s, int share, float* sums) {
+    if constexpr (rank_of(FIRST) > 0) add_first_adapter(a, s.tables(), share, sums);
   }
 
   template <class Sum> static void finish(const Arguments& a, const Stream& s, u32 unit, u32 row, Sum sum_of_row) {
@@ -68,8 +67,8 @@ struct DownPhase : DownShares {
                                   weight_of(s, slot), sums, wait);
   }
 
-  template <bool ONLY_WARMS> static void adapt(const Arguments& a, Stream& s, int share, float* sums) {
-    if constexpr (DOWN_RANK > 0) add_second_adapter<ONLY_WARMS>(a, s.tables(), share, sums);
+  static void adapt(const Arguments& a, Stream& s, int share, float* sums) {
+    if constexpr (DOWN_RANK > 0) add_second_adapter(a, s.tables(), share, sums);
   }
 
   template <class Sum> static void finish(const Arguments& a, const Stream& s, u32 unit, int row, Sum sum_of_row) {
@@ -94,13 +93,11 @@ template <class Phase, class Wait> void multiply_share(const Arguments& a, Strea
     const u32 unit = min(index, chunks - 1) / Phase::CHUNKS;
     Phase::multiply(a, s, share * Phase::EACH + unit, index % Phase::CHUNKS, index < chunks,
                     &s.sums[warp][unit * Phase::ROWS], [&] {
-                      if (index != warp) return;
-                      Phase::template adapt<true>(a, s, share, nullptr);
-                      before_inputs();
+                      if (index == warp) before_inputs();
                     });
     if (ADAPTED && index == warp) {
       __syncwarp();
-      Phase::template adapt<false>(a, s, share, s.sums[warp]);
+      Phase::adapt(a, s, share, s.sums[warp]);
       __syncwarp();
     }
   }
@@ -122,13 +119,15 @@ constexpr int TICKET_TAKER = THREADS - 1;
 
 template <Matrix FIRST> void run_up_share(const Arguments& a, Stream& s, int share) {
   if constexpr (FIRST == GATE || SHARED) {
-    multiply_share<UpPhase<FIRST>>(a, s, share, [] {});
+    multiply_share<UpPhase<FIRST>>(a, s, share, [&] {
+      if constexpr (FIRST == GATE && ADAPTED) warm_adapters(a, s.experts, share);
+    });
     const int next = threadIdx.x == TICKET_TAKER ? atomicAdd(&a.counters->tickets, 1) : 0;
     finish_share<UpPhase<FIRST>>(a, s, share);
     if (threadIdx.x == TICKET_TAKER) s.up_ticket = next;
     __syncthreads();
     if constexpr (FIRST == GATE && DOWN_RANK > 0) {
-      narrow_outputs<false>(a, s.experts, share);
+      narrow_outputs(a, s.experts, share);
       __syncthreads();
     }
   }

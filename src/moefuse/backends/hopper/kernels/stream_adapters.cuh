@@ -1,7 +1,5 @@
 // Adapters for one token, read where they lie and in their own dtypes. Warp w takes ranks w, w + WARPS and so on
 // through both factors, and adds the result to its own sums, so that no warp waits for another.
-//
-// Each function with ONLY_WARMS is called twice: while a share's first weights load, to fetch into L2, and after them.
 #pragma once
 #include "shares.cuh"
 
@@ -35,6 +33,18 @@ template <int RANK, class Work> void for_each_part(const int* experts, int share
       if (experts[slot] >= 0) work(rank, slot, max(first - slot * WIDTH, 0), min(end - slot * WIDTH, WIDTH));
 }
 
+// While an up share's first weights load. Fetching the scattered entries of b as well costs more than it saves.
+inline void warm_adapters(const Arguments& a, const int* experts, int share) {
+  for_each_part<GATE_UP_RANK>(experts, share, [&](int rank, int slot, int, int) {
+    const auto* const row = row_of_a<GATE>(a, experts[slot], rank);
+    if (lane_id() == 0) prefetch_run(row, HIDDEN * sizeof(*row));
+  });
+  for_each_part<DOWN_RANK>(experts, share, [&](int rank, int slot, int first, int end) {
+    for (int output = first + lane_id(); output < end; output += 32)
+      prefetch(row_of_a<DOWN>(a, experts[slot], rank) + output);
+  });
+}
+
 template <class T> float times_token(const Arguments& a, const T* row) {
   float total = 0;
 #pragma unroll 4
@@ -51,21 +61,18 @@ template <class T> float times_token(const Arguments& a, const T* row) {
   return sum_of_lanes(total);
 }
 
-template <bool ONLY_WARMS> void add_first_adapter(const Arguments& a, const Tables& tables, int share, float* sums) {
+inline void add_first_adapter(const Arguments& a, const Tables& tables, int share, float* sums) {
   using Cut = UpCut<GATE>;
   for_each_part<GATE_UP_RANK>(tables.experts, share, [&](int rank, int slot, int first, int end) {
     const int expert = tables.experts[slot];
-    const auto* const row = row_of_a<GATE>(a, expert, rank);
-    float narrowed = a.adapter_scales[0] * (WEIGHT_ON_INPUT ? tables.weights[slot] : 1);
-    if constexpr (!ONLY_WARMS) narrowed *= times_token(a, row);
-    else if (lane_id() == 0) prefetch_run(row, HIDDEN * sizeof(*row));
+    const float scale = a.adapter_scales[0] * (WEIGHT_ON_INPUT ? tables.weights[slot] : 1);
+    const float narrowed = scale * times_token(a, row_of_a<GATE>(a, expert, rank));
 #pragma unroll
     for (int i = 0; i < ceil_div(SHARE_OUTPUTS, 32) * (1 + GATED); i++) {
       const int half = GATED ? i % 2 : 0, output = first + i / (1 + GATED) * 32 + lane_id(), own = min(output, end - 1);
       const auto* const entry = entry_of_b<GATE>(a, expert, GATED ? gated_row(GATE, own, half) : own, rank);
       const u32 place = slot * WIDTH + output - share * SHARE_OUTPUTS;
-      if constexpr (ONLY_WARMS) prefetch(entry);
-      else if (const float term = narrowed * widen(load_constant(entry)); output < end)
+      if (const float term = narrowed * widen(load_constant(entry)); output < end)
         sums[place / Cut::OUTPUTS * Cut::ROWS + half * Cut::HALF + place % Cut::OUTPUTS] += term;
     }
     __syncwarp();
@@ -73,19 +80,17 @@ template <bool ONLY_WARMS> void add_first_adapter(const Arguments& a, const Tabl
 }
 
 // Once the block has stored an up share's outputs.
-template <bool ONLY_WARMS> void narrow_outputs(const Arguments& a, const int* experts, int share) {
+inline void narrow_outputs(const Arguments& a, const int* experts, int share) {
   for_each_part<DOWN_RANK>(experts, share, [&](int rank, int slot, int first, int end) {
     float total = 0;
 #pragma unroll
     for (int done = 0; done < SHARE_OUTPUTS; done += 32) {
       const int output = first + done + lane_id(), own = min(output, end - 1);
-      const auto* const entry = row_of_a<DOWN>(a, experts[slot], rank) + own;
-      if constexpr (ONLY_WARMS) prefetch(entry);
-      else if (const float term = widen(*entry) * widen(Element{__ldcg(&a.h[slot * WIDTH + own].bits)}); output < end)
-        total += term;
+      const float h = widen(Element{__ldcg(&a.h[slot * WIDTH + own].bits)});
+      const float term = h * widen(row_of_a<DOWN>(a, experts[slot], rank)[own]);
+      total += output < end ? term : 0;
     }
-    if constexpr (!ONLY_WARMS)
-      if (total = sum_of_lanes(total); lane_id() == 0) *partial_sum(a, rank, share, slot) = total;
+    if (total = sum_of_lanes(total); lane_id() == 0) *partial_sum(a, rank, share, slot) = total;
   });
 }
 
@@ -99,29 +104,23 @@ inline float partial_sums_of(const Arguments& a, int rank, int slot, bool real) 
   return total;
 }
 
-template <bool ONLY_WARMS> void add_second_adapter(const Arguments& a, const Tables& tables, int share, float* sums) {
+inline void add_second_adapter(const Arguments& a, const Tables& tables, int share, float* sums) {
   constexpr int ROWS = DownShares::EACH * DownCut::ROWS;
 #pragma unroll 1
   for (int rank = warp_id(); rank < DOWN_RANK; rank += WARPS) {
     float narrowed[TOP_K], totals[ceil_div(ROWS, 32)] = {};
 #pragma unroll
-    for (int slot = 0; slot < TOP_K; slot++)
-      narrowed[slot] = partial_sums_of(a, rank, slot, !ONLY_WARMS && tables.experts[slot] >= 0);
+    for (int slot = 0; slot < TOP_K; slot++) narrowed[slot] = partial_sums_of(a, rank, slot, tables.experts[slot] >= 0);
 #pragma unroll
     for (int i = 0; i < TOP_K * ceil_div(ROWS, 32); i++) {
       const int slot = i % TOP_K, pass = i / TOP_K, expert = tables.experts[slot];
       const int row = min(share * ROWS + min(32 * pass + lane_id(), ROWS - 1), HIDDEN - 1);
-      const auto* const entry = entry_of_b<DOWN>(a, max(expert, 0), row, rank);
-      if constexpr (ONLY_WARMS) prefetch(entry);
-      else {
-        if (pass == 0) narrowed[slot] = sum_of_lanes(narrowed[slot]) * (WEIGHT_ON_INPUT ? 1 : tables.weights[slot]);
-        const float term = narrowed[slot] * widen(load_constant(entry));
-        totals[pass] += expert >= 0 ? term : 0;
-      }
+      if (pass == 0) narrowed[slot] = sum_of_lanes(narrowed[slot]) * (WEIGHT_ON_INPUT ? 1 : tables.weights[slot]);
+      const float term = narrowed[slot] * widen(load_constant(entry_of_b<DOWN>(a, max(expert, 0), row, rank)));
+      totals[pass] += expert >= 0 ? term : 0;
     }
 #pragma unroll
     for (int pass = 0; pass < ceil_div(ROWS, 32); pass++)
-      if (const int row = 32 * pass + lane_id(); !ONLY_WARMS && row < ROWS)
-        sums[row] += a.adapter_scales[1] * totals[pass];
+      if (const int row = 32 * pass + lane_id(); row < ROWS) sums[row] += a.adapter_scales[1] * totals[pass];
   }
 }
