@@ -106,7 +106,7 @@ def test_opcheck():
         route(normal(5, 16), GROUPED, selection_bias=normal(16))
     assert len(calls.arguments) == 4
     for operator, arguments in calls.arguments.items():
-        differentiable = operator.name() in ("moefuse::general_layer", "moefuse::route")
+        differentiable = operator.name() in ("moefuse::trainable_layer", "moefuse::route")
         leaves = [value.detach().requires_grad_(differentiable) if is_float(value) else value for value in arguments]
         assert set(torch.library.opcheck(operator, tuple(leaves)).values()) == {"SUCCESS"}
 

@@ -33,7 +33,7 @@ def test_only_the_routing_and_the_pre_activations_are_saved(target):
     saved, given = [], {value.data_ptr() for value in case.values() if isinstance(value, torch.Tensor)}
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         ids = run(case, return_routing=True, counts=False)[1][2]
-    new = [tensor for tensor in saved if tensor.untyped_storage().data_ptr() not in given]
+    new = [tensor for tensor in saved if tensor.untyped_storage().data_ptr() not in given and tensor.numel()]
     assert [(*tensor.shape,) for tensor in new] == [(5, 4), (5, 2), (5, 2), (10, 256), (5, 256)]
     expected = torch.einsum("th,tknh->tkn", case["x"].float(), case["gate_up"][ids].float()) + case["gate_up_bias"][ids]
     torch.testing.assert_close(new[3], expected.flatten(0, 1).bfloat16(), rtol=2**-6, atol=2**-8)

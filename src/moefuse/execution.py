@@ -67,8 +67,8 @@ def _prepare_anew(problem: Problem, saving: bool) -> tuple[Forward, bool]:
 
     def in_chunks(problem: Problem, out: Tensor, routed: Routed | None, *saved: Saved) -> None:
         for start in range(0, tokens, step):
-            rows, slots = slice(start, start + step), slice(start * top_k, (start + step) * top_k)
-            chunk, kept = problem.for_tokens(rows), [Saved(own.projected[slots], own.shared[rows]) for own in saved]
+            rows = slice(start, start + step)
+            chunk, kept = problem.for_tokens(rows), [own.for_tokens(rows, top_k) for own in saved]
             prepare(chunk, saving)(chunk, out[rows], routed and Routed(*(part[rows] for part in routed)), *kept)
 
     if not 0 < tokens <= step:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .backends.backward import Backward, Operand
 from .backends.layout import dense_as
 from .backends.staging import Plan
-from .problem import LoRA, Problem, Routed, Saved, present
+from .problem import Problem, Routed, Saved, present
 from .reference import local_ids
 
 _SHARED = ("shared_activated", "shared_linear", "shared_down", "shared_gate")
@@ -42,7 +42,7 @@ def layer_gradients(
     `saved` holds the fields of a `Saved`. They are taken out of it, so that their memory is free for the weights'.
     """
     grad_y, grad_logits, grad_weights = grad_outputs
-    p, grad_y, shared = p._replace(x=dense_as(p.x)), dense_as(grad_y), saved.pop()
+    p, grad_y, shared = p._replace(x=dense_as(p.x)), dense_as(grad_y), saved.pop(1)
     grads = {} if p.shared_down is None else _shared_gradients(p, shared, grad_y, wanted, steps)
     del shared
     own = _routed_experts(p, routed)
@@ -98,7 +98,7 @@ def _expert_gradients(
     with_weights: bool,
     steps: Backward,
 ) -> dict[str, Tensor]:
-    """`start` is what the gradient of x holds so far."""
+    """`saved` lacks the shared expert's field. `start` is what the gradient of x holds so far."""
     plan, dtype, grads = steps.sort(present(p.ids), p.experts), p.x.dtype, {}
     x, grad_out, tensors = Operand(p.x, p.top_k), Operand(grad_y, p.top_k), p.trainable
     on_input, on_output = (p.weights, None) if p.weight_on_input else (None, p.weights)
@@ -110,21 +110,22 @@ def _expert_gradients(
         else:
             steps.outer(right, left, plan, grad.mT, factors)
 
-    def narrow(operand: Operand, lora: LoRA) -> Operand:
-        return Operand(steps.narrow(operand, steps.laid_out(lora.a, dtype), plan, lora.scale, dtype))
+    def weighted(rows: Tensor, weights: Tensor | None) -> Operand:
+        rows = dense_as(rows)
+        return Operand(rows if weights is None else torch.mul(rows, weights.view(-1, 1), out=torch.empty_like(rows)), 1)
 
     def column(values: Tensor | None) -> Operand:
         return Operand(p.x.new_ones(plan.rows, 1) if values is None else values.to(dtype).view(-1, 1), 1)
 
-    first, second = p.gate_up_lora, p.down_lora
-    with_h = any(name in wanted for name in ("down", "down_a", "down_b"))
-    grad_rows, h, grad_weights, grad_second = steps.through_down(p, plan, grad_y, saved.pop(), with_h)
+    narrowed_x, narrowed_h = saved[1:]
+    with_h = any(name in wanted for name in ("down", "down_a"))
+    grad_rows, h, grad_weights, grad_second = steps.through_down(p, plan, grad_y, saved.pop(0), with_h)
     grad_projected, grad_first = Operand(grad_rows), None
     if "x" in wanted or (with_weights and p.weight_on_input):
         grads["x"], through_input, grad_first = steps.through_gate_up(p, plan, grad_rows, start)
         grad_weights = through_input if p.weight_on_input else grad_weights
-    elif first and "gate_up_a" in wanted:
-        grad_first = present(steps.low_rank(grad_projected, first, plan)).rows
+    elif "gate_up_a" in wanted:
+        grad_first = present(steps.low_rank(grad_projected, p.gate_up_lora, plan)).rows
     if with_weights:
         grads["weights"] = present(grad_weights)
         if p.down_bias is not None and not p.weight_on_input:
@@ -132,19 +133,19 @@ def _expert_gradients(
 
     if "down" in wanted:
         outer("down", grad_out, Operand(present(h)))
-    if second and "down_a" in wanted:
+    if "down_a" in wanted:
         outer("down_a", Operand(present(grad_second)), Operand(present(h)))
-    if second and "down_b" in wanted:
-        outer("down_b", grad_out, narrow(Operand(present(h)), second))
+    if "down_b" in wanted:
+        outer("down_b", grad_out, weighted(narrowed_h, on_output))
     if "down_bias" in wanted:
         outer("down_bias", grad_out, column(on_output))
     del h
     if "gate_up" in wanted:
         outer("gate_up", grad_projected, x, on_input)
-    if first and "gate_up_a" in wanted:
+    if "gate_up_a" in wanted:
         outer("gate_up_a", Operand(present(grad_first)), x, on_input)
-    if first and "gate_up_b" in wanted:
-        outer("gate_up_b", grad_projected, narrow(x, first), on_input)
+    if "gate_up_b" in wanted:
+        outer("gate_up_b", grad_projected, weighted(narrowed_x, on_input))
     if "gate_up_bias" in wanted:
         outer("gate_up_bias", grad_projected, column(None))
     return grads

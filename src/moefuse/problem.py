@@ -119,14 +119,27 @@ class Routed(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """The pre-activations, which a forward pass keeps for the backward one. Contiguous, and in x's dtype.
+    """What a forward pass keeps for the backward one. Contiguous, and in x's dtype.
 
-    Each is what the activation is given: after the bias, and after the routing weight if that is on the input.
+    A pre-activation is after the bias, and after the routing weight if that is on the input.
     Columns are in the order of the weight's rows. A slot that has no expert need not be written.
     """
 
     projected: Tensor  # [T·k, 2I], or [T·k, I] if ungated: slot (t, j) has row t·k + j
     shared: Tensor  # [T, 2·Is], gate columns first, or [T, Is]; no columns without a shared expert
+    narrowed_x: Tensor  # [T·k, r] by slot: `scale · x @ a.T` of the first adapter; no columns without one
+    narrowed_h: Tensor  # the same of the second. Neither has a routing weight
+
+    @classmethod
+    def empty(cls, p: Problem, tokens: int) -> "Saved":
+        slots, halves = tokens * p.top_k, 2 if p.activation.gated else 1
+        ranks = (0 if a is None else a.shape[1] for a in p.factors[::2])
+        shapes = (slots, halves * p.width), (tokens, halves * p.shared_width), *((slots, rank) for rank in ranks)
+        return cls(*(p.x.new_empty(shape) for shape in shapes))
+
+    def for_tokens(self, rows: slice, top_k: int) -> "Saved":
+        slots = slice(rows.start * top_k, rows.stop * top_k)
+        return Saved(self.projected[slots], self.shared[rows], self.narrowed_x[slots], self.narrowed_h[slots])
 
 
 def present(tensor: _Field | None) -> _Field:

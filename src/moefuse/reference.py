@@ -62,7 +62,7 @@ def routed_experts(p: Problem, weights: Tensor, ids: Tensor, saved: Saved | None
     for expert, slots in slots_by_expert(ids):
         gate_up, down = p.gate_up[expert], p.down[expert]
         x = gemm_input(p.x[slots // top_k], gate_up, format, p.x.dtype)
-        projected = _adapted(in_whole_tiles(x), gate_up, p.gate_up_lora, expert)[: len(slots)]
+        projected = _adapted(x, gate_up, p.gate_up_lora, expert, slots, saved and saved.narrowed_x)
         if p.weight_on_input:
             projected = projected * weights[slots]
         if p.gate_up_bias is not None:
@@ -70,19 +70,25 @@ def routed_experts(p: Problem, weights: Tensor, ids: Tensor, saved: Saved | None
         if saved is not None:
             saved.projected[slots] = projected.to(p.x.dtype)
         h = gemm_input(p.activation(projected, p.interleaved), down, format, p.x.dtype)
-        part = _adapted(in_whole_tiles(h), down, p.down_lora, expert)[: len(slots)]
+        part = _adapted(h, down, p.down_lora, expert, slots, saved and saved.narrowed_h)
         if p.down_bias is not None:
             part = part + p.down_bias[expert]
         parts[slots] = part if p.weight_on_input else part * weights[slots]
     return parts.unflatten(0, (tokens, top_k)).sum(1)
 
 
-def _adapted(rows: Tensor, weight: Weight, lora: LoRA | None, expert: int) -> Tensor:
-    """The rows between an adapter's two products are scaled, then rounded to x's dtype."""
-    if lora is None:
-        return linear(rows, weight)
-    between = (lora.scale * linear(rows, lora.a[expert])).to(rows.dtype)
-    return linear(rows, weight) + linear(between, lora.b[expert])
+def _adapted(
+    rows: Tensor, weight: Weight, lora: LoRA | None, expert: int, slots: Tensor, kept: Tensor | None
+) -> Tensor:
+    """The rows between an adapter's two products are scaled, rounded to x's dtype, and put in their slots of `kept`."""
+    rows = in_whole_tiles(rows)
+    total = linear(rows, weight)
+    if lora is not None:
+        between = (lora.scale * linear(rows, lora.a[expert])).to(rows.dtype)
+        total = total + linear(between, lora.b[expert])
+        if kept is not None:
+            kept[slots] = between[: len(slots)]
+    return total[: len(slots)]
 
 
 def layer(

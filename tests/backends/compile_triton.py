@@ -55,8 +55,7 @@ def launch(layer, tokens):
 def train(layer, tokens, wanted=None, **adapters):
     x = torch.empty(tokens, layer.down.shape[1], dtype=layer.router.dtype)
     p = layer_problem(x, **layer._arguments(), **adapters)
-    halves, routed = 2 if p.activation.gated else 1, empty_routed(p)
-    saved = Saved(x.new_empty(tokens * p.top_k, halves * p.width), x.new_empty(tokens, halves * p.shared_width))
+    routed, saved = empty_routed(p), Saved.empty(p, tokens)
     load("triton").prepare(p)(p, torch.empty_like(x), routed, saved)
     steps = load("triton").backward(x.device)
     layer_gradients(p, routed, list(saved), (x, None, None), wanted or list(p.trainable), steps)

@@ -1,7 +1,7 @@
 """The layer as `torch.library` operators, for autograd and compilers.
 
 Each argument costs every call time, so there are three: `layer` for dense inference, `quantized_layer`, and
-`general_layer`, which also takes adapters and has a backward pass.
+`trainable_layer`, which also takes adapters and has a backward pass.
 """
 
 from typing import Any
@@ -51,20 +51,15 @@ def _outputs(problem: Problem, *saved: Saved) -> tuple[Tensor, ...]:
     return y, *routed
 
 
-def _empty_saved(p: Problem, training: bool) -> Saved:
-    tokens, halves = p.x.shape[0] if training else 0, 2 if p.activation.gated else 1
-    return Saved(p.x.new_empty(tokens * p.top_k, halves * p.width), p.x.new_empty(tokens, halves * p.shared_width))
-
-
 def _general(training: bool, *arguments: Any) -> tuple[Tensor, ...]:
     problem = unflatten_general(arguments)
-    saved = _empty_saved(problem, training)
+    saved = Saved.empty(problem, problem.x.shape[0] if training else 0)
     return *(_outputs(problem, saved) if training else _outputs(problem)), *saved
 
 
 def _empty_general(training: bool, *arguments: Any) -> tuple[Tensor, ...]:
     problem = unflatten_general(arguments)
-    return *_empty_outputs(problem), *_empty_saved(problem, training)
+    return *_empty_outputs(problem), *Saved.empty(problem, problem.x.shape[0] if training else 0)
 
 
 _layer_op = define(
@@ -81,5 +76,5 @@ _quantized_op = define(
     QUANTIZED_SCHEMA,
     4,
 )
-_general_op = define("general_layer", _general, _empty_general, f"bool training, {GENERAL_SCHEMA}", 6)
+_general_op = define("trainable_layer", _general, _empty_general, f"bool training, {GENERAL_SCHEMA}", 8)
 _general_op.register_autograd(run_backward, setup_context=save_for_backward)

@@ -1,4 +1,4 @@
-"""The backward pass of `general_layer`: straight on its backend, or as an operator of its own if it is traced."""
+"""The backward pass of `trainable_layer`: straight on its backend, or as an operator of its own if it is traced."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -61,23 +61,24 @@ def _gradients(
 
 
 def _every_gradient(wanted: str, *given: Any) -> tuple[Tensor, ...]:
-    p = unflatten_general(given[8:])
-    grads = _gradients(p, Routed(*given[:3]), list(given[3:5]), given[5:8], wanted.split())
+    p = unflatten_general(given[10:])
+    grads = _gradients(p, Routed(*given[:3]), list(given[3:7]), given[7:10], wanted.split())
     return tuple(grads[name] if name in grads else p.x.new_empty(0) for name in TRAINABLE)
 
 
 def _empty_gradients(wanted: str, *given: Any) -> tuple[Tensor, ...]:
-    p = unflatten_general(given[8:])
+    p = unflatten_general(given[10:])
     return tuple(
         empty_gradient(p.trainable[name]) if name in wanted.split() else p.x.new_empty(0) for name in TRAINABLE
     )
 
 
 _backward_op = define(
-    "layer_backward",
+    "trainable_layer_backward",
     _every_gradient,
     _empty_gradients,
     "str wanted, Tensor logits, Tensor routed_weights, Tensor routed_ids, Tensor projected, Tensor shared_projected, "
+    "Tensor narrowed_x, Tensor narrowed_h, "
     f"Tensor grad_y, Tensor? grad_logits, Tensor? grad_weights, {GENERAL_SCHEMA}",
     len(TRAINABLE),
 )

@@ -16,6 +16,7 @@ _UNUSED_ROUTING = Routing(1)
 
 
 def define(name: str, function: Any, fake: Any, arguments: str, outputs: int) -> Any:
+    """A changed schema needs a new name: `torch.compile` keeps graphs on disk, and knows operators by name alone."""
     schema = f"({arguments}) -> ({', '.join(['Tensor'] * outputs)})"
     operator = torch.library.custom_op(f"moefuse::{name}", function, mutates_args=(), schema=schema)
     operator.register_fake(fake)
@@ -89,7 +90,7 @@ def unflatten_quantized(arguments: Sequence[Any]) -> Problem:
     return unflatten(arguments[_LAYER_START:])._replace(**weights)
 
 
-# `general_layer`: the adapters' factors, then `quantized_layer`'s. A schema has at most 64, so scalars go by type.
+# `trainable_layer`: the adapters' factors, then `quantized_layer`'s. A schema has at most 64: scalars go by type.
 
 GENERAL_SCHEMA = (
     f"{''.join(f'Tensor? {name}, ' for name in FACTORS)}{_MATRICES_SCHEMA}{_TENSORS_SCHEMA}"

@@ -235,7 +235,8 @@ def _decide(
         # Torch's GEMM rounds a row according to its batch. A backend's router does not, so run it on idle experts.
         idle = x.new_zeros(1, 1, x.shape[1]).expand(router.shape[0], -1, -1)
         layer = {"routing": routing, "router_bias": bias, "selection_bias": selection_bias, "activation": "relu"}
-        with options(precision="a16"):
+        forced = current_options().backend  # `hopper` cannot read such experts
+        with options(precision="a16", backend="auto" if forced == "hopper" else forced):
             return Routed(*fused_moe(x, router, idle, idle.mT, return_routing=True, counts=False, **layer)[1][:3])
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
         logits = linear(x, router) if bias is None else linear(x, router) + bias

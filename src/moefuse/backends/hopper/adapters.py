@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from ...problem import LoRA, Problem
+from ...problem import LoRA, Problem, Saved
 from ...tuning.hopper import Schedule
 from ..layout import dense_as
 from .formats import C_TYPES
@@ -37,9 +36,22 @@ class Adapter(NamedTuple):
     narrowed: Tensor
 
 
-def adapters_of(p: Problem, schedule: Schedule) -> list[Adapter | None]:
+def partial_sum_bytes(p: Problem) -> int:
+    """What the one-token kernel keeps in `parts`. It has no more shares than outputs."""
+    return 0 if p.down_lora is None else 4 * p.down_lora.a.shape[1] * p.top_k * (p.width + 1)
+
+
+def adapters_of(p: Problem, schedule: Schedule, saved: Saved | None = None) -> list[Adapter | None]:
     """One for each GEMM. They must be kept until the launch."""
-    return [None if lora is None else _adapter(p, lora, schedule) for lora in (p.gate_up_lora, p.down_lora)]
+    loras, kept = (p.gate_up_lora, p.down_lora), (None, None) if saved is None else saved[2:]
+    return [lora and _adapter(p, lora, schedule, own) for lora, own in zip(loras, kept, strict=True)]
+
+
+def save_padded(adapters: list[Adapter | None], saved: Saved) -> None:
+    """After the launch: the results of a rank that had to be padded."""
+    for adapter, kept in zip(adapters, saved[2:], strict=True):
+        if adapter is not None and adapter.narrowed is not kept:
+            kept.copy_(adapter.narrowed[:, : kept.shape[1]])
 
 
 def arguments_of(p: Problem, adapters: list[Adapter | None]) -> list[float]:
@@ -47,12 +59,12 @@ def arguments_of(p: Problem, adapters: list[Adapter | None]) -> list[float]:
     return [*pointers, *(0 if lora is None else lora.scale for lora in (p.gate_up_lora, p.down_lora))]
 
 
-def _adapter(p: Problem, lora: LoRA, schedule: Schedule) -> Adapter:
+def _adapter(p: Problem, lora: LoRA, schedule: Schedule, kept: Tensor | None) -> Adapter:
     rank, dtype = rank_of(lora, schedule), p.x.dtype
-    if schedule.streams:  # there are no more shares than outputs
-        return Adapter(dense_as(lora.a), lora.b, p.x.new_empty(rank * p.top_k * (p.width + 1), dtype=torch.float32))
+    narrowed = p.x.new_empty(len(p.x) * p.top_k, rank) if kept is None or kept.shape[1] < rank else kept
+    if schedule.streams:
+        return Adapter(dense_as(lora.a), lora.b, narrowed)
     from ..triton.adapters import dense_factor
 
     a = dense_factor(lora.a, dtype, (p.experts, rank, lora.a.shape[2]))
-    b = dense_factor(lora.b, dtype, (p.experts, lora.b.shape[1], rank))
-    return Adapter(a, b, p.x.new_empty(len(p.x) * p.top_k, rank))
+    return Adapter(a, dense_factor(lora.b, dtype, (p.experts, lora.b.shape[1], rank)), narrowed)

@@ -13,7 +13,7 @@ from ...tuning import hopper as tuning
 from ..layout import VECTORS, not_dense, with_dense_copies
 from ..staging import Plan
 from . import source
-from .adapters import adapters_of, arguments_of
+from .adapters import adapters_of, arguments_of, partial_sum_bytes, save_padded
 from .formats import INPUT_GROUP, activation_bytes
 from .launcher import GIVEN_FIELDS, MATRICES, NO_ADAPTERS, NO_SIDES, POINTERS, SIDES, THREADS, Launcher, launcher_for
 from .matrices import data_of, matrices_of
@@ -55,6 +55,8 @@ class Call:
         counter_words, group_words = _table_words(p, schedule)
         words = (counter_words, tokens * splits * logits, slots, slots, tokens, slots, slots, 1, group_words)
         sizes = [4 * count for count in words] + [tokens * size for size in row_bytes]  # of `counters` to `parts`
+        if schedule.streams:
+            sizes[-1] = partial_sum_bytes(p)
         *self.offsets, total = accumulate((-(-size // 256) * 256 for size in sizes), initial=0)
         self.scratch_elements, self.scalars = total // 2, (tokens, splits, counter_words, 0)
 
@@ -73,7 +75,7 @@ class Call:
         aligned = out if out.data_ptr() % 16 == 0 else torch.empty_like(out)
         scratch = out.new_empty(self.scratch_elements)
         base = scratch.data_ptr()
-        adapters = adapters_of(problem, self.variant.schedule) if self.adapted else None
+        adapters = adapters_of(problem, self.variant.schedule, saved) if self.adapted else None
         arguments = [
             *[data_of(tensors[field]).data_ptr() + offset for field, offset in self.starts],
             *NO_SIDES,
@@ -89,6 +91,8 @@ class Call:
         for place, field, part in self.sides:
             arguments[place] = getattr(tensors[field], part).data_ptr()
         (self.launcher if saved is None else self.saving_launcher).launch(self.grids, arguments)
+        if adapters is not None and saved is not None:
+            save_padded(adapters, saved)
         if aligned is not out:
             out.copy_(aligned)
 

@@ -159,10 +159,10 @@ def _factor(weights, slot, expert):
     return 1.0 if weights is None else tl.load(weights + slot, expert >= 0, 0.0).to(tl.float32)
 
 
-def stream_low_rank(rows: Tensor, lora: LoRA, choice: Choice) -> LowRank:
+def stream_low_rank(rows: Tensor, lora: LoRA, choice: Choice, kept: Tensor | None) -> LowRank:
     """`rows` are by token or by slot. The factors are read where they lie: a copy would read every expert's."""
     slots, tile = choice.ids.numel(), narrow_streaming_tile(rows.shape[1])
-    out = rows.new_empty(slots, lora.a.shape[1])
+    out = rows.new_empty(slots, lora.a.shape[1]) if kept is None else kept
     projection = Projection.of(Rows(rows), Rows(out), lora.a)._replace(scale=float(lora.scale))
     launch = target_of(rows.device).launch(tile.warps)
     _narrow_kernel[projection.column_tiles(tile.columns), slots](projection, choice, slots // len(rows), tile, **launch)

@@ -38,7 +38,7 @@ def _in_stages(
     fill_plan(ids, p.expert_map, plan, 1)
     up, down = stages_of(p, weights, plan, out)
     gather_gemm_activation(up, tiles.up, shared, p.gate_up_lora, saved)
-    gemm_finalize(down, tiles.down, shared, p.down_lora)
+    gemm_finalize(down, tiles.down, shared, p.down_lora, saved)
 
 
 def _streamed(
@@ -56,8 +56,8 @@ def _streamed(
     if saved is not None:
         up, shared_up = up._replace(saved=saved.projected), shared_up and shared_up._replace(saved=saved.shared)
     if p.gate_up_lora is not None:
-        up = up.plus(stream_low_rank(p.x, p.gate_up_lora, choice))
+        up = up.plus(stream_low_rank(p.x, p.gate_up_lora, choice, saved and saved.narrowed_x))
     stream_up(up, shared_up, choice, tiles.up, on_input, p.activation)
     if p.down_lora is not None:
-        down = down.plus(stream_low_rank(h.data, p.down_lora, choice))
+        down = down.plus(stream_low_rank(h.data, p.down_lora, choice, saved and saved.narrowed_h))
     stream_down(down, shared_down, choice, tiles.down, on_output, scores)

@@ -43,7 +43,9 @@ def gather_gemm_activation(
         own = x if shared.h.format == "fp8" else _rounded(up.x, shared.h.format, shared.activated)
         common = Projection.of(own, shared.h, shared.activated, shared.linear, gated=gated)
     if lora is not None:
-        routed = routed.plus(_low_rank(Operand(up.x, up.plan.row_of.shape[1]), lora, up.plan))
+        routed = routed.plus(
+            _low_rank(Operand(up.x, up.plan.row_of.shape[1]), lora, up.plan, saved and saved.narrowed_x)
+        )
     if saved is not None:
         routed, common = routed._replace(saved=saved.projected), common and common._replace(saved=saved.shared)
 
@@ -60,7 +62,13 @@ def gather_gemm_activation(
     _side_by_side(launch, up.partitions, up.options, up.x.device)
 
 
-def gemm_finalize(down: Down, tile: Tile | None = None, shared: Shared | None = None, lora: LoRA | None = None) -> None:
+def gemm_finalize(
+    down: Down,
+    tile: Tile | None = None,
+    shared: Shared | None = None,
+    lora: LoRA | None = None,
+    saved: Saved | None = None,
+) -> None:
     out, plan, h = down.out, down.plan, down.h
     if h.format is None:
         h = _rounded(h.data, format_for(down.options.precision, down.down), down.down)
@@ -68,7 +76,7 @@ def gemm_finalize(down: Down, tile: Tile | None = None, shared: Shared | None = 
     parts = out.new_empty(plan.row_of.numel(), out.shape[1])
     routed = Projection.of(h, Rows(parts), down.down, bias=down.bias)
     if lora is not None:
-        routed = routed.plus(_low_rank(Operand(h.data), lora, plan))
+        routed = routed.plus(_low_rank(Operand(h.data), lora, plan, saved and saved.narrowed_h))
     common, scores = (
         (None, None) if shared is None else (Projection.of(shared.h, Rows(out), shared.down), shared.scores)
     )
@@ -87,9 +95,12 @@ def gemm_finalize(down: Down, tile: Tile | None = None, shared: Shared | None = 
     _side_by_side(launch, down.partitions, down.options, out.device)
 
 
-def _low_rank(operand: Operand, lora: LoRA, plan: Plan) -> LowRank:
+def _low_rank(operand: Operand, lora: LoRA, plan: Plan, kept: Tensor | None) -> LowRank:
     a, b = (dense_factor(factor, operand.rows.dtype) for factor in (lora.a, lora.b))
-    return LowRank(narrow(operand, a, plan, lora.scale, a.dtype), b)
+    rows = narrow(operand, a, plan, lora.scale, a.dtype)
+    if kept is not None:
+        torch.index_select(rows, 0, plan.row_of.flatten().clamp(min=0), out=kept)
+    return LowRank(rows, b)
 
 
 def _rounded(rows: Tensor, format: str | None, weight: Weight) -> Rows:

@@ -7,6 +7,10 @@
 // With neighbouring rows of an operand 4 lines apart, the 16-byte loads of a quarter warp meet in no bank.
 inline int spread_line(int row) { return row / 8 * 8 + row % 2 * 4 + row % 8 / 2; }
 
+template <Matrix MATRIX> Element* narrowed_at(const Arguments& a, const Tile& tile, const int* slots, int line) {
+  return a.adapters[MATRIX == DOWN].narrowed + i64(ONE_GEMM ? tile.first_row + line : slots[line]) * rank_of(MATRIX);
+}
+
 // The gathering warpgroup, for a step of a narrow tile.
 template <Matrix MATRIX> void copy_first_factor(const Arguments& a, const Tile& tile, u32 stage, int step) {
   using L = Layout<Narrow>;
@@ -22,23 +26,22 @@ template <Matrix MATRIX> void copy_first_factor(const Arguments& a, const Tile& 
 }
 
 // The gathering warpgroup, for the last step of an adapted tile.
-template <Matrix MATRIX> void copy_low_rank(const Arguments& a, const Tile& tile, u32 stage) {
+template <Matrix MATRIX> void copy_low_rank(const Arguments& a, const Tile& tile, const int* slots, u32 stage) {
   using L = Layout<Dense>;
   constexpr u32 PIECES = rank_of(MATRIX) / 8;
-  const Adapter& adapter = a.adapters[MATRIX == DOWN];
-  const uint4* const factor = static_cast<const uint4*>(adapter.b) + i64(tile.expert) * rows_of(MATRIX) * PIECES;
-  const uint4* const narrowed = static_cast<const uint4*>(adapter.narrowed) + i64(tile.first_row) * PIECES;
+  const uint4* const factor =
+      static_cast<const uint4*>(a.adapters[MATRIX == DOWN].b) + i64(tile.expert) * rows_of(MATRIX) * PIECES;
 #pragma unroll 1
   for (u32 i = threadIdx.x % 128; i < TILE_WEIGHTS * PIECES; i += 128) {
     const u32 line = i / PIECES, piece = i % PIECES, place = stage + swizzled(line, piece);
     copy_16(place + L::weights(0, 0), factor + tile.stored_row<MATRIX>(line) * PIECES + piece, true);
-    if (line < tile.rows) copy_16(place + L::tokens(0), narrowed + i, true);
+    if (line < tile.rows) copy_16(place + L::tokens(0), narrowed_at<MATRIX>(a, tile, slots, line) + 8 * piece, true);
   }
 }
 
 // Each consumer warp takes blocks of 16 tokens. A rank is too few rows for wgmma's 64.
 template <Matrix MATRIX>
-void consume_narrow_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, int consumer,
+void consume_narrow_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const int* slots, int consumer,
                          Cursor<STAGES>& stage) {
   using L = Layout<Narrow>;
   using Order = Either<MATRIX == DOWN, FormatOf<DOWN>, Dense>;  // x is read as it was given
@@ -69,9 +72,10 @@ void consume_narrow_tile(const Arguments& a, Pipeline& pipeline, const Tile& til
 #pragma unroll
   for (int i = 0; i < 2 * BLOCKS * RANK / 8; i++) {
     const int half = i % 2, block = i / 2 % BLOCKS, eight = i / 2 / BLOCKS, token = first_of(block) + 8 * half + own;
-    u32* const row = static_cast<u32*>(a.adapters[MATRIX == DOWN].narrowed) + i64(tile.first_row + token) * (RANK / 2);
     const float* const pair = sums[block][eight] + 2 * half;
-    if (token < rows) __stcg(row + 4 * eight + quarter, pack<Element>(scale * pair[0], scale * pair[1]));
+    if (token < rows)
+      __stcg(reinterpret_cast<u32*>(narrowed_at<MATRIX>(a, tile, slots, token)) + 4 * eight + quarter,
+             pack<Element>(scale * pair[0], scale * pair[1]));
   }
 }
 

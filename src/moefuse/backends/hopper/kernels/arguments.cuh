@@ -34,7 +34,7 @@ struct Counters {
 // Adds `scale · b @ a` to a routed expert's matrix.
 struct Adapter {
   const void *a, *b;
-  void* narrowed;  // the GEMM's input times a
+  Element* narrowed;  // the GEMM's input times a, scaled: by slot, or with ONE_GEMM by row
 };
 
 struct Arguments : Weights {

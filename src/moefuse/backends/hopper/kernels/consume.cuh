@@ -49,13 +49,14 @@ __forceinline__ void consume_tiles(const Arguments& a, Pipeline& pipeline, const
   Cursor<STAGES> stage;
   u32 round = 0;
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE> entry) INLINED_LAMBDA {
+    const int* const slots = pipeline.slots[entry.index];
     const Matrix matrix = Matrix(agreed(tile.matrix()));
     if (ADAPTED && agreed(tile.narrow()))
-      with_adapter(matrix, [&](auto chosen) { consume_narrow_tile<chosen.VALUE>(a, pipeline, tile, consumer, stage); });
+      with_adapter(matrix,
+                   [&](auto chosen) { consume_narrow_tile<chosen.VALUE>(a, pipeline, tile, slots, consumer, stage); });
     else
       with_format(matrix, [&](auto format) INLINED_LAMBDA {
-        consume_tile<typename decltype(format)::Type>(a, pipeline, tables, tile, pipeline.slots[entry.index], consumer,
-                                                      stage, round);
+        consume_tile<typename decltype(format)::Type>(a, pipeline, tables, tile, slots, consumer, stage, round);
       });
     __syncwarp();
     if (lane_id() == 0) pipeline.stored[entry.index].arrive();

@@ -10,7 +10,7 @@ void load_tile_weights(const Matrices& matrices, Pipeline& pipeline, const Tile&
   const bool paired = tile.paired(), transposed = tile.transposed(), twinned = CLUSTER > 1 && tile.twinned;
   const TensorMap* maps = &matrices.maps[tile.matrix()];
   // Memory is a little faster when it is asked for 256 bytes of a row at about the same time.
-  const bool in_twos = Format::BITS == 8 && L::ROW_BYTES == LINE_BYTES && STAGES >= 4 && tile.reads_weights_once;
+  const bool in_twos = Format::BITS < 16 && L::ROW_BYTES == LINE_BYTES && STAGES >= 4 && tile.reads_weights_once;
   const u64 policy = cache_policy(tile.reads_weights_once);
   for (int step = 0; step < steps; step++, stage.advance()) {
     Barrier& loaded = pipeline.loaded[stage.index];
@@ -132,11 +132,12 @@ void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const
   }
 }
 
-inline void gather_low_rank(const Arguments& a, Pipeline& pipeline, const Tile& tile, Cursor<STAGES>& stage) {
+inline void gather_low_rank(const Arguments& a, Pipeline& pipeline, const Tile& tile, const int* slots,
+                            Cursor<STAGES>& stage) {
   await_tiles(&a.counters->groups[tile.group].narrow_tiles[tile.down], tile.narrow_tiles);
   pipeline.consumed[stage.index].wait(stage.parity ^ 1);
   with_adapter(tile.matrix(), [&](auto matrix) {
-    copy_low_rank<matrix.VALUE>(a, tile, shared_address(&pipeline.stages[stage.index]));
+    copy_low_rank<matrix.VALUE>(a, tile, slots, shared_address(&pipeline.stages[stage.index]));
   });
   pipeline.gathered[stage.index].arrive_after_copies();
   stage.advance();
@@ -156,7 +157,7 @@ inline void gather_rows(const Arguments& a, Pipeline& pipeline) {
     with_format(tile.matrix(), [&](auto format) {
       gather_tile<typename decltype(format)::Type>(a, pipeline, tile, slots, stage, [](u32, int) {});
     });
-    if (tile.adapted()) gather_low_rank(a, pipeline, tile, stage);
+    if (tile.adapted()) gather_low_rank(a, pipeline, tile, slots, stage);
   });
   commit_copies();
   await_copies<0>();

@@ -16,11 +16,19 @@ template <Matrix MATRIX> auto* entry_of_b(const Arguments& a, int expert, int ro
   return Nth<2 * (MATRIX == DOWN) + 1, FACTORS>::at(a.adapters[MATRIX == DOWN].b, expert, row, rank);
 }
 
+// An entry of `Adapter::narrowed`. Many blocks compute it, of which one `keeps` it.
+template <Matrix MATRIX> float scaled(const Arguments& a, int slot, int rank, float product, bool keeps) {
+  const float value = a.adapter_scales[MATRIX == DOWN] * product;
+  if (SAVES && keeps && lane_id() == 0)
+    a.adapters[MATRIX == DOWN].narrowed[slot * rank_of(MATRIX) + rank] = narrow<Element>(value);
+  return value;
+}
+
 constexpr int SHARE_OUTPUTS = UpShares<GATE>::EACH * UpCut<GATE>::OUTPUTS;
 
-// The second adapter's `narrowed` holds a partial sum for each rank and each part of an up share that is in one slot.
+// `parts` holds a partial sum of the second adapter for each rank and each part of an up share that is in one slot.
 inline float* partial_sum(const Arguments& a, int rank, int share, int slot) {
-  return static_cast<float*>(a.adapters[1].narrowed) + rank * (UpShares<GATE>::COUNT + TOP_K) + share + slot;
+  return reinterpret_cast<float*>(a.parts) + rank * (UpShares<GATE>::COUNT + TOP_K) + share + slot;
 }
 
 // Calls `work(rank, slot, first, end)` for this warp's ranks and those parts, which are runs of the slot's outputs.
@@ -65,8 +73,9 @@ inline void add_first_adapter(const Arguments& a, const Tables& tables, int shar
   using Cut = UpCut<GATE>;
   for_each_part<GATE_UP_RANK>(tables.experts, share, [&](int rank, int slot, int first, int end) {
     const int expert = tables.experts[slot];
-    const float scale = a.adapter_scales[0] * (WEIGHT_ON_INPUT ? tables.weights[slot] : 1);
-    const float narrowed = scale * times_token(a, row_of_a<GATE>(a, expert, rank));
+    const float product = times_token(a, row_of_a<GATE>(a, expert, rank));
+    const float narrowed =
+        scaled<GATE>(a, slot, rank, product, first == 0) * (WEIGHT_ON_INPUT ? tables.weights[slot] : 1);
 #pragma unroll
     for (int i = 0; i < ceil_div(SHARE_OUTPUTS, 32) * (1 + GATED); i++) {
       const int half = GATED ? i % 2 : 0, output = first + i / (1 + GATED) * 32 + lane_id(), own = min(output, end - 1);
@@ -115,12 +124,14 @@ inline void add_second_adapter(const Arguments& a, const Tables& tables, int sha
     for (int i = 0; i < TOP_K * ceil_div(ROWS, 32); i++) {
       const int slot = i % TOP_K, pass = i / TOP_K, expert = tables.experts[slot];
       const int row = min(share * ROWS + min(32 * pass + lane_id(), ROWS - 1), HIDDEN - 1);
-      if (pass == 0) narrowed[slot] = sum_of_lanes(narrowed[slot]) * (WEIGHT_ON_INPUT ? 1 : tables.weights[slot]);
+      if (pass == 0)
+        narrowed[slot] = scaled<DOWN>(a, slot, rank, sum_of_lanes(narrowed[slot]), share == 0) *
+                         (WEIGHT_ON_INPUT ? 1 : tables.weights[slot]);
       const float term = narrowed[slot] * widen(load_constant(entry_of_b<DOWN>(a, max(expert, 0), row, rank)));
       totals[pass] += expert >= 0 ? term : 0;
     }
 #pragma unroll
     for (int pass = 0; pass < ceil_div(ROWS, 32); pass++)
-      if (const int row = 32 * pass + lane_id(); row < ROWS) sums[row] += a.adapter_scales[1] * totals[pass];
+      if (const int row = 32 * pass + lane_id(); row < ROWS) sums[row] += totals[pass];
   }
 }
