@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.moefuse-ready
 OTHER := $(abspath $(VENV))/other-versions
 VLLM := $(abspath $(VENV))/vllm
+NEWEST := $(abspath $(VENV))/newest-transformers
 OLD_NVRTC := $(OTHER)/nvidia/cuda_nvrtc/lib
 
 # `===` passes over a "+cpu" build, which pip would otherwise prefer wherever it can see one.
@@ -37,8 +38,9 @@ extension: $(READY)
 test: extension
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: extension test-instruction-sets test-sanitized test-vllm $(OTHER)
+test-all: extension test-instruction-sets test-sanitized test-vllm $(OTHER) $(NEWEST)
 	$(PYTEST) $(ARGS)
+	PYTHONPATH=$(NEWEST) $(PYTEST) -m "not slow" tests/integrations
 	PYTHONPATH=$(OTHER) LD_LIBRARY_PATH=$(OLD_NVRTC) LD_PRELOAD=libnvrtc.so.12 \
 		$(PYTEST) -m "not slow" tests/backends/test_*_compiles.py
 
@@ -76,7 +78,9 @@ $(READY): pyproject.toml requirements/dev.txt requirements/cpu-torch.txt
 		|| $(BIN)/python -m pip install -r requirements/cpu-torch.txt
 	touch $@
 
-$(OTHER): requirements/other-versions.txt | $(READY)
+$(OTHER): requirements/other-versions.txt
+$(NEWEST): requirements/newest-transformers.txt
+$(OTHER) $(NEWEST): | $(READY)
 	rm -rf $@
 	$(BIN)/python -m pip install --target $@ -r $<
 

@@ -49,7 +49,8 @@ def pretend(backend, arch):
 
 def launch(layer, tokens):
     x = torch.empty(tokens, layer.down.shape[1], dtype=layer.router.dtype)
-    load("triton").forward(layer_problem(x, **layer._arguments()), torch.empty_like(x), None)
+    p = layer_problem(x, **layer._arguments())
+    load("triton").prepare(p)(p, torch.empty_like(x), None)
 
 
 def train(layer, tokens, wanted=None, **adapters):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..problem import Problem, Routed
+from ..problem import Problem
 from ..routing import Routing
 from . import torch_stages
 from .backward import IN_TORCH, Backward
@@ -15,7 +15,7 @@ from .staging import Stages
 
 Forward = Callable[..., None]  # (problem, out, routed), and in training a fourth, `saved`: see `Backend.saves`
 
-SCRATCH_BYTES = 3 * 2**29  # of one `forward`; leaves room under 2 GiB for tables and copies of strided inputs
+SCRATCH_BYTES = 3 * 2**29  # of one `Forward`; leaves room under 2 GiB for tables and copies of strided inputs
 MOST_TOKENS = 2**22  # their tiles must fit a launch grid's second dimension
 
 
@@ -31,15 +31,11 @@ class Backend(ABC):
         """Why this problem, with all of its options, cannot run on a device that is available, or None."""
 
     def tokens_per_call(self, problem: Problem) -> int:
-        """The most tokens that `forward` is given at once."""
+        """The most tokens that a `Forward` is given at once."""
         p = problem
         rows = (p.top_k + 1) * p.x.shape[1] + p.top_k * p.width + p.shared_width
         tables = 16 * p.experts + 32 * p.top_k  # logits in up to four partial sums, and the sort
         return max(1, min(MOST_TOKENS, SCRATCH_BYTES // (rows * p.x.itemsize + tables)))
-
-    @abstractmethod
-    def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
-        """Fill `out`, and `routed` if it is given. Both are contiguous and share no memory with an input."""
 
     def schedules(self, problem: Problem) -> Sequence[Any]:
         """The ways to run it that are worth timing, the cost model's choice first. Each is known by its `repr`.
@@ -48,12 +44,13 @@ class Backend(ABC):
         """
         return (None,)
 
+    @abstractmethod
     def prepare(self, problem: Problem, schedule: Any = None) -> Forward:
-        """`forward`, for all problems that have this one's options, sizes, strides, dtypes and alignment.
+        """A function for all problems that have this one's options, sizes, strides, dtypes and alignment.
 
+        It fills `out`, and `routed` if that is given. Both are contiguous and share no memory with an input.
         `schedule` is one of `schedules(problem)`, or None for the first.
         """
-        return self.forward
 
     def saves(self, problem: Problem) -> bool:
         """Whether `prepare`'s function takes a `Saved` as an optional fourth argument, and fills it.

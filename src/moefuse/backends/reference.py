@@ -1,6 +1,7 @@
 """The specification as a backend: runs anywhere, and waits for the device."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ..problem import Problem, Routed, Saved
 from ..routing import Routing, choose
 from . import torch_stages
 from .backward import IN_TORCH, Backward
-from .base import SCRATCH_BYTES, Backend
+from .base import SCRATCH_BYTES, Backend, Forward
 
 
 class ReferenceBackend(Backend):
@@ -30,6 +31,9 @@ class ReferenceBackend(Backend):
             return 1  # BLAS and vectorised functions round a row differently according to its neighbours
         floats = (p.top_k + 4) * p.x.shape[1] + 6 * max(p.width, p.shared_width) + 8 * p.experts
         return max(1, SCRATCH_BYTES // (8 * floats))
+
+    def prepare(self, problem: Problem, schedule: Any = None) -> Forward:
+        return self.forward
 
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
         options = problem.options

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...problem import Problem, Routed
+from ...problem import Problem
 from ...routing import Routing
 from ...tuning import hopper as tuning
 from .. import reference, triton
@@ -42,9 +42,6 @@ class HopperBackend(Backend):
         from .layer import Call
 
         return Call(problem, schedule or self.schedules(problem)[0])
-
-    def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
-        self.prepare(problem)(problem, out, routed)
 
     def saves(self, problem: Problem) -> bool:
         return not any(schedule.fp8_products for schedule in self.schedules(problem))

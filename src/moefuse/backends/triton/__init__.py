@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...formats.rows import FORMAT_OF_PRECISION
-from ...problem import Problem, Routed
+from ...problem import Problem
 from ...routing import Routing
 from ...tuning.triton import Schedule, schedules
 from ..backward import Backward
@@ -34,9 +34,6 @@ class TritonBackend(Backend):
         from .layer import forward
 
         return partial(forward, tiles=schedule or next(schedules(problem, target_of(problem.x.device).gpu)))
-
-    def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
-        self.prepare(problem)(problem, out, routed)
 
     def stages(self, device: torch.device) -> Stages:
         from .stages import STAGES

@@ -165,9 +165,14 @@ def _routing_gradient_kernel(
     store_rounded(out + token * EXPERTS + expert, grad, expert < EXPERTS)
 
 
+def _warps_for(experts: int) -> int:
+    """Of a program that holds one token's logits."""
+    return 1 if experts <= 512 else 8
+
+
 def through_routing(grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
     (tokens, experts), out = logits.shape, logits.new_empty(logits.shape, dtype=dtype)
-    launch = target_of(out.device).launch(warps=1 if experts <= 512 else 8)
+    launch = target_of(out.device).launch(_warps_for(experts))
     _routing_gradient_kernel[(tokens,)](*map(dense_as, (grad_weights, logits, ids)), out, experts, routing, **launch)
     return out
 
@@ -216,5 +221,5 @@ def _select(
         *(experts, splits, 0 if shared_gate is None else len(shared_gate), routing),
         GROUPS=routing.groups if routing.top_groups < routing.groups else 1,
         BEST_TWO=routing.sums_best_two(experts, selection_bias is not None),
-        **target_of(partials.device).launch(warps=1 if experts <= 512 else 8),
+        **target_of(partials.device).launch(_warps_for(experts)),
     )
