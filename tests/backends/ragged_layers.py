@@ -1,9 +1,12 @@
-"""Layers whose every size is ragged and spans several tiles. `python ragged_layers.py BACKEND NAME` checks one."""
+"""Layers whose every size is ragged and spans several tiles.
+
+`python ragged_layers.py BACKEND NAME` checks one, and with the name `training` the gradients of an adapted one.
+"""
 
 import sys
 
 import torch
-from support import GPT_OSS, Target, assert_right, experts_case, layer_case
+from support import GPT_OSS, Target, adapted, assert_right, assert_right_gradients, experts_case, layer_case
 
 import moefuse
 
@@ -30,5 +33,10 @@ def ragged_case(target, name, tokens):
 if __name__ == "__main__":
     backend, name = sys.argv[1:]
     moefuse.set_options(backend=backend)
-    for tokens in TOKENS:
-        assert_right(Target(backend, "cuda"), ragged_case(Target(backend, "cuda"), name, tokens))
+    target = Target(backend, "cuda")
+    if name == "training":
+        for tokens in (1, 900):
+            assert_right_gradients(target, adapted(ragged_case(target, "grouped", tokens), gate_up=16, down=24))
+    else:
+        for tokens in TOKENS:
+            assert_right(target, ragged_case(target, name, tokens))

@@ -1,6 +1,6 @@
 // Adapters in tiles. A narrow tile multiplies its rows by `a`, while the GEMM's other tiles run. Each of those then
-// takes one more step: the narrow tiles' results times `b`. Both factors are dense, of Element, and of rank 16, 32, 48
-// or 64.
+// takes one more step: the narrow tiles' results times `b`.
+// Both factors are dense and of Element. Their rank is a multiple of 16, and at most a line.
 #pragma once
 #include "products.cuh"
 

@@ -25,8 +25,7 @@ struct SavedPieces {
   }
 };
 
-// Stores the gradients of 8 outputs' pre-activations, and h times the weight. Returns their part of the weight's
-// gradient.
+// For 8 outputs: stores the pre-activations' gradients and the weighted h, and returns a part of the weight's gradient.
 inline float through_activation(const Arguments& a, u64 row, int output, bool exists, uint4 packed_grads,
                                 const uint4 (&saved)[SAVED_HALVES], float weight) {
   float grads[8], values[16], weighted[8], products = 0;

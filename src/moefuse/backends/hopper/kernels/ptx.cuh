@@ -249,15 +249,14 @@ template <class T> void warp_product(float (&sums)[4], u32 a0, u32 a1, u32 a2, u
 #undef MMA
 }
 
-// The same over 32 of the reduction, 8 neighbours in a lane. Both operands have one order, which is all that a sum
-// needs.
+// The same over 32 of the reduction, 8 neighbours in a lane. A sum does not mind that order, as both operands have it.
 template <class T> void warp_product(float (&sums)[4], uint4 low, uint4 high, uint4 b) {
   warp_product<T>(sums, low.x, high.x, low.y, high.y, b.x, b.y);
   warp_product<T>(sums, low.z, high.z, low.w, high.w, b.z, b.w);
 }
 
-// Four times 8 rows of 16 bytes. Lane l gives the address of row l % 8 of the (l / 8)-th, and gets word l % 4 of row l
-// / 4.
+// Four times 8 rows of 16 bytes. Lane l gives the address of row l % 8 of the (l / 8)-th.
+// Of each it gets word l % 4 of row l / 4.
 inline void load_words(u32 (&words)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])

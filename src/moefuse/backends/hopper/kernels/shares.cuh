@@ -2,8 +2,8 @@
 #pragma once
 #include "arguments.cuh"
 
-constexpr int LOADS =
-    8;  // of 16 bytes, that a thread has in flight; more would only delay the signal between the GEMMs
+// Of 16 bytes, that a thread has in flight. More would only delay the signal between the GEMMs.
+constexpr int LOADS = 8;
 
 template <Matrix MATRIX> constexpr int ROW_PIECES = depth_of(MATRIX) * FormatOf<MATRIX>::BITS / 128;  // of 16 bytes
 

@@ -4,7 +4,6 @@
 #include "shares.cuh"
 
 template <class T, i64 PER_EXPERT, i64 PER_ROW, i64 PER_COLUMN> struct Factor {
-  using Type = T;
   static const T* at(const void* start, int expert, int row, int column) {
     return static_cast<const T*>(start) + expert * PER_EXPERT + row * PER_ROW + column * PER_COLUMN;
   }
@@ -57,7 +56,7 @@ template <class T> float times_token(const Arguments& a, const T* row) {
   float total = 0;
 #pragma unroll 4
   for (int k = 8 * lane_id(); k < HIDDEN; k += 256) {
-    float factors[8], inputs[8];
+    alignas(16) float factors[8], inputs[8];
     const uint4* const pieces = reinterpret_cast<const uint4*>(row + k);
     if constexpr (same<T, float>)
       for (int i = 0; i < 2; i++) reinterpret_cast<uint4*>(factors)[i] = __ldcg(pieces + i);
