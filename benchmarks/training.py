@@ -42,9 +42,12 @@ def on_gpu() -> None:
     adapted = partial(layer.requires_grad_(False), gate_up_lora=first, down_lora=second)
     low_rank = timer.measure(partial(step, adapted, [first.a, first.b, second.a, second.b]), batch).seconds
     plain, unmerged = (timer.measure(forward, tokens).seconds for forward in (layer, adapted))
+    first, second = (LoRA(a.float(), b.float(), scale) for a, b, scale in (first, second))  # as PEFT keeps them
+    wide = timer.measure(partial(layer, gate_up_lora=first, down_lora=second), tokens).seconds
     print(f"{torch.cuda.get_device_name()}: a Qwen3-30B layer, rank 16")
     print(f"step of 8,192 tokens: full {1e6 * full:.0f} µs, LoRA {1e6 * low_rank:.0f} µs, {low_rank / full:.2f}x")
     print(f"one token: plain {1e6 * plain:.1f} µs, LoRA {1e6 * unmerged:.1f} µs, {unmerged / plain:.2f}x")
+    print(f"... with float32 factors: {1e6 * wide:.1f} µs, {wide / plain:.2f}x")
 
 
 def on_cpu(dtype: torch.dtype) -> None:
