@@ -95,12 +95,9 @@ template <class Phase, class Wait> void multiply_share(const Arguments& a, Strea
                     &s.sums[warp][unit * Phase::ROWS], [&] {
                       if (index == warp) before_inputs();
                     });
-    if (ADAPTED && index == warp) {
-      __syncwarp();
-      Phase::adapt(a, s, share, s.sums[warp]);
-      __syncwarp();
-    }
   }
+  // By now the warps are out of step, so that some still stream weights while others wait for the factors.
+  if constexpr (ADAPTED) __syncwarp(), Phase::adapt(a, s, share, s.sums[warp]);
 }
 
 template <class Phase> void finish_share(const Arguments& a, Stream& s, int share) {
