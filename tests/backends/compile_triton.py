@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 import moefuse
 from moefuse.backends import load
+from moefuse.backends.staging import Plan
 from moefuse.functional import layer_problem
 from moefuse.gradients import layer_gradients
 from moefuse.operators import empty_routed
@@ -42,7 +43,12 @@ def pretend(backend, arch):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
 
-    triton.JITFunction.run = compile_only
+    def zeroed_plan(*args, empty=Plan.empty):  # no kernel fills it, and torch indexes with it
+        plan = empty(*args)
+        plan.row_of.zero_()
+        return plan
+
+    triton.JITFunction.run, Plan.empty = compile_only, zeroed_plan
     load("triton").unavailable = lambda device: None
     return compiled
 
