@@ -9,8 +9,10 @@
 static_assert(STAGES >= 2 && sizeof(Pipeline) <= PIPELINE_BYTES);
 
 // With few tokens the accumulators are small, and the block leaves registers for `few_logits` to finish beside it.
-// Two routed formats need more than that leaves.
-constexpr int ENTRY_REGISTERS = !FEW_TOKENS ? 128 : same<FormatOf<GATE>, FormatOf<DOWN>> ? 80 : 96;
+// Two routed formats need more than that leaves. Under CUDA 12, so does a packed shared expert.
+constexpr bool ROOMY =
+    !same<FormatOf<GATE>, FormatOf<DOWN>> || (__CUDACC_VER_MAJOR__ < 13 && SHARED && FormatOf<SHARED_GATE>::WIDENED);
+constexpr int ENTRY_REGISTERS = !FEW_TOKENS ? 128 : ROOMY ? 96 : 80;
 constexpr bool TRADES_REGISTERS = !FEW_TOKENS;
 constexpr int LOADER_REGISTERS = TILE_TOKENS >= 128 && matrices_in<Dense>() != (UP_MATRICES | DOWN_MATRICES) ? 40 : 48;
 
