@@ -17,6 +17,13 @@ GPT_OSS = Activation("swiglu", limit=1.5, alpha=1.702, up_offset=1.0)  # with a 
 FORMATS = ("fp8", "int8", "nvfp4", "mxfp4", "int4")
 LORA_SCALE = 1.5
 TOP_2 = Routing(2, renormalize=True)
+TINY_CONFIG = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 128,
+    "moe_intermediate_size": 128,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+}
 
 
 class Target(NamedTuple):

@@ -12,16 +12,10 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from support import TINY_CONFIG
 
 ROOT = Path(__file__).parents[1]
 PIP = (sys.executable, "-m", "pip")
-TINY = {
-    "model_type": "qwen3_moe",
-    "hidden_size": 128,
-    "moe_intermediate_size": 128,
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-}
 
 
 def output_of(*command, cwd=ROOT, **variables):
@@ -115,7 +109,7 @@ def test_an_install_into_a_clean_environment_runs_bench(tmp_path, build, compile
     link_dependencies(next(metadata.distributions(name="moefuse", path=[str(site)])), site)
 
     assert ("C++ kernels for" if compiler else "in plain torch") in output_of(moefuse, "info", cwd=tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps(TINY))
+    (tmp_path / "config.json").write_text(json.dumps(TINY_CONFIG))
     bench = (moefuse, "bench", "config.json", "--device=cpu", "--tokens=1,16", "--json=-")
     report = json.loads(output_of(*bench, cwd=tmp_path, MOEFUSE_CACHE_DIR=str(tmp_path / "cache")))
     assert [(row["tokens"], row["backend"]) for row in report["cases"]] == [(1, "cpu"), (16, "cpu")]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support import TINY_CONFIG
 
 from moefuse import Activation, Routing, backends, options
 from moefuse.cli import main, outputs
@@ -12,18 +13,11 @@ from moefuse.cli.bench.cases import Subject, floor_seconds
 from moefuse.cli.bench.stock import stock_forwards
 
 CPU = torch.device("cpu")
-TINY = {
-    "model_type": "qwen3_moe",
-    "hidden_size": 128,
-    "moe_intermediate_size": 128,
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-}
 
 
 @pytest.fixture
 def config(tmp_path):
-    (path := tmp_path / "config.json").write_text(json.dumps(TINY))
+    (path := tmp_path / "config.json").write_text(json.dumps(TINY_CONFIG))
     return str(path)
 
 

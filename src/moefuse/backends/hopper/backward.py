@@ -62,9 +62,8 @@ def mirrored_gate_up(p: Problem) -> Problem | None:
     """A layer whose second GEMM and sum give the gradient of x, if the kernels take it."""
     if not isinstance(p.gate_up, Tensor) or p.weight_on_input:
         return None
-    return _ungated_layer(
-        p, p.gate_up, down_lora=_transposed(p.gate_up_lora), weight_on_input=True
-    )  # an unweighted sum
+    # With `weight_on_input` the sum has no weights.
+    return _ungated_layer(p, p.gate_up, down_lora=_transposed(p.gate_up_lora), weight_on_input=True)
 
 
 def _ungated_layer(p: Problem, up: Tensor, **fields: Any) -> Problem | None:
