@@ -5,6 +5,7 @@ import re
 import packed_layers
 import pytest
 import torch
+from machine_code import innermost_loops
 from support import CPU, GPT_OSS, experts_case, layer_case, quantized
 
 from moefuse import Activation, LoRA, QuantizedWeight, Routing, backends, quantize
@@ -131,6 +132,28 @@ def test_the_gradient_of_x_compiles():
 @pytest.mark.parametrize(("gathers_left", "dtype"), [(False, torch.bfloat16), (True, torch.float16)])
 def test_the_weights_gradient_compiles(gathers_left, dtype):
     assert_pipelined(*compiler.build(outer.Variant(12, 328, 520, 3, gathers_left, dtype).headers(), "outer.cu"))
+
+
+@pytest.mark.parametrize(
+    ("name", "schedule"),
+    [("deepseek", "PREFILL"), ("fp8_blocks", "FP8_PREFILL"), ("mxfp4_as_gpt_oss", "PACKED_NARROW")],
+)
+def test_no_wide_multiply_runs_beside_the_layers_products(name, schedule, tmp_path):
+    binary, _ = compiler.build(source.variant_of(problem_of(name), getattr(tuning, schedule), 132).headers())
+    assert_main_loops_have_no_wide_multiply(innermost_loops(binary, "experts", tmp_path))
+
+
+def test_no_wide_multiply_runs_beside_the_gradients_products(tmp_path):
+    binary, _ = compiler.build(outer.Variant(12, 328, 520, 4, False, torch.bfloat16).headers(), "outer.cu")
+    assert_main_loops_have_no_wide_multiply(innermost_loops(binary, "outer", tmp_path))
+
+
+def assert_main_loops_have_no_wide_multiply(loops):
+    """Each holds up the tensor cores, whichever warp runs it."""
+    for work in ("LDGSTS", "GMMA"):
+        opcodes = {opcode for loop in loops if any(work in opcode for opcode in loop) for opcode in loop}
+        assert opcodes
+        assert not [opcode for opcode in opcodes if opcode.startswith(("IMAD.WIDE", "IMAD.HI"))]
 
 
 def test_partitions_compile():

@@ -22,6 +22,7 @@ from .wgmma import transposed_wgmma_in
 # more dimensions move to the end of the expert's rows: one by that many rows on, and one by the window's length back.
 WINDOW = 2**30
 _PIPELINE_BYTES = 227 * 1024
+_MOST_ELEMENTS = 8 * 2**31  # the gather counts pieces of 8 in an int
 _LEAST_COLUMNS = 128  # narrower operands, such as an adapter's, would be mostly padding
 
 
@@ -48,6 +49,7 @@ def takes(left: Operand, right: Operand, plan: Plan, out: Tensor) -> bool:
         and out.dtype in source.PTX_TYPES
         and all(size >= _LEAST_COLUMNS and size % 8 == 0 for size in out.shape[1:])
         and 0 < plan.rows < WINDOW
+        and max(left.rows.numel(), right.rows.numel()) < _MOST_ELEMENTS
     )
 
 

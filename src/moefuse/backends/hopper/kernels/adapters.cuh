@@ -34,7 +34,7 @@ template <Matrix MATRIX> void copy_low_rank(const Arguments& a, const Tile& tile
 #pragma unroll 1
   for (u32 i = threadIdx.x % 128; i < TILE_WEIGHTS * PIECES; i += 128) {
     const u32 line = i / PIECES, piece = i % PIECES, place = stage + swizzled(line, piece);
-    copy_16(place + L::weights(0, 0), factor + tile.stored_row<MATRIX>(line) * PIECES + piece, true);
+    copy_16(place + L::weights(0, 0), advanced(factor, tile.stored_row<MATRIX>(line) * PIECES + piece), true);
     if (line < tile.rows) copy_16(place + L::tokens(0), narrowed_at<MATRIX>(a, tile, slots, line) + 8 * piece, true);
   }
 }

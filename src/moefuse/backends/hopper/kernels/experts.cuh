@@ -6,7 +6,7 @@
 #include "sum.cuh"
 #include "warm.cuh"
 
-static_assert(STAGES >= 2 && sizeof(Pipeline) <= PIPELINE_BYTES);
+static_assert(STAGES >= 2);
 
 // With few tokens the accumulators are small, and the block leaves registers for `few_logits` to finish beside it.
 // Two routed formats need more than that leaves. Under CUDA 12, so does a packed shared expert.

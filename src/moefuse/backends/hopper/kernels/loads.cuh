@@ -103,7 +103,8 @@ void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const
 #pragma unroll
   for (int pass = 0; pass < PASSES; pass++) starts[pass] = start_of(first_line + 16 * pass) + piece;
   const u32 scales_start = start_of(min(thread, TILE_TOKENS - 1)) + whole_lines(tile.depth()) / 16;
-  const char* block_scales = tile.side_at<Format, SCALE_SIDE>(a, thread % 4 * 64);
+  const auto* token_scales = reinterpret_cast<const float*>(advanced(input, scales_start));
+  const auto* block_scales = reinterpret_cast<const float*>(tile.side_at<Format, SCALE_SIDE>(a, thread % 4 * 64));
   const StripLoader<typename L::Scales> scales(a, tile);
   const StripLoader<typename L::Zeros> zeros(a, tile);
   if (tile.awaited) await_tiles(&a.counters->groups[tile.group].up_tiles, tile.awaited);
@@ -112,21 +113,21 @@ void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const
     const u32 target = shared_address(&pipeline.stages[stage.index]);
     pipeline.consumed[stage.index].wait(stage.parity ^ 1);
     copy_more(target, step);
+    const uint4* const at_step = advanced(input, 8 * L::LINES * step);
     scales.load(target + L::SCALES, step);
     zeros.load(target + L::ZEROS, step);
-    if (Format::BLOCKS && thread < 4) copy_small<4>(target + L::BLOCK_SCALES + 4 * thread, block_scales + 4 * step, 4);
+    if (Format::BLOCKS && thread < 4)
+      copy_small<4>(target + L::BLOCK_SCALES + 4 * thread, advanced(block_scales, step), 4);
     if (Format::FP8_INPUT && thread < tile.rows)
-      copy_small<4>(target + L::TOKEN_SCALES + 4 * thread, reinterpret_cast<const float*>(input + scales_start) + step,
-                    4);
+      copy_small<4>(target + L::TOKEN_SCALES + 4 * thread, advanced(token_scales, step), 4);
 #pragma unroll
     for (int line = 0; line < L::LINES; line++) {
-      const int done = 8 * (step * L::LINES + line);
-      const bool inside = WHOLE_STEPS || done + piece < pieces;
+      const bool inside = WHOLE_STEPS || 8 * (step * L::LINES + line) + piece < pieces;
 #pragma unroll
       for (int pass = 0; pass < PASSES; pass++)
         if (16 * pass < tile.rows - first_line)
           copy_16(target + L::tokens(line) + swizzled(first_line, piece) + 16 * pass * LINE_BYTES,
-                  input + (done + starts[pass]), inside);
+                  advanced(at_step, starts[pass]) + 8 * line, inside);
     }
     pipeline.gathered[stage.index].arrive_after_copies();
   }

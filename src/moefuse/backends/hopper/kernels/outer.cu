@@ -11,7 +11,7 @@ constexpr int WIDE_TILES = ceil_div(SORTED_COLUMNS, WIDE), NARROW_PAIRS = ceil_d
 constexpr int STAGES = 4, AHEAD = 2, QUEUE = STAGES + AHEAD + 2;  // every tile takes a stage, so the queue never fills
 
 struct Arguments {
-  const Element* gathered;
+  const uint4* gathered;
   const int *slots, *bounds;
   int* tickets;  // zero
 };
@@ -99,22 +99,22 @@ inline void gather_rows(const Arguments& a, Pipeline& pipeline) {
   Cursor<STAGES> stage;
   for_each_tile(pipeline, [&](const Tile& tile, int) {
     const int column = tile.narrow_column() + 8 * piece;
+    const uint4* const at_column = advanced(a.gathered, column / 8);
     const auto slot_in = [&](int step) {
       const int row = tile.first_row + step * STEP_ROWS + first_line / 2 * 2 + piece % 2 + piece / 2 * 8;
-      return row < tile.end_row ? a.slots[row] : -1;
+      return row < tile.end_row ? *advanced(a.slots, row) : -1;
     };
     int next = slot_in(0);
     for (int step = 0; step < tile.steps(); step++, stage.advance()) {
-      const int own = next < 0 ? -1 : int(u32(next) / SHARING);
+      const int own_start = next < 0 ? -1 : int(u32(next) / SHARING) * (GATHERED_COLUMNS / 8);
       next = slot_in(step + 1);
       const u32 target =
           shared_address(pipeline.stages[stage.index].narrow[piece / 8]) + swizzled(first_line, piece % 8);
       pipeline.consumed[stage.index].wait(stage.parity ^ 1);
 #pragma unroll
       for (int pass = 0; pass < STEP_ROWS / 8; pass++) {
-        const int token = __shfl_sync(WHOLE_WARP, own, 2 * pass + lane / 16);
-        copy_16(target + 8 * pass * LINE_BYTES, a.gathered + i64(token) * GATHERED_COLUMNS + column,
-                token >= 0 && column < GATHERED_COLUMNS);
+        const int start = __shfl_sync(WHOLE_WARP, own_start, 2 * pass + lane / 16);
+        copy_16(target + 8 * pass * LINE_BYTES, advanced(at_column, start), start >= 0 && column < GATHERED_COLUMNS);
       }
       pipeline.gathered[stage.index].arrive_after_copies();
     }

@@ -30,7 +30,7 @@ struct Tile {
   bool paired() const { return gated() && !alternating(); }
 
   // A consumer multiplies two blocks of 64 weight rows: gate and up rows of the same outputs, or 128 rows in a run.
-  int first_output(int consumer) const { return (first_weight + 128 * consumer) / (gated() ? 2 : 1); }
+  int first_output(int consumer) const { return (first_weight + 128 * consumer) >> gated(); }
   // Two consumers share a group of FP8 results, so that both work or neither does.
   bool employs(int consumer) const {
     const bool jointly = gated() && (shared() ? FormatOf<SHARED_DOWN>::FP8_INPUT : FormatOf<DOWN>::FP8_INPUT);
@@ -72,20 +72,13 @@ struct Fp8Scratch {
 
 constexpr int ROUND_TOKENS = 16;  // that a consumer stores at a time
 constexpr int QUEUE = 4;
-constexpr int TABLE_BYTES =
-    1024 + 4 * QUEUE * TILE_TOKENS + sizeof(LocalPlan) + sizeof(Fp8Scratch);  // or a little less
-constexpr int stages_beside(int output_buffers) {
-  const int output_bytes = CONSUMERS * output_buffers * 2 * ROUND_TOKENS * LINE_BYTES;
-  return lesser(MOST_STAGES, (PIPELINE_BYTES - output_bytes - TABLE_BYTES) / sizeof(Stage));
-}
-// A second buffer spares a barrier in each round, which is worth less than one of the first four stages.
-constexpr int OUTPUT_BUFFERS = !FP8_PRODUCTS && stages_beside(2) < lesser(stages_beside(1), 4) ? 1 : 2,
-              STAGES = stages_beside(OUTPUT_BUFFERS);
-constexpr int HANDOVERS = CLUSTER > 1 ? STAGES + 2 : 1;  // how many tickets a cluster's first block can be ahead
 
 enum NamedBarrier { GATHER_BARRIER = 1, SUM_BARRIER, JOINT_BARRIER, CONSUMER_BARRIER };
 
-struct Pipeline {
+template <int STAGES, int OUTPUT_BUFFERS> struct PipelineOf {
+  // How many tickets a cluster's first block can be ahead.
+  static constexpr int HANDOVERS = CLUSTER > 1 ? STAGES + 2 : 1;
+
   Stage stages[STAGES];
   char outputs[CONSUMERS][OUTPUT_BUFFERS][2][ROUND_TOKENS * LINE_BYTES];  // [consumer][round][block]
   Fp8Scratch fp8;
@@ -108,6 +101,15 @@ struct Pipeline {
     hungry.init(1);
   }
 };
+
+template <int OUTPUT_BUFFERS, int STAGES = MOST_STAGES> constexpr int stages_beside() {
+  if constexpr (STAGES == 1 || sizeof(PipelineOf<STAGES, OUTPUT_BUFFERS>) <= PIPELINE_BYTES) return STAGES;
+  else return stages_beside<OUTPUT_BUFFERS, STAGES - 1>();
+}
+// A second buffer spares a barrier in each round, which is worth less than one of the first four stages.
+constexpr int OUTPUT_BUFFERS = !FP8_PRODUCTS && stages_beside<2>() < lesser(stages_beside<1>(), 4) ? 1 : 2,
+              STAGES = stages_beside<OUTPUT_BUFFERS>();
+using Pipeline = PipelineOf<STAGES, OUTPUT_BUFFERS>;
 
 // A consumer warp has read a stage.
 inline void release(Pipeline& pipeline, int stage) {

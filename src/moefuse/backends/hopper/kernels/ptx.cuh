@@ -134,6 +134,18 @@ inline u64 cache_policy(bool read_once) {
   return policy;
 }
 
+// `base + index`, for loops that run beside wgmma. In any plainer form ptxas makes it an IMAD.WIDE, and each of those
+// holds up the tensor cores for 6 to 20 cycles, whichever warp runs it.
+template <class T> T* advanced(T* base, u32 index) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 16);
+  asm("{.reg .b32 low, high, below, above; mov.b64 {low, high}, %0;"
+      "shl.b32 below, %1, %2; shf.l.clamp.b32 above, %1, 0, %2;"
+      "add.cc.u32 low, low, below; addc.u32 high, high, above; mov.b64 %0, {low, high};}"
+      : "+l"(base)
+      : "r"(index), "n"(sizeof(T) == 4 ? 2 : 4));
+  return base;
+}
+
 // 16 bytes that no cache need keep. Zeros unless `real`.
 inline uint4 load_once(const void* source, bool real) {
   uint4 v = {};

@@ -58,7 +58,7 @@ inline bool in_share(const Arguments& a, const Tile& tile) {
 }
 
 // From the thread that took it to the scheduling warps of the whole cluster.
-inline int spread_ticket(Pipeline& pipeline, Cursor<HANDOVERS>& handover, int ticket) {
+inline int spread_ticket(Pipeline& pipeline, Cursor<Pipeline::HANDOVERS>& handover, int ticket) {
   if (CLUSTER > 1 && lane_id() == 0) {
     Barrier& handed = pipeline.handed[handover.index];
     if (block_rank() == 0) {
@@ -83,7 +83,7 @@ inline void schedule_tiles(const Arguments& a, Pipeline& pipeline, const Tables&
   Group group;
   int next_segment = lane;
   Cursor<1> appetite;
-  Cursor<HANDOVERS> handover;
+  Cursor<Pipeline::HANDOVERS> handover;
   for (Cursor<QUEUE> entry;; entry.advance(), appetite.advance()) {
     Tile tile = {};
     for (; (ticket = first + spread_ticket(pipeline, handover, ticket)) < end; ticket = take_ticket(a), tile = {}) {
