@@ -29,13 +29,13 @@ class HopperBackend(Backend):
         return unsupported(problem)
 
     def tokens_per_call(self, problem: Problem) -> int:
-        codings = formats.codings_of(problem, problem.options.precision != "a16" and not problem.adapted)
+        codings = formats.codings_of(problem, _allows_fp8_products(problem))
         narrowed = 2 * 2 * MOST_RANK * problem.top_k * problem.adapted
         activations = sum(formats.activation_bytes(problem, codings, False)) + narrowed
         return max(1, min(super().tokens_per_call(problem), SCRATCH_BYTES // activations))
 
     def schedules(self, problem: Problem) -> Sequence[tuning.Schedule]:
-        fp8_products = formats.has_fp8_products(problem.gate_up, problem.down) and not problem.adapted
+        fp8_products = formats.has_fp8_products(problem.gate_up, problem.down) and _allows_fp8_products(problem)
         return tuning.schedules(problem, transposed_mask(problem) != 0, fp8_products)
 
     def prepare(self, problem: Problem, schedule: Any = None) -> Forward:
@@ -65,6 +65,10 @@ class HopperBackend(Backend):
 
     def stages(self, device: torch.device) -> Stages:
         return _portable(device).stages(device)
+
+
+def _allows_fp8_products(problem: Problem) -> bool:
+    return problem.options.precision != "a16" and not problem.adapted
 
 
 def _portable(device: torch.device) -> Backend:

@@ -62,7 +62,8 @@ class Launcher:
         driver.ensure_context(self.device)
         with self.lock:
             _ARGUMENTS.pack_into(self.arguments, 0, *arguments)
-            self.maps.point_at(arguments)
+            if self.maps.matrices:
+                self.maps.point_at(arguments)
             for kernel, grid in zip(self.kernels[:-1], grids, strict=False):
                 kernel.launch(grid, stream, parameters)
             if self.partitions > 1:
