@@ -6,24 +6,24 @@ from pathlib import Path
 
 import pytest
 
-INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?([\w.]+)(.*?);")
+INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([\w.]+)(.*?);")
 INSTRUCTION_BYTES = 16
 
 
 def innermost_loops(binary, kernel, folder):
-    """Each one's opcodes. A barrier's wait does not count: it spins at the kernel's end, and jumps back plainly."""
+    """Each one's opcodes. A barrier's wait spins at the kernel's end, so it is within no other loop."""
     tools = Path(pytest.importorskip("triton").knobs.nvidia.cuobjdump.path).parent
     (file := folder / "kernels.cubin").write_bytes(binary)
     listing = subprocess.check_output([tools / "cuobjdump", "-sass", "-fun", kernel, file], env={"PATH": tools})
     code = INSTRUCTION.findall(listing.decode())
     jumps = [
         (int(operands.split()[-1], 16) // INSTRUCTION_BYTES, index)
-        for index, (_, condition, opcode, operands) in enumerate(code)
-        if opcode == "BRA" and condition
+        for index, (opcode, operands) in enumerate(code)
+        if opcode == "BRA"
     ]
     loops = [(first, last) for first, last in jumps if first < last]
     return [
-        [opcode for _, _, opcode, _ in code[first:last]]
+        [opcode for opcode, _ in code[first:last]]
         for first, last in loops
         if not any(first <= start and end < last for start, end in loops)
     ]

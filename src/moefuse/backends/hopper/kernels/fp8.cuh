@@ -12,7 +12,6 @@ inline int own_token(int block, int half) { return own_line(0, block, half); }
 template <class Format> struct Fp8Scales {
   float of_columns[2], of_tokens[2];  // [column / 64], [half]
 
-  Fp8Scales() = default;
   Fp8Scales(const Stage& stage, int block, int consumer) {
     const auto at = [&](int start, int index) { return reinterpret_cast<const float*>(stage.bytes + start)[index]; };
 #pragma unroll
@@ -24,47 +23,56 @@ template <class Format> struct Fp8Scales {
 };
 
 // The tensor cores' FP8 sums are short of bits, and each step has scales of its own. So a step is summed apart, and
-// added in float32 while the other consumer's products run. That leaves no time for anything else: the next scales
-// load, and the next stage is looked at, while this consumer's own products run.
+// added in float32 while the other consumer's products run. That leaves no time for anything else: the next scales,
+// the look at the next stage, the release of this one and the loop's own jump all come while its own products run.
 template <class Format, int BLOCKS>
 __forceinline__ void multiply_fp8(Sums& sums, int steps, Pipeline& pipeline, Cursor<STAGES>& stage, int consumer) {
   using L = Layout<Format>;
   const auto operand = [&](int offset) {
-    return pinned(operand_at(shared_address(&pipeline.stages[stage.index]) + offset));
+    return operand_at(shared_address(pipeline.stages) + offset) + u32(stage.index) * u32(sizeof(Stage) / 16);
   };
   u64 tokens = operand(L::tokens(0)), weights = operand(L::weights(0, 2 * consumer));
-  Fp8Scales<Format> next = {};
-  bool ready = false;
+  float products[64] OVERWRITTEN;
+  const auto start_products = [&](int block) INLINED_LAMBDA {
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < 4; k++)
+      WgmmaFp8<128>::run(products, tokens + block * 64 * LINE_BYTES / 16 + 2 * k, weights + 2 * k, k > 0);
+    commit_products();
+  };
+  pipeline.loaded[stage.index].wait(stage.parity);
+  start_products(0);
+  Fp8Scales<Format> next = {pipeline.stages[stage.index], 0, consumer};
 #pragma unroll 1
-  for (int step = 0; step < steps; step++) {
-    if (!ready) {
-      pipeline.loaded[stage.index].wait(stage.parity);
-      next = {pipeline.stages[stage.index], 0, consumer};
-    }
+  for (int steps_left = steps - 1;; steps_left--) {
     const int current = stage.index;
+    bool ready = true;
 #pragma unroll
     for (int block = 0; block < BLOCKS; block++) {
-      float products[64] OVERWRITTEN;
-      begin_products();
-#pragma unroll
-      for (int k = 0; k < 4; k++)
-        WgmmaFp8<128>::run(products, tokens + block * 64 * LINE_BYTES / 16 + 2 * k, weights + 2 * k, k > 0);
-      commit_products();
       float factors[2][2];
 #pragma unroll
       for (int i = 0; i < 4; i++) factors[i / 2][i % 2] = next.of_columns[i / 2] * next.of_tokens[i % 2];
       if (block == BLOCKS - 1) {
         stage.advance();
         tokens = operand(L::tokens(0)), weights = operand(L::weights(0, 2 * consumer));
-        ready = __all_sync(WHOLE_WARP, pipeline.loaded[stage.index].has_passed(stage.parity));
+        ready = __all_sync(WHOLE_WARP, pipeline.loaded[stage.index].has_passed(stage.parity) & steps_left > 0);
       }
       next = {pipeline.stages[stage.index], (block + 1) % BLOCKS, consumer};
       await_products<0>();
       pin(products);
-      if (block == BLOCKS - 1) release(pipeline, current);
 #pragma unroll
       for (int i = 0; i < 64; i++) sums[block][i] = fmaf(products[i], factors[i / 32][i / 2 % 2], sums[block][i]);
+      pin(sums[block]);
+      if (__builtin_expect(!ready, false)) {
+        release(pipeline, current);
+        if (steps_left == 0) return;
+        pipeline.loaded[stage.index].wait(stage.parity);
+        next = {pipeline.stages[stage.index], 0, consumer};
+      }
+      start_products((block + 1) % BLOCKS);
     }
+    if (ready) release(pipeline, current);
+    __syncwarp();  // or the compiler takes the loop to diverge, and gives up its uniform registers
   }
 }
 

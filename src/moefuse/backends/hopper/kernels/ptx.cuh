@@ -241,11 +241,6 @@ template <int COUNT> void pin(float (&sums)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
-// Keeps it from putting off a value's computation until the value is used.
-inline u64 pinned(u64 value) {
-  asm volatile("" : "+l"(value));
-  return value;
-}
 // Keeps it from computing operands after `begin_products`.
 inline void pin(u32 (&pairs)[4]) { asm volatile("" : "+r"(pairs[0]), "+r"(pairs[1]), "+r"(pairs[2]), "+r"(pairs[3])); }
 
