@@ -13,10 +13,9 @@ from ..staging import Plan
 from ..triton.backward import TritonBackward
 from . import outer
 from .layer import one_gemm
-from .limits import unsupported
+from .limits import MOST_ELEMENTS, unsupported
 from .source import Role
 
-_MOST_PIECES = 2**31  # of 16 bytes in a buffer: the kernels count them in 32 bits
 _CONSUMER_OUTPUTS = 128
 
 
@@ -68,7 +67,7 @@ def mirrored_gate_up(p: Problem) -> Problem | None:
 
 def _ungated_layer(p: Problem, up: Tensor, **fields: Any) -> Problem | None:
     layer = Problem(p.x, up, up.mT, weights=p.weights, ids=p.ids, activation=Activation("relu"), **fields)
-    fits = 0 < present(p.ids).numel() * max(up.shape[1:]) < 8 * _MOST_PIECES
+    fits = 0 < present(p.ids).numel() * max(up.shape[1:]) < MOST_ELEMENTS
     return layer if fits and not unsupported(layer) else None
 
 

@@ -10,6 +10,7 @@ from .matrices import matrices_of
 
 MOST_EXPERTS = 1024  # a warp holds a token's logits in its registers,
 WARP = 32  # and one choice or one group in each lane
+MOST_ELEMENTS = 8 * 2**31  # in a buffer: the kernels count its pieces of 8 in an int
 
 
 def unsupported(p: Problem) -> str | None:

@@ -16,13 +16,13 @@ from . import driver, source
 from .compiler import cached_binary
 from .formats import C_TYPES
 from .launcher import THREADS
+from .limits import MOST_ELEMENTS
 from .wgmma import transposed_wgmma_in
 
 # TMA can only cut a box short at the end of a dimension. So rows are addressed from the end of a window, which two
 # more dimensions move to the end of the expert's rows: one by that many rows on, and one by the window's length back.
 WINDOW = 2**30
 _PIPELINE_BYTES = 227 * 1024
-_MOST_ELEMENTS = 8 * 2**31  # the gather counts pieces of 8 in an int
 _LEAST_COLUMNS = 128  # narrower operands, such as an adapter's, would be mostly padding
 
 
@@ -49,7 +49,7 @@ def takes(left: Operand, right: Operand, plan: Plan, out: Tensor) -> bool:
         and out.dtype in source.PTX_TYPES
         and all(size >= _LEAST_COLUMNS and size % 8 == 0 for size in out.shape[1:])
         and 0 < plan.rows < WINDOW
-        and max(left.rows.numel(), right.rows.numel()) < _MOST_ELEMENTS
+        and max(left.rows.numel(), right.rows.numel()) < MOST_ELEMENTS
     )
 
 
