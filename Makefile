@@ -6,6 +6,7 @@ READY := $(VENV)/.moefuse-ready
 OTHER := $(abspath $(VENV))/other-versions
 VLLM := $(abspath $(VENV))/vllm
 NEWEST := $(abspath $(VENV))/newest-transformers
+NEWEST_TORCH := $(abspath $(VENV))/newest-torch
 OLD_NVRTC := $(OTHER)/nvidia/cuda_nvrtc/lib
 
 # `===` passes over a "+cpu" build, which pip would otherwise prefer wherever it can see one.
@@ -26,7 +27,7 @@ KERNEL_TESTS := -m "not gpu" -k "cpu and not interpreted" tests/backends/test_cp
 	tests/test_layer.py tests/test_properties.py tests/test_repeatability.py tests/formats/test_quantized_layers.py
 INSTRUCTION_SETS := from moefuse.backends.cpu import extension; print(*extension.instruction_sets()[1:])
 
-.PHONY: run extension test test-all test-instruction-sets test-sanitized test-vllm lint
+.PHONY: run extension test test-all test-instruction-sets test-sanitized test-vllm test-newest-torch lint
 
 run: $(READY)
 	-$(MAKE) extension
@@ -38,7 +39,7 @@ extension: $(READY)
 test: extension
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: extension test-instruction-sets test-sanitized test-vllm $(OTHER) $(NEWEST)
+test-all: extension test-instruction-sets test-sanitized test-vllm test-newest-torch $(OTHER) $(NEWEST)
 	$(PYTEST) $(ARGS)
 	PYTHONPATH=$(NEWEST) $(PYTEST) -m "not slow" tests/integrations
 	PYTHONPATH=$(OTHER) LD_LIBRARY_PATH=$(OLD_NVRTC) LD_PRELOAD=libnvrtc.so.12 \
@@ -60,6 +61,11 @@ test-sanitized: $(READY)
 test-vllm: extension $(VLLM)
 	PYTHONPATH=$(VLLM) $(PYTEST) -n 0 tests/vllm_plugin
 
+# The tests of what leans on torch's own machinery, under the release that `pip install` picks.
+test-newest-torch: extension $(NEWEST_TORCH)
+	PYTHONPATH=$(NEWEST_TORCH) $(PYTEST) -m "not slow" -k "not interpreted" --ignore tests/test_install.py \
+		tests/test_*.py tests/released tests/formats
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -80,7 +86,8 @@ $(READY): pyproject.toml requirements/dev.txt requirements/cpu-torch.txt
 
 $(OTHER): requirements/other-versions.txt
 $(NEWEST): requirements/newest-transformers.txt
-$(OTHER) $(NEWEST): | $(READY)
+$(NEWEST_TORCH): requirements/newest-torch.txt
+$(OTHER) $(NEWEST) $(NEWEST_TORCH): | $(READY)
 	rm -rf $@
 	$(BIN)/python -m pip install --target $@ -r $<
 

@@ -12,6 +12,7 @@ from .formats.weight import QuantizedWeight, Weight, checked_group_size, has_two
 from .problem import LoRA, Problem
 from .routing import MAX_EXPERTS, MAX_TOP_K, Routing
 from .tensors import check_dense
+from .torch_compat import in_forward_ad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
@@ -22,7 +23,7 @@ def check_tensor(
 ) -> None:
     """A string in `shape` names a size that is free."""
     check_dense(name, tensor, dtypes)
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+    if in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None:
         raise ValueError(f"{name} has a forward-mode tangent; expected none, since only backward is implemented")
     actual = tensor.shape
     if actual != shape and not _fits(actual, shape):

@@ -13,6 +13,7 @@ from .checks import check_problem
 from .formats.weight import QuantizedWeight, layout_of
 from .gradients import save_again
 from .problem import TENSOR_FIELDS, LoRA, Problem, Routed, Saved, present
+from .torch_compat import disable_autocast
 
 _MOST_SIGNATURES = 4096
 _ALREADY_CURRENT = nullcontext()
@@ -79,7 +80,7 @@ def _prepare_anew(problem: Problem, saving: bool) -> tuple[Forward, bool]:
 
     def then_saving(problem: Problem, out: Tensor, routed: Routed | None, saved: Saved) -> None:
         prepared(problem, out, routed)
-        with torch._C._DisableAutocast():
+        with disable_autocast():
             save_again(problem, routed, saved, backend.backward(device))
 
     forward: Forward = then_saving if saving and not backend.saves(problem) else prepared

@@ -12,6 +12,7 @@ from .ops import run_layer, run_route
 from .problem import LoRA, Problem
 from .routing import Routing, balance_of, count_tokens
 from .settings import current_options
+from .torch_compat import any_autocast_enabled
 
 _GEMM_OPERANDS = ("x", "gate_up", "down", "shared_activated", "shared_linear", "shared_down")
 
@@ -182,7 +183,7 @@ def _gate_and_up(gate_up: Any, down: Any) -> tuple[Any, ...]:
 def _autocast(problem: Problem) -> Problem:
     """With the expert GEMMs' operands in autocast's dtype if that is on."""
     x = problem.x
-    if not (torch._C._is_any_autocast_enabled() and isinstance(x, Tensor)):
+    if not (any_autocast_enabled() and isinstance(x, Tensor)):
         return problem
     if not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
         dtype = torch.get_autocast_dtype(device)

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .checks import check_lora_types, check_out, check_problem
 from .execution import prepare
@@ -17,6 +15,7 @@ from .operators.schemas import routing_fields
 from .problem import Problem, Routed
 from .routing import Routing
 from .settings import Options
+from .torch_compat import in_dispatch_mode, in_forward_ad, in_functorch
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -51,9 +50,9 @@ def run_route(logits: Tensor, selection_bias: Tensor | None, routing: Routing, o
 
 def _is_watched(tensors: Sequence[Any]) -> bool:
     """Whether autograd, a compiler, `vmap` or a tensor subclass must see this call. An operator costs 14 µs or more."""
-    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or in_dispatch_mode() or in_functorch():
         return True
-    if forward_ad._current_level >= 0:
+    if in_forward_ad():
         return True
     if not _are_plain(tensors, torch.is_grad_enabled()):
         return True
@@ -76,7 +75,7 @@ def _may_need_gradients(tensors: Sequence[Any]) -> bool:
     """Under `vmap`, a tensor does not show whether the one that it wraps requires them."""
     if not torch.is_grad_enabled():
         return False
-    return any(t.requires_grad for t in tensors_in(*tensors)) or torch._C._are_functorch_transforms_active()
+    return any(t.requires_grad for t in tensors_in(*tensors)) or in_functorch()
 
 
 def _overlaps(out: Tensor, tensors: Sequence[Weight | None]) -> bool:

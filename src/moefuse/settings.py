@@ -1,15 +1,14 @@
-"""Options: the process's defaults, overridden for a thread or task."""
+"""Keeps the options: the process's defaults, overridden for a thread or task."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._dynamo import eval_frame
 
-from .recomputation import checkpoints_in_progress
+from .torch_compat import checkpoints_in_progress, uncompiled
 
 BACKENDS = ("hopper", "cpu", "triton", "reference")  # in the order that "auto" asks them
 PRECISIONS = ("auto", "a16", "a8", "a4")
@@ -24,21 +23,22 @@ class Options(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """An open `options` block."""
+    """Describes an open `options` block."""
 
     overrides: dict[str, Any]  # those of the blocks around it too
     recomputing: Any  # the checkpoint in whose recomputation it was opened, if any
 
 
 _defaults = Options()
+_ever_changed = False
 _block: ContextVar[_Block] = ContextVar("moefuse_options", default=_Block({}, None))  # noqa: B039 (never mutated)
 _traced_blocks: list[dict[str, Any]] = []  # opened inside the function that `torch.compile` is tracing
 
 
 def set_options(**changes: Any) -> None:
     """Set the process's defaults. Takes what `options` takes."""
-    global _defaults
-    _defaults = _defaults._replace(**_checked(changes))
+    global _defaults, _ever_changed
+    _defaults, _ever_changed = _defaults._replace(**_checked(changes)), True
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def options(**changes: Any) -> Iterator[None]:
     backend: "auto", or the name of the backend that must run.
     precision: what the GEMMs' activations are held in: "auto", "a16", "a8" or "a4".
     batch_invariant: a token's bits do not depend on the rest of its batch.
-    partitions: how many column shares a layer runs as.
+    partitions: how many column slices a layer runs as, each on its own stream.
     max_sms: the most SMs that a GPU's expert GEMMs occupy, or None for all.
     """
     if torch.compiler.is_dynamo_compiling():
@@ -58,7 +58,8 @@ def options(**changes: Any) -> Iterator[None]:
         finally:
             _traced_blocks.pop()
         return
-    overrides, recomputing = _live.block
+    global _ever_changed
+    (overrides, recomputing), _ever_changed = _live.block, True
     token = _block.set(_Block({**overrides, **_checked(changes)}, recomputing))
     try:
         yield
@@ -74,27 +75,30 @@ def current_options() -> Options:
     return current
 
 
-def _uncompiled_property(getter: Callable[[Any], Any]) -> Any:
-    """Plain Python even after a graph break. `torch.compiler.disable` would take seconds to import the compiler."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(getter.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return property(getter)
-
-
 class _Live(ModuleType):
-    """`torch.compile` cannot trace a ContextVar. But it reads a module's attribute without tracing it, and reads it
-    again before every call, to check that the compiled code still applies."""
+    """Shows the current options to `torch.compile`, which cannot trace a ContextVar.
 
-    @_uncompiled_property
+    It reads a module's attribute without tracing it, and reads it again before every call as a guard.
+    """
+
+    @property
+    @uncompiled
     def block(self) -> _Block:
-        block, (running, recomputing) = _block.get(), checkpoints_in_progress()
-        if block.recomputing is not recomputing and hasattr(recomputing, "moefuse_options"):
-            block = _Block(recomputing.moefuse_options._asdict(), recomputing)
-        for checkpoint in running:  # this first look comes before any block that the checkpoint itself opens
+        block, (running, recomputing, in_torch) = _block.get(), checkpoints_in_progress()
+        if hasattr(recomputing, "moefuse_options"):
+            if block.recomputing is not recomputing:
+                block = _Block(recomputing.moefuse_options._asdict(), recomputing)
+        elif in_torch and _ever_changed:
+            raise RuntimeError(
+                f"moefuse cannot find the options of the forward pass that torch {torch.__version__} is recomputing; "
+                "update moefuse, or pass use_reentrant=True to torch.utils.checkpoint"
+            )
+        for checkpoint in running:  # This first look comes before any block that the checkpoint itself opens.
             vars(checkpoint).setdefault("moefuse_options", _defaults._replace(**block.overrides))
         return block
 
-    @_uncompiled_property
+    @property
+    @uncompiled
     def options(self) -> Options:
         overrides = self.block.overrides
         return _defaults._replace(**overrides) if overrides else _defaults

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..torch_compat import disable_autocast
 from .clocks import GraphClock, HostClock, Stopwatch
 from .judging import Judge
 from .operation import Operation
@@ -119,7 +120,7 @@ def _in_turns(stopwatches: dict[str, Stopwatch], skipped: dict[str, str]) -> dic
 
 @contextmanager
 def _plainly(device: torch.device) -> Iterator[None]:
-    with torch.no_grad(), torch._C._DisableAutocast(), ExitStack() as stack:
+    with torch.no_grad(), disable_autocast(), ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         yield

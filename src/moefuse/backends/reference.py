@@ -10,6 +10,7 @@ from .. import reference
 from ..formats.rows import FORMAT_OF_PRECISION
 from ..problem import Problem, Routed, Saved
 from ..routing import Routing, choose
+from ..torch_compat import disable_autocast
 from . import torch_stages
 from .backward import IN_TORCH, Backward
 from .base import SCRATCH_BYTES, Backend, Forward
@@ -37,7 +38,7 @@ class ReferenceBackend(Backend):
 
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None) -> None:
         options = problem.options
-        with torch._C._DisableAutocast():
+        with disable_autocast():
             if options.partitions > 1 and not options.batch_invariant:  # the stages' sums have another order
                 y, decided = reference.layer(problem, torch_stages.routed_experts)
             else:
@@ -66,7 +67,7 @@ class _Adapted(ReferenceBackend):
         return True
 
     def forward(self, problem: Problem, out: Tensor, routed: Routed | None, saved: Saved | None = None) -> None:
-        with torch._C._DisableAutocast():
+        with disable_autocast():
             _fill(out, routed, *reference.layer(problem, partial(reference.routed_experts, saved=saved), saved=saved))
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..execution import backend_for, made_current
 from ..gradients import empty_gradient, layer_gradients
 from ..problem import TRAINABLE, Problem, Routed
+from ..torch_compat import disable_autocast, has_storage, in_dispatch_mode
 from .schemas import GENERAL_SCHEMA, define, unflatten_general
 
 _GENERAL_NAMES = [argument.split()[1] for argument in GENERAL_SCHEMA.split(", ")]
@@ -42,9 +42,9 @@ def run_backward(ctx: Any, grad_y: Tensor | None, *grad_others: Tensor | None) -
 
 def _runs_eagerly(tensors: Sequence[Tensor | None]) -> bool:
     """Whether nothing traces this backward pass, or wants to differentiate it."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or in_dispatch_mode():
         return False
-    plain = all(t is None or (type(t) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(t)) for t in tensors)
+    plain = all(t is None or (type(t) in (Tensor, torch.nn.Parameter) and has_storage(t)) for t in tensors)
     return plain and not any(t is not None and t.is_meta for t in tensors)
 
 
@@ -54,7 +54,7 @@ def _gradients(
     tensors, device = p.trainable, p.x.device
     if not len(p.x):
         return {name: empty_gradient(tensors[name]).zero_() for name in wanted}
-    with made_current(device), torch._C._DisableAutocast():
+    with made_current(device), disable_autocast():
         steps = backend_for(p.options.backend, device).backward(device)
         grads = layer_gradients(p, routed, saved, grad_outputs, wanted, steps)
     return {name: grads[name].to(tensors[name].dtype) for name in wanted}

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .. import autotuning, backends
 from ..activations import Activation
@@ -16,12 +15,13 @@ from ..execution import backend_for, made_current
 from ..formats.rows import Rows
 from ..formats.weight import PARTS, QuantizedWeight, Weight, from_parts, parts_of
 from ..settings import Options
+from ..torch_compat import disable_autocast, in_dispatch_mode
 
 ALIGNMENT = 128  # of each expert's first row: a tile of swizzled scales then belongs to one expert
 
 
 def is_traced() -> bool:
-    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
+    return torch.compiler.is_compiling() or in_dispatch_mode()
 
 
 def run_plan(ids: Tensor, expert_map: Tensor | None, plan: Plan, options: Options) -> None:
@@ -60,7 +60,7 @@ def _run(stage: Up | Down, *written: Tensor | None) -> None:
 
 @contextmanager
 def _plainly(device: torch.device) -> Iterator[None]:
-    with made_current(device), torch.no_grad(), torch._C._DisableAutocast():
+    with made_current(device), torch.no_grad(), disable_autocast():
         yield
 
 

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from ... import reference
 from ...formats import QuantizedWeight, Weight
+from ...torch_compat import has_avx512_bf16
 
 # Without such instructions, torch's 16-bit GEMM is one GEMV per row: several times slower than widening the weight.
-HAS_BFLOAT16_UNITS = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+HAS_BFLOAT16_UNITS = torch.backends.mkldnn.is_available() and has_avx512_bf16()
 NARROW_GEMV_ROWS = 6  # up to here, a 16-bit GEMV per row beats widening the weight
 GEMV_ROWS = 2  # and up to here, a float32 GEMV per row beats a GEMM
 WIDENED_PER_THREAD = 2**18  # elements at once: the float32 copy stays in cache, and malloc keeps its pages

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...problem import QUANTIZABLE, Problem
+from ...torch_compat import raw_stream
 from ..streams import on_forked_streams
 from . import driver, source
 from .compiler import cached_binary
@@ -58,7 +59,7 @@ class Launcher:
         self.parameters = (ctypes.c_void_p * 2)(ctypes.addressof(self.arguments), self.maps.address)
 
     def launch(self, grids: list[driver.Grid], arguments: list[Any]) -> None:
-        stream, parameters = torch._C._cuda_getCurrentRawStream(self.device), ctypes.addressof(self.parameters)
+        stream, parameters = raw_stream(self.device), ctypes.addressof(self.parameters)
         driver.ensure_context(self.device)
         with self.lock:
             _ARGUMENTS.pack_into(self.arguments, 0, *arguments)

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 from torch.nn.modules import module as torch_modules
 
 from ...checks import FLOATS
 from ...formats import QuantizedWeight
+from ...torch_compat import FakeTensor
 
 # The classes whose maths is known, each with its own forward, or None if that was patched when they were listed.
 Forwards = dict[type, Callable[..., Any] | None]
