@@ -94,3 +94,19 @@ $(OTHER) $(NEWEST) $(NEWEST_TORCH): | $(READY)
 $(VLLM): requirements/vllm.txt | $(READY)
 	rm -rf $@
 	$(BIN)/python -m pip install --no-deps --only-binary :all: --target $@ -r $<
+
+# The comparison with other libraries: SUITE is serving, training or engine. See benchmarks/peers/README.md.
+SUITE ?= serving
+PEERS := $(VENV)/peers-$(if $(filter training,$(SUITE)),training,serving)
+
+.PHONY: peers
+peers: $(PEERS)/.ready
+	PATH="$(abspath $(PEERS))/bin:$$PATH" PYTHONPATH=src:benchmarks python \
+		-m $(if $(filter engine,$(SUITE)),peers.engine,peers.run --suite $(SUITE)) --json build/$(SUITE).json $(ARGS)
+
+# SonicMoE comes first, so that a Python older than its 3.12 fails before torch is downloaded.
+$(PEERS)/.ready: $(wildcard requirements/peers-*.txt)
+	$(PYTHON) -m venv --clear $(PEERS)
+	$(if $(filter training,$(SUITE)),$(PEERS)/bin/python -m pip install --no-deps -r requirements/peers-sonicmoe.txt)
+	$(PEERS)/bin/python -m pip install -r requirements/$(notdir $(PEERS)).txt
+	touch $@
