@@ -20,7 +20,7 @@ from moefuse.autotuning import tables
 from moefuse.autotuning.keys import buckets, device_name, key_of, without_version
 from moefuse.autotuning.session import Session
 from moefuse.cli.common import use_device
-from moefuse.cli.tune import bucket_calls, rounded
+from moefuse.cli.tune import bucket_calls, quantized_layer
 
 LAYERS = {  # hidden, width, experts, top-k, shared width: the six of docs/performance.md, then two others
     "tilelang": (7168, 2048, 8, 4, 2048),
@@ -56,7 +56,7 @@ def tune(name: str, format: str, given: argparse.Namespace, device: torch.device
     routing = Routing(top_k, renormalize=True)
     layer = MoE(*sizes, routing=routing, shared_width=shared_width, device=device, dtype=torch.bfloat16)
     kind, _, group_size = format.partition("/")
-    layer = layer if kind == "bf16" else rounded(layer, kind, int(group_size) if group_size else None)
+    layer = layer if kind == "bf16" else quantized_layer(layer, kind, int(group_size) if group_size else None)
     edges = list(map(int, given.buckets.split(","))) if given.buckets else buckets(device)
     with moefuse.options(backend=given.backend, precision=given.precision):
         calls = bucket_calls(layer, torch.bfloat16, edges, given.given_ids)

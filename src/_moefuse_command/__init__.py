@@ -1,4 +1,4 @@
-"""Starts the `moefuse` command. It is outside the package, which imports torch before any of its own code can run."""
+"""Start the `moefuse` command. This is outside the package, which imports torch before any of its own code can run."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ def main() -> int:
 
 
 def _leave(number: int, frame: Any) -> None:
-    """Before and after a command there is nothing to clean up, and an exception may crash an extension's import."""
+    """Exit at once: outside a command nothing needs cleaning up, and an exception may crash an extension's import."""
     try:
         os.write(2, b"moefuse: interrupted\n")
     finally:

@@ -56,9 +56,9 @@ def test_a_real_call_finds_its_choices(toy, tune, flags, make, format, options):
 def test_a_checkpoint_as_it_is_stored(toy, tune, tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "integrations")
-    from tiny_models import quantisable_model
+    from tiny_models import quantizable_model
 
-    quantisable_model("mixtral").save_pretrained(tmp_path / "source")
+    quantizable_model("mixtral").save_pretrained(tmp_path / "source")
     out = tmp_path / "out"
     assert main(["quantize", str(tmp_path / "source"), str(out), "--format", "nvfp4"]) == 0
     assert tune("--stored", "--max-tokens", "1", layer=out) == 0

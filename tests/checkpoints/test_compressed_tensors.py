@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from quantised_blocks import (
+from quantized_blocks import (
     BLOCK,
     FIRST,
     HOMES,
@@ -137,7 +137,7 @@ def test_a_shared_expert_in_another_format_or_none(written):
 
 def test_one_excluded_expert_is_refused(written):
     tensors, quantization, _ = written("W4A16", ignore=f"{HOMES[1]}up_proj")
-    with pytest.raises(ValueError, match=r"experts\.1\.up_proj\.weight is not quantised"):
+    with pytest.raises(ValueError, match=r"experts\.1\.up_proj\.weight is not quantized"):
         read(tensors, quantization, **SIZES)
 
 

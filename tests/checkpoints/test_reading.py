@@ -2,12 +2,13 @@
 
 import json
 import re
-from unittest.mock import Mock
 
+import httpx
 import huggingface_hub
 import pytest
 import torch
 import torch.nn.functional as F
+from huggingface_hub.utils import hf_raise_for_status
 from saved_checkpoints import save_checkpoint
 
 from moefuse import MoE, Routing
@@ -186,9 +187,9 @@ def test_each_missing_or_misshapen_tensor_is_named(tensors, name):
         ("experts.0.up_proj.lora_A.weight", torch.ones(2, H), "no use for"),
         ("shared_expert_gate.weight", torch.ones(1, H), "no use for"),
         ("gate.bias", torch.ones(E), "no use for"),
-        ("experts.0.up_proj.weight_scale_inv", torch.ones(1, 1), "quantised"),
-        ("experts.1.up_proj.weight", torch.ones(WIDTH, H).to(torch.float8_e4m3fn), "quantised"),
-        ("experts.1.up_proj.weight", torch.ones(WIDTH, H // 2, dtype=torch.uint8), "quantised"),
+        ("experts.0.up_proj.weight_scale_inv", torch.ones(1, 1), "quantized"),
+        ("experts.1.up_proj.weight", torch.ones(WIDTH, H).to(torch.float8_e4m3fn), "quantized"),
+        ("experts.1.up_proj.weight", torch.ones(WIDTH, H // 2, dtype=torch.uint8), "quantized"),
         ("experts.1.up_proj.weight", torch.ones(WIDTH, H), "expected torch.bfloat16"),
     ],
 )
@@ -270,20 +271,22 @@ def test_a_broken_config_file(tmp_path, text, message):
 
 
 @pytest.mark.parametrize(
-    ("kind", "offline", "reason"),
+    ("status", "code", "offline", "reason"),
     [
-        ("LocalEntryNotFoundError", False, "Not in the cache"),
-        ("LocalEntryNotFoundError", True, "HF_HUB_OFFLINE is set"),
-        ("RepositoryNotFoundError", False, "no such repository"),
-        ("GatedRepoError", False, "it is gated"),
+        (None, None, False, "Check your connection"),
+        (None, None, True, "HF_HUB_OFFLINE is set"),
+        (404, "RepoNotFound", False, "Repository Not Found"),
+        (403, "GatedRepo", False, "Cannot access gated repo"),
     ],
 )
-def test_a_model_that_the_hub_cannot_give(monkeypatch, kind, offline, reason):
+def test_a_model_that_the_hub_cannot_give(monkeypatch, status, code, offline, reason):
     def refuse(repository, file):
-        response = {} if kind == "LocalEntryNotFoundError" else {"response": Mock(headers={})}
-        raise getattr(huggingface_hub.errors, kind)("Not in the cache.\nCheck your connection.", **response)
+        if status is None:
+            raise huggingface_hub.errors.LocalEntryNotFoundError("Not in the cache.\nCheck your connection.")
+        request = httpx.Request("HEAD", huggingface_hub.hf_hub_url(repository, file))  # It is never sent.
+        hf_raise_for_status(httpx.Response(status, headers={"X-Error-Code": code}, request=request))
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
-    with pytest.raises(FileNotFoundError, match=rf"someone/model is no folder.*config\.json: .*{reason}"):
+    with pytest.raises(FileNotFoundError, match=rf"(?s)someone/model is no folder.*config\.json: .*{reason}"):
         MoE.from_pretrained("someone/model", layer=1)

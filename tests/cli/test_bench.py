@@ -9,7 +9,7 @@ from support import TINY_CONFIG
 from moefuse import Activation, Routing, backends, options
 from moefuse.cli import main, outputs
 from moefuse.cli.bench import layers, timing
-from moefuse.cli.bench.cases import Subject, floor_seconds
+from moefuse.cli.bench.cases import Subject, roofline_seconds
 from moefuse.cli.bench.stock import stock_forwards
 
 CPU = torch.device("cpu")
@@ -71,7 +71,7 @@ def test_formats_are_set_against_the_dense_layer(config, quick, tmp_path, capsys
 
 def test_a_predecessor_runs_on_other_weights_before_each_call(quick):
     subject, calls = Subject.of(small("olmoe")), []
-    assert subject.twin.down.data_ptr() != subject.layer.down.data_ptr()
+    assert subject.replica.down.data_ptr() != subject.layer.down.data_ptr()
     contender = timing.Contender(lambda x: calls.append(("timed", len(x))), lambda x: calls.append(("before", len(x))))
     timing.Timer(CPU).compare([contender], [torch.ones(3, 1)])
     assert calls[1:] == [("before", 1), ("timed", 3)]
@@ -135,13 +135,13 @@ def test_gpt_oss_keeps_its_activation_and_layout():
     assert layer.interleaved and layer.down.mT.is_contiguous() and layer.down_bias.count_nonzero()
 
 
-def test_the_floor_counts_touched_bytes_or_flops():
+def test_the_roofline_counts_touched_bytes_or_flops():
     layer, counts = small("tilelang"), torch.tensor([3] * 4 + [0] * 28)
     expert, dense = 3 * 32 * 16, 32 * 32 + 3 * 32 * 24
-    assert floor_seconds(layer, counts, timing.Rates(1, 1e30)) == 4 * (4 * expert + dense)
-    assert floor_seconds(layer, counts, timing.Rates(1e30, 1)) == 2 * 3 * (4 * expert + dense)
+    assert roofline_seconds(layer, counts, timing.Rates(1, 1e30)) == 4 * (4 * expert + dense)
+    assert roofline_seconds(layer, counts, timing.Rates(1e30, 1)) == 2 * 3 * (4 * expert + dense)
     packed = 4 * (expert + 4 * (2 * 16 + 32))  # a byte a weight, and a scale a row
-    assert floor_seconds(layers.rounded(layer, "int8"), counts, timing.Rates(1, 1e30)) == packed + 4 * dense
+    assert roofline_seconds(layers.quantized_layer(layer, "int8"), counts, timing.Rates(1, 1e30)) == packed + 4 * dense
 
 
 @pytest.mark.gpu

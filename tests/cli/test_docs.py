@@ -3,7 +3,6 @@
 import re
 import shlex
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from moefuse.cli import main
 from moefuse.cli.bench import layers, timing
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
@@ -24,13 +24,11 @@ def blocks(page, language):
 
 
 def run_python(page, model):
-    """Gives the page's variables. Signatures are not Python, and `torch.distributed` needs its ranks."""
+    """Return the page's variables. Blocks that use `torch.distributed` need their ranks, and are only compiled."""
     variables = {}
     for block in blocks(page, "python"):
-        code = None
-        with suppress(*[] if page == "README.md" else [SyntaxError]):
-            code = compile(block.replace(GRANITE, model), page, "exec")
-        if code and "distributed" not in block:
+        code = compile(block.replace(GRANITE, model), page, "exec")
+        if "distributed" not in block:
             exec(code, variables)
     return variables
 
@@ -106,7 +104,14 @@ def test_the_manuals_python(page, tiny):
     assert OUTCOMES[page](**run_python(f"docs/{page}.md", tiny))
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_python_block_compiles(page):
+    """A signature is not Python, so its block is marked as text."""
+    for block in blocks(page, "python"):
+        compile(block, page, "exec")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):

@@ -40,7 +40,7 @@ def test_quantize_is_reported_and_checked(tmp_path, capsys):
     arguments = ["generate", str(tmp_path), "w3 w4", "-n", "3", "--compare", "--device", "cpu"]
     assert main([*arguments, "--quantize", "nvfp4"]) == 0
     err = capsys.readouterr().err
-    assert "quantised experts: nvfp4" in err and "the same text" in err
+    assert "quantized experts: nvfp4" in err and "the same text" in err
     assert "expected a multiple of 32" in fails(capsys, tmp_path, "w1", "--quantize", "mxfp4")
     assert "nvfp4" in fails(capsys, tmp_path, "w1", "--quantize", "fp3")
 

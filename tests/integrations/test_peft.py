@@ -17,7 +17,7 @@ from tiny_models import (
     assert_same_logits,
     blocks_of,
     fused_calls,
-    quantisable_model,
+    quantizable_model,
     results,
     rounded,
     tiny_model,
@@ -89,7 +89,7 @@ def test_it_compiles_whole():
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
 def test_on_packed_experts_in_pefts_file_format(model_type, tmp_path):
-    base = quantisable_model(model_type)
+    base = quantizable_model(model_type)
     base.save_pretrained(tmp_path / "base")
     base = type(base).from_pretrained(tmp_path / "base")  # without the tiny model's lowered limit
     stock, model = adapted(rounded(base, "int4")), adapted(copy.deepcopy(base))

@@ -8,7 +8,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from support import FORMATS
-from tiny_models import assert_same_logits, blocks_of, quantisable_model, rounded, tiny_model
+from tiny_models import assert_same_logits, blocks_of, quantizable_model, rounded, tiny_model
 from torch import nn
 from transformers import AutoTokenizer
 
@@ -39,7 +39,7 @@ def tensors_in(folder):
 )
 def test_load_gives_the_rounded_model(model_type, format, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(writing, "_SHARD_BYTES", 100_000)
-    stock, source, out = quantisable_model(model_type), tmp_path / "source", tmp_path / "out"
+    stock, source, out = quantizable_model(model_type), tmp_path / "source", tmp_path / "out"
     stock.save_pretrained(source)
     (source / "tokenizer.json").write_text("{}")
     assert run(source, out, format) == 0
@@ -131,7 +131,7 @@ def test_a_failure_leaves_nothing(tmp_path, capsys):
     assert "down_proj: weight has 48 columns" in error(source, out, "int4")
     (tmp_path / "done").mkdir()
     assert run(source, tmp_path / "done", "int8") == 0
-    assert "already quantised" in error(tmp_path / "done", out, "fp8")
+    assert "already quantized" in error(tmp_path / "done", out, "fp8")
     tensors = tensors_in(source)
     tensors["model.layers.1.mlp.experts.5.down_proj.weight"][0, 0] = torch.nan
     save_file(tensors, source / "model.safetensors")

@@ -12,7 +12,7 @@ import moefuse
 
 @torch.no_grad()
 def fp8_pair(block, model_type="qwen3_moe", width=128, **settings):
-    """Built by hand, since without a GPU Transformers widens FP8 as it loads."""
+    """Built by hand, since without a GPU Transformers dequantizes FP8 as it loads."""
     stock = tiny_model(model_type, hidden_size=256, moe_intermediate_size=width)
     model = copy.deepcopy(stock)
     kept = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
@@ -52,9 +52,9 @@ def test_fp8_experts_are_taken_over(block, settings):
     assert {name: tensor.data_ptr() for name, tensor in model.state_dict().items()} == before
 
 
-def test_fp8_experts_compile_and_are_not_quantised_again():
+def test_fp8_experts_compile_and_are_not_quantized_again():
     model, _ = fp8_pair((128, 128))
-    with pytest.raises(ValueError, match="already quantised"):
+    with pytest.raises(ValueError, match="already quantized"):
         moefuse.enable(model, quantize="int4")
     moefuse.enable(model)
     block, x = blocks_of(model)[0], torch.randn(1, 3, 256)

@@ -8,11 +8,11 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import assert_same_logits, blocks_of, quantisable_model, rounded, tiny_config, transformers
+from tiny_models import assert_same_logits, blocks_of, quantizable_model, rounded, tiny_config, transformers
 
 import moefuse
 from moefuse.checkpoints import Checkpoint
-from moefuse.integrations.transformers.packing import Slot
+from moefuse.integrations.transformers.packing import StackRef
 
 
 def declare(folder, **quantization):
@@ -35,8 +35,8 @@ def formats_of(model):
         ("deepseek_v3", None),
     ],
 )
-def test_quantising_while_loading(model_type, format, tmp_path):
-    stock = quantisable_model(model_type)
+def test_quantizing_while_loading(model_type, format, tmp_path):
+    stock = quantizable_model(model_type)
     if model_type == "gpt_oss":
         stock.config.swiglu_limit = 7.0  # Transformers 5.17 loads no other
         for block in blocks_of(stock):
@@ -50,8 +50,8 @@ def test_quantising_while_loading(model_type, format, tmp_path):
 
 
 def test_one_layer_at_most_is_unpacked(tmp_path, monkeypatch):
-    quantisable_model("qwen3_moe").save_pretrained(tmp_path)
-    read, fill, stacks, stand_ins = Checkpoint.experts, Slot.fill, [], []
+    quantizable_model("qwen3_moe").save_pretrained(tmp_path)
+    read, fill, stacks, stand_ins = Checkpoint.experts, StackRef.fill, [], []
 
     def watched_read(*arguments):
         assert all(stack() is None for stack in stacks)
@@ -59,12 +59,12 @@ def test_one_layer_at_most_is_unpacked(tmp_path, monkeypatch):
         stacks.extend(map(weakref.ref, found))
         return found
 
-    def watched_fill(slot, weight):
-        stand_ins.append(slot.held.untyped_storage().nbytes())
-        fill(slot, weight)
+    def watched_fill(ref, weight):
+        stand_ins.append(ref.held.untyped_storage().nbytes())
+        fill(ref, weight)
 
     monkeypatch.setattr(Checkpoint, "experts", watched_read)
-    monkeypatch.setattr(Slot, "fill", watched_fill)
+    monkeypatch.setattr(StackRef, "fill", watched_fill)
     model = moefuse.load(str(tmp_path), quantize="int8", dtype=torch.bfloat16)
     assert len(stacks) == 4 and stand_ins == [2] * 4
     assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
@@ -73,7 +73,7 @@ def test_one_layer_at_most_is_unpacked(tmp_path, monkeypatch):
 @pytest.fixture
 def fp8_checkpoint(tmp_path):
     """DeepSeek's layout: every projection in blocks, but for the second layer's experts. Gives the model it means."""
-    quantisable_model("qwen2_moe").save_pretrained(tmp_path)
+    quantizable_model("qwen2_moe").save_pretrained(tmp_path)
     tensors, meant = {}, {}
     for name, tensor in load_file(tmp_path / "model.safetensors").items():
         tensors[name] = meant[name] = torch.randn_like(tensor) if name.endswith("bias") else tensor
@@ -90,7 +90,7 @@ def fp8_checkpoint(tmp_path):
     return stock
 
 
-def test_experts_stay_packed_and_the_rest_is_widened(fp8_checkpoint, tmp_path):
+def test_experts_stay_packed_and_the_rest_is_dequantized(fp8_checkpoint, tmp_path):
     model = moefuse.load(tmp_path)
     assert_same_logits(model, fp8_checkpoint)
     assert formats_of(model) == {"fp8", None}
@@ -106,7 +106,7 @@ def test_experts_stay_packed_and_the_rest_is_widened(fp8_checkpoint, tmp_path):
 
 
 def test_gpt_oss_as_it_is_published(tmp_path):
-    quantisable_model("gpt_oss").save_pretrained(tmp_path)
+    quantizable_model("gpt_oss").save_pretrained(tmp_path)
     stock = rounded(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), "mxfp4")
     tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
     for name in [name for name in tensors if name.endswith("_proj")]:

@@ -93,14 +93,14 @@ def test_disable_under_a_wrapper_class():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_is_enabled_and_independent(duplicate):
     model, expected = enabled("qwen2_moe"), results(tiny_model("qwen2_moe"))
-    twin = duplicate(model)
+    replica = duplicate(model)
     moefuse.disable(model)
     for parameter in model.parameters():
         parameter.data.zero_()
-    assert parts_run(twin) == [WHOLE] * 2
-    assert_match(results(twin), expected)
-    moefuse.disable(twin)
-    assert parts_run(twin) == []
+    assert parts_run(replica) == [WHOLE] * 2
+    assert_match(results(replica), expected)
+    moefuse.disable(replica)
+    assert parts_run(replica) == []
 
 
 def test_weights_are_freed_without_the_garbage_collector():
@@ -260,7 +260,7 @@ def test_ergo_keeps_the_norm_after_each_expert():
     assert torch.equal(model(tokens()).logits, stock(tokens()).logits)
 
 
-def test_quantised_experts_keep_their_implementation():
+def test_quantized_experts_keep_their_implementation():
     model = tiny_model("qwen3_moe")
     blocks_of(model)[1].experts.to(torch.float8_e4m3fn)
     report = moefuse.enable(model)

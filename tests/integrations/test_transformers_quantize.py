@@ -10,7 +10,7 @@ from tiny_models import (
     assert_same_logits,
     blocks_of,
     fused_calls,
-    quantisable_model,
+    quantizable_model,
     results,
     rounded,
     tiny_model,
@@ -30,14 +30,14 @@ CASES = [
 
 
 @pytest.mark.parametrize(("model_type", "format"), CASES)
-def test_a_quantised_model_is_the_rounded_one_until_and_after_disable(model_type, format):
-    model = quantisable_model(model_type)
+def test_a_quantized_model_is_the_rounded_one_until_and_after_disable(model_type, format):
+    model = quantizable_model(model_type)
     stock, parts = rounded(model, format), moefuse.enable(copy.deepcopy(model)).layers[0].fused
     original = weakref.ref(blocks_of(model)[0].experts.down_proj)
     report = moefuse.enable(model, quantize=format)
     assert original() is None
     assert {(layer.format, layer.fused) for layer in report.layers} == {(format, parts)}
-    assert f"quantised experts: {format}" in str(report)
+    assert f"quantized experts: {format}" in str(report)
     with fused_calls() as calls:
         found = results(model)
     assert set(calls) == {parts}
@@ -48,7 +48,7 @@ def test_a_quantised_model_is_the_rounded_one_until_and_after_disable(model_type
 
 
 def test_saving_is_refused_until_disable(tmp_path):
-    model = quantisable_model("mixtral")
+    model = quantizable_model("mixtral")
     stock = rounded(model, "int4")
     moefuse.enable(model, quantize="int4")
     for saved in (model, model.model, copy.deepcopy(model)):
@@ -60,8 +60,8 @@ def test_saving_is_refused_until_disable(tmp_path):
     assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), stock)
 
 
-def test_a_model_around_the_quantised_part_writes_no_weights(tmp_path):
-    model = quantisable_model("granitemoe")
+def test_a_model_around_the_quantized_part_writes_no_weights(tmp_path):
+    model = quantizable_model("granitemoe")
     moefuse.enable(model.model, quantize="int4")
     with pytest.raises((AttributeError, TypeError, ValueError)):
         model.save_pretrained(tmp_path)
@@ -69,7 +69,7 @@ def test_a_model_around_the_quantised_part_writes_no_weights(tmp_path):
 
 
 def test_copies_casts_and_compilation(tmp_path):
-    model = quantisable_model("qwen3_moe")
+    model = quantizable_model("qwen3_moe")
     stock = rounded(model, "nvfp4")
     moefuse.enable(model, quantize="nvfp4")
     torch.save(model, tmp_path / "model")

@@ -82,7 +82,7 @@ def tiny_model(model_type, implementation="eager", **changes):
 
 @torch.no_grad()
 def randomize(block):
-    """Unit gain: under Transformers' initialisation the experts are too faint to notice."""
+    """Unit gain: under Transformers' initialization the experts are too faint to notice."""
     for name, tensor in (*block.named_parameters(), *block.named_buffers()):
         if not tensor.is_floating_point():
             tensor.random_(EXPERTS)
@@ -149,7 +149,7 @@ def assert_match(actual, expected, allowed=1e-4):
         assert error <= allowed * size + 1e-8, f"{name} is off by {error:.2e} in {size:.2e}"
 
 
-def quantisable_model(model_type):
+def quantizable_model(model_type):
     """Its experts' widths suit every format."""
     fields = {field.name for field in dataclasses.fields(transformers.CONFIG_MAPPING[model_type])}
     widths = _all(96, "intermediate_size moe_intermediate_size")

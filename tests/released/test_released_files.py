@@ -1,5 +1,6 @@
 """What users stored with a released commit opens whole, and gives the results that it gave then."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,9 @@ def test_a_packed_model_pickled_and_as_a_state_dict():
 def test_an_adapter():
     model = moefuse.load(V1 / "model-int4", adapter=V1 / "adapter").eval()
     assert_close(model(TOKEN_IDS).logits, RESULTS["adapter"], WHOLE_MODEL)
+
+
+def test_the_wrapper_that_pickled_peft_models_name():
+    found = pickle.loads(b"cmoefuse.integrations.transformers.wrapper\nParamWrapper\n.")
+    model = moefuse.load(V1 / "model-int4", adapter=V1 / "adapter")
+    assert found in map(type, model.modules())

@@ -73,7 +73,7 @@ def compressed_tensors(weights, inputs):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("tokens", [0, 1, 70])
-def test_unquantised_experts(dtype, tokens):
+def test_unquantized_experts(dtype, tokens):
     case = experts_case(CPU, tokens, width=96, dtype=dtype, bias=True)
     assert_right(CPU, case, forward(layer_of(case), case))
 
@@ -200,7 +200,7 @@ def test_vllms_batch_invariance_turns_on_ours(monkeypatch):
 def test_what_runs_is_logged_once(log):
     for _ in range(2):
         empty_layer(config_of(experts_case(CPU, width=96)))
-    assert [line for line in log.messages if "moefuse" in line] == ["moefuse runs the unquantised experts of 128 x 96"]
+    assert [line for line in log.messages if "moefuse" in line] == ["moefuse runs the unquantized experts of 128 x 96"]
 
 
 def outcome(select, *arguments):

@@ -1,4 +1,4 @@
-"""Typed values from a config, under whichever name and in whichever spelling it gives them."""
+"""Read typed values from a config, under whichever name and in whichever spelling it gives them."""
 
 import json
 import math
@@ -11,7 +11,7 @@ _MEANING_OF_NULL = {"n_shared_experts": 0, "n_group": 1, "topk_group": 1, "norm_
 
 
 def text_config(config: Any) -> dict[str, Any]:
-    """The language model's keys, from a dict or a Transformers config, multimodal or not."""
+    """Return the language model's keys from a dict or a Transformers config, multimodal or not."""
     if hasattr(config, "to_dict"):
         config = config.to_dict()
     if not isinstance(config, Mapping):
@@ -51,7 +51,7 @@ class Config:
         return None if value is None else bool(value)
 
     def choice(self, key: str, default: str, allowed: Collection[str]) -> str:
-        """Case and underscores do not matter: `sqrtsoftplus` is `sqrt_softplus`."""
+        """Return the allowed name, ignoring case and underscores: `sqrtsoftplus` is `sqrt_softplus`."""
         known = {_folded(name): name for name in allowed}
         return known[_folded(self._get(key, default, lambda value: _folded(value) in known, " or ".join(allowed)))]
 
@@ -79,7 +79,7 @@ class Config:
 
 
 def _plain(value: Any) -> Any:
-    """A quoted number or flag as itself, and a per-layer list as its one value if all layers agree."""
+    """Parse a quoted number or flag, and collapse a per-layer list whose entries all agree."""
     if isinstance(value, list) and value and all(item == value[0] for item in value):
         return _plain(value[0])
     if isinstance(value, str):

@@ -1,4 +1,4 @@
-"""What each model family's block computes, and what it assumes where its config is silent.
+"""This table says what each model family's block computes, and what it assumes where its config is silent.
 
 Transformers' code is the authority. A family ignores the keys that its block ignores.
 """
@@ -14,7 +14,7 @@ Transposed = Literal["none", "stacks", "by_shape", "all"]
 
 @dataclass(frozen=True)
 class Family:
-    """Values are defaults for the config key beside them. Where one is None, the family does not read that key."""
+    """Each field is the default of the config key beside it. Where one is None, the family does not read that key."""
 
     top_k: int | None = None  # num_experts_per_tok; here None means that the config must give it
     scorings: tuple[str, ...] = ("softmax",)  # scoring_func: the default, then the others that it may name

@@ -1,4 +1,4 @@
-"""A checkpoint's files, in a folder or on the Hugging Face Hub. Only those that are needed are fetched."""
+"""Find a checkpoint's files in a folder or on the Hugging Face Hub, and download only those that are needed."""
 
 import json
 import os
@@ -12,7 +12,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Files:
-    """The files of one checkpoint, by name."""
+    """This finds the files of one checkpoint by name."""
 
     def __init__(self, location: Location) -> None:
         if not isinstance(location, str | os.PathLike):
@@ -26,34 +26,27 @@ class Files:
 
     @property
     def source(self) -> str:
-        """Its name for other libraries, which do not expand a `~`."""
+        """Return the checkpoint's name for other libraries, which do not expand a `~`."""
         return os.path.expanduser(self.name)
 
     def find(self, file: str) -> Path | None:
-        """The file's path, after downloading it if need be; None if the checkpoint lacks it."""
+        """Return the file's path, downloading it if need be, or None if the checkpoint lacks it."""
         if self.folder is not None:
             return self.folder / file if (self.folder / file).is_file() else None
         from huggingface_hub import constants, errors, hf_hub_download
 
         try:
             return Path(hf_hub_download(self.name, file))
-        except (errors.LocalEntryNotFoundError, errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
             # Offline, a file that was never cached looks absent. Only the config must exist in every checkpoint.
             if isinstance(error, errors.EntryNotFoundError) and file != "config.json":
                 return None
-            reason = str(error).strip().splitlines()[0]
-            if isinstance(error, errors.GatedRepoError):
-                reason = "it is gated; accept its terms, and log in with `hf auth login`"
-            elif isinstance(error, errors.RepositoryNotFoundError):
-                reason = "there is no such repository, or it is private"
-            elif constants.HF_HUB_OFFLINE:
-                reason = "it is not cached, and HF_HUB_OFFLINE is set"
-            raise FileNotFoundError(
-                f"{self.name} is no folder, and the Hub did not give its {file}: {reason}"
-            ) from error
+            # In offline mode the Hub's own message blames the connection.
+            reason = "it is not cached, and HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else error
+            raise FileNotFoundError(f"{self.name} is no folder, and the Hub gave no {file}: {reason}") from error
 
     def matching(self, patterns: list[str]) -> list[Path]:
-        """The files at its top level that fit any of the patterns, after downloading them if need be."""
+        """Return the top-level files that match any of the patterns, downloading them if need be."""
         folder = self.folder
         if folder is None:
             from huggingface_hub import snapshot_download
@@ -63,7 +56,7 @@ class Files:
 
 
 def read_config(location: Location) -> dict[str, Any]:
-    """The config in a JSON file, a folder or a Hub repository."""
+    """Read the config in a JSON file, a folder or a Hub repository."""
     if isinstance(location, str | os.PathLike) and (path := Path(location).expanduser()).suffix.lower() == ".json":
         if not path.exists():
             raise FileNotFoundError(f"there is no file {path}")
@@ -73,12 +66,6 @@ def read_config(location: Location) -> dict[str, Any]:
     if (found := files.find("config.json")) is None:
         raise FileNotFoundError(f"{files.name} has no config.json")
     return read_json(found)
-
-
-def read_modelopt_config(location: Location) -> dict[str, Any] | None:
-    """ModelOpt may describe its quantisation in a file of its own."""
-    found = Files(location).find("hf_quant_config.json")
-    return None if found is None else read_json(found)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, and the MoE blocks that their names show. Only the shards that are needed are opened."""
+"""Map a checkpoint's tensors and find its MoE blocks by name. Only the shards that are needed are opened."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,21 +10,21 @@ from torch import Tensor
 
 from .files import Files, Location, read_json
 
-_INDEX, _WHOLE = "model.safetensors.index.json", "model.safetensors"
+_INDEX, _UNSHARDED = "model.safetensors.index.json", "model.safetensors"
 _NUMBERED = re.compile(r".*-\d+-of-(\d+)\.safetensors")
 _EXPERT_TENSOR = re.compile(r"((?:.*\.)?layers\.(\d+)\.(?!shared_mlp)\w+\.)(?:experts|input_linear|output_linear)\.")
 _DRAFT_HEAD = re.compile(r"(^|\.)mtp")  # multi-token prediction heads number their own layers from 0
 
 
 class StoredTensors(Mapping[str, Tensor]):
-    """A checkpoint's tensors, mapped from their shards when they are asked for. Copy one before keeping it."""
+    """This maps a checkpoint's tensors from their shards when they are asked for. Copy one before keeping it."""
 
     def __init__(self, files: Files) -> None:
         self._files = files
         self._open: dict[str, Any] = {}
         # A folder saved again in one piece may keep a stale index, and Transformers then reads the one piece.
-        whole = files.folder is not None and files.find(_WHOLE) is not None
-        index = None if whole else files.find(_INDEX)
+        unsharded = files.folder is not None and files.find(_UNSHARDED) is not None
+        index = None if unsharded else files.find(_INDEX)
         self._indexed = index is not None
         self._shard_of = self._read_headers() if index is None else _read_index(index)
 
@@ -45,7 +45,7 @@ class StoredTensors(Mapping[str, Tensor]):
         return len(self._shard_of)
 
     def check_shards(self) -> None:
-        """Raises for any that is missing or cut short. Without an index, only their names say how many there are."""
+        """Raise for a missing or truncated shard. Without an index, only their names say how many there are."""
         shards = sorted(set(self._shard_of.values()))
         for shard in shards:
             self._shard(shard)
@@ -67,11 +67,11 @@ class StoredTensors(Mapping[str, Tensor]):
 
     def _read_headers(self) -> dict[str, str]:
         folder = self._files.folder
-        shards = [_WHOLE] if self._files.find(_WHOLE) else []
+        shards = [_UNSHARDED] if self._files.find(_UNSHARDED) else []
         if not shards and folder is not None:
             shards = sorted(path.name for path in folder.glob("[!.]*.safetensors"))
         if not shards:
-            raise ValueError(f"found no weights in {self._files.name}; expected {_WHOLE} or {_INDEX}")
+            raise ValueError(f"found no weights in {self._files.name}; expected {_UNSHARDED} or {_INDEX}")
         shard_of: dict[str, str] = {}
         for shard in shards:
             for name in self._shard(shard).keys():  # noqa: SIM118 (not a dict)
@@ -80,11 +80,8 @@ class StoredTensors(Mapping[str, Tensor]):
         return shard_of
 
 
-def open_layer(location: Location, layer: int) -> tuple[Mapping[str, Tensor], str]:
-    """The checkpoint's tensors, and the prefix of that decoder layer's MoE block."""
-    if not isinstance(layer, int) or isinstance(layer, bool):
-        raise TypeError(f"layer is {layer!r}; expected an int")
-    tensors = StoredTensors(Files(location))
+def block_prefix(tensors: Mapping[str, Tensor], layer: int, location: Location) -> str:
+    """Return the prefix of that decoder layer's MoE block. `location` names the checkpoint in errors."""
     blocks = moe_blocks(tensors)
     if layer not in blocks:
         state = "is dense: it has no experts" if any(f"layers.{layer}." in name for name in tensors) else "is missing"
@@ -93,11 +90,11 @@ def open_layer(location: Location, layer: int) -> tuple[Mapping[str, Tensor], st
     if len(blocks[layer]) > 1:
         both = " and ".join(sorted(blocks[layer]))
         raise ValueError(f"layer {layer} of {location} could be {both}; use from_state_dict with one as the prefix")
-    return tensors, blocks[layer].pop()
+    return blocks[layer].pop()
 
 
 def moe_blocks(names: Iterable[str]) -> dict[int, set[str]]:
-    """The prefixes under which each decoder layer has experts."""
+    """Return the prefixes under which each decoder layer has experts."""
     blocks: dict[int, set[str]] = {}
     for name in names:
         if (match := _EXPERT_TENSOR.match(name)) and not _DRAFT_HEAD.search(match[1]):

@@ -1,4 +1,4 @@
-"""The layer that a config describes."""
+"""Derive the layer that a config describes."""
 
 import re
 import warnings
@@ -22,7 +22,7 @@ _UNGATED = ("relu2", "gelu", "relu", "silu")
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A size is None where the config leaves it to the tensors."""
+    """This is an MoE layer as a config describes it. A size is None where the config leaves it to the tensors."""
 
     family: Family
     routing: Routing
@@ -36,7 +36,7 @@ class LayerSpec:
 
 
 def describe(config: Any) -> LayerSpec:
-    """Raises for a config whose block moefuse would not compute as the model does."""
+    """Return the config's MoE layer, or raise if moefuse would not compute it as the model does."""
     values = text_config(config)
     family = _family_of(values)
     keys = Config(values, family.keys)
@@ -86,7 +86,7 @@ def _routing(keys: Config, family: Family, grouped: bool) -> Routing:
     renormalize = keys.flag("norm_topk_prob", family.renormalize)
     if not family.reads_renormalize and renormalize != family.renormalize:
         habit = "always" if family.renormalize else "never"
-        message = f"the config's {keys.name('norm_topk_prob')} is ignored: this family's block {habit} renormalises"
+        message = f"the config's {keys.name('norm_topk_prob')} is ignored: this family's block {habit} renormalizes"
         warnings.warn(message, stacklevel=2)
         renormalize = family.renormalize
     groups, top_groups = 1, 1

@@ -1,4 +1,4 @@
-"""Join quantised matrices into a stack, without changing any weight's value."""
+"""Join quantized matrices into a stack, without changing any weight's value."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +11,8 @@ from ..formats.weight import from_parts, rows_per_scale
 from .schemes.base import by_row
 
 
-def stacked(matrices: Sequence[QuantizedWeight], experts: int, device: Any) -> QuantizedWeight:
-    """From matrices of one layout, expert by expert. An expert has one, or its gate and then its up."""
+def stack_matrices(matrices: Sequence[QuantizedWeight], experts: int, device: Any) -> QuantizedWeight:
+    """Stack matrices of one layout, given expert by expert. An expert has one, or its gate and then its up."""
     first, halves = matrices[0], len(matrices) // experts
     rows, covered = first.shape[0], rows_per_scale(first)
     scales = [matrix.scale for matrix in matrices]
@@ -35,8 +35,8 @@ def stacked(matrices: Sequence[QuantizedWeight], experts: int, device: Any) -> Q
     return from_parts(first.format, first.group_size, data, joined(scales), global_scale, zero, input_scale)
 
 
-def described(matrix: QuantizedWeight) -> str:
-    """All that matrices of one size must have in common to be stacked."""
+def layout_of(matrix: QuantizedWeight) -> str:
+    """Describe all that matrices of one size must have in common to be stacked."""
     zero = "" if matrix.zero is None else " and zero points"
     scale = f"{matrix.scale.dtype} scales {list(matrix.scale.shape)}"
     return f"{matrix.format} in groups of {matrix.group_size}, with {scale}{zero}"

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from ..formats import Weight
 from ..parallel.placement import Placement, held_experts
-from .matrices import DenseReader, refuse_scales
-from .quantised import QuantisedReader
+from .readers import DenseReader, QuantizedReader, refuse_scales
 from .schemes import scheme_of
 from .spec import LayerSpec
 
 
 class _Mlp(NamedTuple):
-    """The names of an MLP's matrices: those whose rows make up `gate_up`, and `down`."""
+    """This names an MLP's matrices: those whose rows make up `gate_up`, and `down`."""
 
     first: tuple[str, ...]
     down: str
@@ -53,7 +52,7 @@ def layer_arguments(
     copy: bool = False,
     placement: Placement | None = None,
 ) -> dict[str, Any]:
-    """The arguments of `MoE.from_weights` for the block under `prefix`.
+    """Return the arguments of `MoE.from_weights` for the block under `prefix`.
 
     `copy` forbids sharing storage. With a `placement`, other ranks' experts are not read.
     """
@@ -62,18 +61,17 @@ def layer_arguments(
     if not isinstance(prefix, str):
         raise TypeError(f"prefix is {prefix!r}; expected a string")
     prefix = f"{prefix.removesuffix('.')}." if prefix else ""
-    shared_homes = [prefix + name for name in _SHARED]
+    shared = tuple(prefix + name for name in _SHARED)
     if spec.family.shared_beside:
-        shared_homes = ["".join(prefix[:-1].rpartition(".")[:2]) + "shared_mlp."]
-    names = [name for name in tensors if name.startswith((prefix, *shared_homes))]
+        shared = ("".join(prefix[:-1].rpartition(".")[:2]) + "shared_mlp.",)
+    names = [name for name in tensors if name.startswith((prefix, *shared))]
     reader = _reader(tensors, spec, names, device, dtype, copy)
     block = _Block(reader, spec, prefix, names)
     weights = block.routed(placement)
-    weights |= block.shared(shared_homes) | block.router()
+    weights |= block.shared(shared) | block.router()
     # Transformers gives a block without a shared expert one of no width.
-    ignored = (name for name in names if name not in reader.used)
-    if unread := [name for name in ignored if not (name.startswith(tuple(shared_homes)) and _is_empty(tensors[name]))]:
-        raise ValueError(f"the layer that the config describes has no use for {_some(unread)}")
+    reader.used.update(name for name in block.unread() if name.startswith(shared) and _is_empty(tensors[name]))
+    block.check_all_read()
     return weights | {
         "routing": spec.routing,
         "activation": spec.activation,
@@ -85,11 +83,10 @@ def layer_arguments(
 def routed_stacks(
     tensors: Mapping[str, Tensor], spec: LayerSpec, prefix: str, names: Sequence[str], device: Any, dtype: Any
 ) -> tuple[Weight, Weight]:
-    """Copies of the block's `gate_up` and `down`, which must account for all of `names`."""
-    reader = _reader(tensors, spec, names, device, dtype, copy=True)
-    weights = _Block(reader, spec, prefix, names).routed(None)
-    if unread := [name for name in names if name not in reader.used]:
-        raise ValueError(f"the layer that the config describes has no use for {_some(unread)}")
+    """Return copies of the block's `gate_up` and `down`, which must account for all of `names`."""
+    block = _Block(_reader(tensors, spec, names, device, dtype, copy=True), spec, prefix, names)
+    weights = block.routed(None)
+    block.check_all_read()
     return weights["gate_up"], weights["down"]
 
 
@@ -99,7 +96,7 @@ def _reader(
     if (scheme := scheme_of(spec.quantization)) is None:
         refuse_scales(names)
         return DenseReader(tensors, device, dtype, copy)
-    return QuantisedReader(tensors, device, dtype, copy, scheme)
+    return QuantizedReader(scheme, tensors, device, dtype, copy)
 
 
 class _Block:
@@ -118,27 +115,27 @@ class _Block:
         stacks = [(_FUSED if self.halves == 2 else _UNGATED[0]).under(f"{self.prefix}experts.")]
         if stacked := self._present([*stacks, _GRANITE.under(self.prefix)]):
             return self._stacked(stacked, held)
-        homes = [f"{self.prefix}experts.{expert}." for expert in range(self.experts)]
-        naming = next((mlp for home in homes for mlp in self.namings if self._has_first(mlp.under(home))), None)
+        prefixes = [f"{self.prefix}experts.{expert}." for expert in range(self.experts)]
+        naming = next((mlp for prefix in prefixes for mlp in self.namings if self._has_first(mlp.under(prefix))), None)
         if self.family.biases:
             raise self._missing(stacks[0].first[0])
         if naming is None:
-            raise self._missing(f"{stacks[0].first[0]} or {homes[0]}{self.namings[0].first[0]}.weight")
-        mlps = [naming.under(home) for home in homes]
+            raise self._missing(f"{stacks[0].first[0]} or {prefixes[0]}{self.namings[0].first[0]}.weight")
+        mlps = [naming.under(prefix) for prefix in prefixes]
         if held is not None:
             self.reader.skip([matrix for mlp in mlps for matrix in (*mlp.first, mlp.down)])
             mlps = [mlps[expert] for expert in held]
         gate_up, down = self._separate(mlps, self.spec.width)
         return {"gate_up": gate_up, "down": down}
 
-    def shared(self, homes: Sequence[str]) -> dict[str, Weight]:
+    def shared(self, prefixes: Sequence[str]) -> dict[str, Weight]:
         if self.spec.shared_width == 0:
             if self.family.shared_gate:  # it gates nothing
                 self.reader.used.add(f"{self.prefix}shared_expert_gate.weight")
             return {}
-        candidates = [naming.under(home) for home in homes for naming in self.namings]
+        candidates = [naming.under(prefix) for prefix in prefixes for naming in self.namings]
         if (mlp := self._present(candidates)) is None:
-            raise self._missing(f"the shared expert that the config calls for, under {' or '.join(homes)}")
+            raise self._missing(f"the shared expert that the config calls for, under {' or '.join(prefixes)}")
         gate_up, down = self._separate([mlp], self.spec.shared_width)
         weights = {"shared_gate_up": gate_up[0], "shared_down": down[0]}
         if self.family.shared_gate:
@@ -156,6 +153,13 @@ class _Block:
                 raise self._missing(f"the selection bias, such as {self.prefix}{_SELECTION_BIASES[0]}")
             weights["selection_bias"] = self.reader.plain(name, (self.experts,), torch.float32)
         return weights
+
+    def unread(self) -> list[str]:
+        return [name for name in self.names if name not in self.reader.used]
+
+    def check_all_read(self) -> None:
+        if unread := self.unread():
+            raise ValueError(f"the layer that the config describes has no use for {_first_few(unread)}")
 
     def _router_name(self) -> str:
         if name := self._first(_ROUTERS, self.reader.has):
@@ -199,13 +203,13 @@ class _Block:
         return next(filter(self._has_first, candidates), None)
 
     def _missing(self, what: str) -> ValueError:
-        unread = [name for name in self.names if name not in self.reader.used]
-        return ValueError(f"missing: {what}" + (f"; found {_some(unread)}" if unread else ""))
+        unread = self.unread()
+        return ValueError(f"missing: {what}" + (f"; found {_first_few(unread)}" if unread else ""))
 
 
 def _is_empty(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and tensor.numel() == 0
 
 
-def _some(names: Sequence[str]) -> str:
+def _first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

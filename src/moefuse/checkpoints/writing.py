@@ -1,4 +1,4 @@
-"""Write a checkpoint again with its routed experts quantised, as compressed-tensors stores them."""
+"""Write a checkpoint again with its routed experts quantized, as compressed-tensors stores them."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 import torch.nn.functional as F
 from safetensors import SafetensorError
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from ..formats import QuantizedWeight, quantize
 from ..formats.base import BLOCK
-from .whole import Checkpoint
+from .checkpoint import Checkpoint
 
 _TARGET = r".*\.experts\.\d+\.\w+$"
 _SHARD_BYTES = 2**31  # of the tensors that are copied; each layer's experts are a shard of their own
@@ -37,17 +38,20 @@ _LAYOUTS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def write_quantised(source: Checkpoint, folder: Path, format: str, device: torch.device) -> Iterator[int]:
-    """Fills an empty folder, and yields each layer's number when it is written. Rounds on `device`."""
+def write_quantized(source: Checkpoint, folder: Path, format: str, device: torch.device) -> Iterator[int]:
+    """Fill an empty folder, quantizing on `device`, and yield each layer's number when it is written."""
     if source.scheme is not None:
-        raise ValueError(f"{source.files.name} is already quantised; expected 16- or 32-bit weights")
+        raise ValueError(f"{source.files.name} is already quantized; expected 16- or 32-bit weights")
     if source.spec.family.biases:
         raise ValueError(
             f"the experts of {source.files.name} have biases, which moefuse cannot write as compressed-tensors; "
-            "quantise them as they load instead"
+            "quantize them as they load instead"
         )
     source.tensors.check_shards()
-    groups = list(_copied_groups(source))
+    sizes = {name: source.tensors[name].nbytes for name in source.other_names}
+    groups = huggingface_hub.split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="{suffix}", max_shard_size=_SHARD_BYTES
+    ).filename_to_tensors.values()
     count, shard_of, size = len(source.blocks) + len(groups), dict[str, str](), 0
     names = (f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count))
 
@@ -73,40 +77,28 @@ def write_quantised(source: Checkpoint, folder: Path, format: str, device: torch
     _write_json(folder / "config.json", source.config | {"quantization_config": _quantization_config(source, format)})
 
 
-def _copied_groups(source: Checkpoint) -> Iterator[list[str]]:
-    group, size = list[str](), 0
-    for name in source.other_names:
-        nbytes = source.tensors[name].nbytes
-        if group and size + nbytes > _SHARD_BYTES:
-            yield group
-            group, size = [], 0
-        group.append(name)
-        size += nbytes
-    yield group
-
-
 def _expert_tensors(source: Checkpoint, layer: int, format: str, device: torch.device) -> dict[str, Tensor]:
-    """One Linear for each matrix of each expert, under the names that the source gives them if it has any."""
-    home = f"{source.blocks[layer]}experts."
+    """Quantize a layer to one Linear for each matrix of each expert, under the source's names if it has any."""
+    prefix = f"{source.blocks[layer]}experts."
     first: tuple[str, ...] = ("gate_proj", "up_proj") if source.spec.activation.gated else ("up_proj",)
-    names = (("w1", "w3"), ("w2",)) if f"{home}0.w1.weight" in source.tensors else (first, ("down_proj",))
+    names = (("w1", "w3"), ("w2",)) if f"{prefix}0.w1.weight" in source.tensors else (first, ("down_proj",))
     tensors = {}
     for stack, matrices in zip(source.experts(layer, None, None), names, strict=True):
         assert isinstance(stack, Tensor)
         for expert, joined in enumerate(stack):
             try:
-                weights = _quantised(joined.to(device), len(matrices), format)
+                weights = _quantize_matrices(joined.to(device), len(matrices), format)
             except ValueError as error:
-                raise ValueError(f"cannot quantise {home}{expert}.{' and '.join(matrices)}: {error}") from error
+                raise ValueError(f"cannot quantize {prefix}{expert}.{' and '.join(matrices)}: {error}") from error
             for matrix, weight in zip(matrices, weights, strict=True):
                 for part, tensor in _parts(weight).items():
                     own = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-                    tensors[f"{home}{expert}.{matrix}.{part}"] = own
+                    tensors[f"{prefix}{expert}.{matrix}.{part}"] = own
     return tensors
 
 
-def _quantised(joined: Tensor, count: int, format: str) -> list[QuantizedWeight]:
-    """Gate and up share NVFP4's global scale, as engines that join them expect."""
+def _quantize_matrices(joined: Tensor, count: int, format: str) -> list[QuantizedWeight]:
+    """Quantize `count` matrices joined by rows. They share NVFP4's global scale, as engines that join them expect."""
     if format == "int4" and joined.shape[1] % _INT4_GROUP:
         raise ValueError(f"weight has {joined.shape[1]} columns; expected whole groups of {_INT4_GROUP} for int4")
     if format != "nvfp4":

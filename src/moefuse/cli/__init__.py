@@ -1,4 +1,4 @@
-"""The `moefuse` command."""
+"""Define the `moefuse` command."""
 
 import sys
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from .bench.command import bench
-from .endings import exit_code_of
+from .errors import exit_code_of
 from .generate import generate
 from .info import info
 from .quantize import quantize
@@ -18,6 +18,6 @@ for command in (bench, generate, info, quantize, tune):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Gives the exit code."""
+    """Run the command line, and return its exit code."""
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     return exit_code_of(lambda: app(words, "moefuse", standalone_mode=False))

@@ -1,4 +1,4 @@
-"""What the commands share: their options, and this machine's devices and packages."""
+"""The commands share these options, and these queries of the machine's devices and packages."""
 
 import os
 from contextlib import suppress
@@ -31,13 +31,13 @@ BackendOption = Annotated[str, typer.Option(help=f"auto, or the one that must ru
 
 
 def devices() -> list[torch.device]:
-    """Best first."""
+    """List this machine's devices, GPUs first."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return [*(torch.device("cuda", index) for index in range(gpus)), torch.device("cpu")]
 
 
 def use_device(name: str) -> torch.device:
-    """The device of that name, made current."""
+    """Make the named device current, and return it."""
     present = {str(device): device for device in devices()}
     device = devices()[0] if name == "auto" else present.get("cuda:0" if name == "cuda" else name)
     if device is None:
@@ -48,7 +48,7 @@ def use_device(name: str) -> torch.device:
 
 
 def memory_bytes(device: torch.device) -> int | None:
-    """A GPU's memory, or what is left of the host's, where the system says. Running out of that kills processes."""
+    """Return a GPU's memory, or what is left of the host's if known. Running out of the latter kills processes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = []

@@ -1,4 +1,4 @@
-"""`moefuse generate`."""
+"""`moefuse generate` streams a model's answer and times it."""
 
 import sys
 import time
@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from .. import options
 from ..checkpoints.files import Files
+from ..settings import options
 from .common import BackendOption, DeviceOption, Dtype, Format, device_name, require, use_device
 
 
-class _Run:
-    """Receives tokens as a Transformers streamer does: the prompt first, then one at a time."""
+class _TimingStreamer:
+    """This times tokens, which it receives as a Transformers streamer: the prompt first, then one at a time."""
 
     def __init__(self, printer: Any) -> None:
         self.printer = printer
@@ -33,7 +33,7 @@ class _Run:
 
     @property
     def rates(self) -> dict[str, tuple[int, float]]:
-        """Tokens, and tokens per second. The prefill gives the first new token, and each decode step one more."""
+        """Return each phase's tokens and tokens per second. The prefill gives the first new token."""
         prompt, steps = len(self.tokens[0]), len(self.tokens) - 2
         rates = {"prefill": (prompt, prompt / (self.times[1] - self.times[0]))}
         return rates | ({"decode": (steps, steps / (self.times[-1] - self.times[1]))} if steps else {})
@@ -50,7 +50,7 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1)] = 128,
     compare: Annotated[bool, typer.Option("--compare", help="Also run the stock model.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
-    quantize: Annotated[Format | None, typer.Option(help="Round the routed experts to this format.")] = None,
+    quantize: Annotated[Format | None, typer.Option(help="Quantize the routed experts to this format.")] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="By default the checkpoint's.")] = None,
     device: DeviceOption = "auto",
     backend: BackendOption = "auto",
@@ -63,7 +63,7 @@ def generate(
         require(package, "transformers")
     from transformers import TextStreamer
 
-    from .. import disable, enable, load
+    from ..integrations.transformers import disable, enable, load
 
     with options(backend=backend):
         place = use_device(device)
@@ -90,16 +90,16 @@ def _note(text: str) -> None:
 
 
 def _prepare(model: str, prompt: str, raw: bool) -> tuple[Any, Any]:
-    """The tokenizer and the prompt's tokens. Whatever can be refused without downloading the weights is."""
+    """Return the tokenizer and the prompt's tokens, refusing all that can be refused without the weights."""
     from transformers import AutoTokenizer, logging
 
-    from ..integrations.transformers.opening import failing_to, model_config, outline_of
-    from ..integrations.transformers.switch import moe_layers
+    from ..integrations.transformers.patching import moe_layers
+    from ..integrations.transformers.pretrained import failing_to, meta_model, model_config
 
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
     files = Files(model)
-    if not any(moe_layers(outline_of(files, model_config(files)))):
+    if not any(moe_layers(meta_model(files, model_config(files)))):
         raise ValueError(f"{model} has no layer that moefuse can run; expected a model with experts")
     with failing_to(f"read the tokenizer of {model}"):
         tokenizer = AutoTokenizer.from_pretrained(
@@ -120,15 +120,15 @@ def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
     return tokenizer(prompt, add_special_tokens=not chat, return_token_type_ids=False, return_tensors="pt")
 
 
-def _timed(model: Any, inputs: Any, tokens: int, printer: Any = None) -> _Run:
-    """A short run comes first, so that compiling kernels and paging weights in are not timed."""
-    greedy, run = partial(model.generate, **inputs, do_sample=False, num_beams=1), _Run(printer)
+def _timed(model: Any, inputs: Any, tokens: int, printer: Any = None) -> _TimingStreamer:
+    """Time greedy generation after a warm-up, which compiles the kernels and pages the weights in."""
+    greedy, run = partial(model.generate, **inputs, do_sample=False, num_beams=1), _TimingStreamer(printer)
     greedy(max_new_tokens=2)
     greedy(max_new_tokens=tokens, streamer=run)
     return run
 
 
-def _comparison(ours: _Run, stock: _Run) -> str:
+def _comparison(ours: _TimingStreamer, stock: _TimingStreamer) -> str:
     shared = (phase for phase in ours.rates if phase in stock.rates)
     speed = ", ".join(f"{phase} {ours.rates[phase][1] / stock.rates[phase][1]:.2f}x" for phase in shared)
     pairs = enumerate(zip(ours.tokens, stock.tokens, strict=False))

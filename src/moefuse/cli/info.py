@@ -1,4 +1,4 @@
-"""`moefuse info`."""
+"""`moefuse info` lists devices and backends."""
 
 import platform
 from importlib import metadata

@@ -1,11 +1,10 @@
-"""Files and folders that appear whole or not at all."""
+"""Write files and folders atomically, so that they appear whole or not at all."""
 
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ..cache import replace_file
 
@@ -23,7 +22,7 @@ def check_writable(path: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A reader finds the old file or the whole new one."""
+    """Write a file so that a reader finds the old one or the whole new one."""
     try:
         if _is_stream(path):
             path.write_bytes(content)
@@ -35,7 +34,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill with files, which appears at `path` whole or not at all. It replaces only an empty one."""
+    """Yield a folder to fill, which appears at `path` whole or not at all. It replaces only an empty one."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise ValueError(f"cannot write {path}: it exists; expected a new or empty folder")
     target = path.resolve()
@@ -43,18 +42,15 @@ def new_folder(path: Path) -> Iterator[Path]:
         raise ValueError(f"cannot write {path}: a mount point cannot be replaced; expected a new folder inside it")
     if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
         raise ValueError(f"cannot write {path}: its parent folder is missing or read-only")
-    partial = target.with_name(f".moefuse-{uuid.uuid4().hex}")
-    try:
-        partial.mkdir()
-        yield partial
-        for written in partial.iterdir():
+    with TemporaryDirectory(prefix=".moefuse-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
+        (draft := Path(scratch, target.name)).mkdir()  # Unlike a temporary folder, it takes the usual permissions.
+        yield draft
+        for written in draft.iterdir():
             with written.open("rb+") as file:
                 os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        draft.replace(target)
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe or a device must be written to, never replaced."""
+    """Tell whether the path is a pipe or a device, which must be written to and never replaced."""
     return path.exists() and not path.is_file()

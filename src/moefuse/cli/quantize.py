@@ -1,4 +1,4 @@
-"""`moefuse quantize`."""
+"""`moefuse quantize` writes a quantized checkpoint."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from ..checkpoints import Checkpoint, write_quantised
+from ..checkpoints import Checkpoint, write_quantized
 from .common import DeviceOption, Format, use_device
 from .outputs import new_folder
 
@@ -15,15 +15,15 @@ from .outputs import new_folder
 def quantize(
     model: Annotated[str, typer.Argument(help="A folder or a Hugging Face Hub id.")],
     out: Annotated[Path, typer.Argument(help="The folder to make.")],
-    format: Annotated[Format, typer.Option(help="What to round the routed experts to.")],
+    format: Annotated[Format, typer.Option(help="What to quantize the routed experts to.")],
     device: DeviceOption = "auto",
 ) -> None:
-    """Write a compressed-tensors checkpoint of a model, with its routed experts quantised."""
+    """Write a compressed-tensors checkpoint of a model, with its routed experts quantized."""
     place, console, out = use_device(device), Console(stderr=True), out.expanduser()
     with new_folder(out) as folder:
         source = Checkpoint(model)
-        layers = write_quantised(source, folder, format.value, place)
+        layers = write_quantized(source, folder, format.value, place)
         count = len(source.blocks)
-        written = list(track(layers, "Quantising", count, console=console, disable=not console.is_terminal))
+        written = list(track(layers, "Quantizing", count, console=console, disable=not console.is_terminal))
         size = sum(file.stat().st_size for file in folder.iterdir())
     print(f"wrote {out}: {len(written)} MoE layers in {format.value}, {size / 1e6:,.1f} MB; open it with moefuse.load")

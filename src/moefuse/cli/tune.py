@@ -1,4 +1,4 @@
-"""`moefuse tune`."""
+"""`moefuse tune` autotunes one layer ahead of time."""
 
 from typing import Annotated, Any
 
@@ -7,25 +7,27 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, TaskID
 
-from .. import MoE, backends, options
+from .. import backends
 from ..autotuning import Layer
 from ..autotuning.keys import buckets, key_of
 from ..autotuning.session import Session
 from ..autotuning.tables import Entry, user_cache
 from ..checkpoints import Checkpoint
 from ..checks import check_problem
+from ..layer import MoE
 from ..problem import Problem
-from .bench.layers import NAMED, build, rounded, spec_of
+from ..settings import options
+from .bench.layers import NAMED, build, quantized_layer, spec_of
 from .common import BackendOption, DeviceOption, Dtype, Format, device_name, duration, use_device
-from .endings import say
+from .errors import print_error
 
 _ROW = "{:>6} {:>10} {:>10} {:>8}  {}"
 
 
 def tune(
     layer: Annotated[str, typer.Argument(help=f"A config.json, a model's folder, a Hub id, or: {', '.join(NAMED)}.")],
-    format: Annotated[Format | None, typer.Option(help="What to round the routed experts to.")] = None,
-    group_size: Annotated[int | None, typer.Option(help="Of that format, if not its default.")] = None,
+    format: Annotated[Format | None, typer.Option(help="What to quantize the routed experts to.")] = None,
+    group_size: Annotated[int | None, typer.Option(help="The format's group size, if not its default.")] = None,
     stored: Annotated[bool, typer.Option("--stored", help="Take the model's own weights, as they are stored.")] = False,
     given_ids: Annotated[bool, typer.Option("--given-ids", help="Tune fused_experts, not the whole layer.")] = False,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="Leave out the buckets of longer batches.")] = None,
@@ -49,9 +51,9 @@ def tune(
         if stored:
             moe = MoE.from_pretrained(layer, layer=min(Checkpoint(layer).blocks), device=place, dtype=dtype.in_torch)
         else:
-            with options(precision="auto"):  # it is not quantised yet
+            with options(precision="auto"):  # it is not quantized yet
                 moe = build(spec_of(layer), place, dtype.in_torch, edges[-1])
-            moe = moe if format is None else rounded(moe, format.value, group_size)
+            moe = moe if format is None else quantized_layer(moe, format.value, group_size)
         calls = bucket_calls(moe, dtype.in_torch, edges, given_ids)
     if again or any(key_of(call) not in user_cache().entries for call in calls):
         _save()  # a cache that cannot be written is refused before the work
@@ -76,7 +78,7 @@ def tune(
     if cache.unsaved:
         _save()
     for note in session.notes:
-        say(note)
+        print_error(note)
     if failed := len(calls) - counts.tuned - counts.hits:
         raise ValueError(f"{failed} of {len(calls)} buckets could not be tuned")
     print(f"\n{counts.tuned} tuned and {counts.hits} already cached, in {cache.path}")
@@ -91,7 +93,7 @@ def _save() -> None:
 
 
 def bucket_calls(moe: MoE, dtype: torch.dtype, edges: list[int], given_ids: bool) -> list[Layer]:
-    """A call for each of those buckets that the backend meets. Their inputs have shapes, but no values."""
+    """Return a call for each of those buckets that the backend meets. Their inputs have shapes, but no values."""
     whole = moe._problem(1)
 
     def call(tokens: int) -> Problem:
@@ -117,4 +119,4 @@ def _row(tokens: int, entry: Entry | None) -> str:
         return _ROW.format(tokens, "", "", "", "not tuned")
     schedule, before, after = entry
     untuned, gain = ("failed", "") if before is None else (duration(before), f"{before / after:.2f}x")
-    return _ROW.format(tokens, untuned, duration(after), gain, schedule or "the cost model's")
+    return _ROW.format(tokens, untuned, duration(after), gain, schedule or "the default")

@@ -1,1 +1,1 @@
-"""moefuse inside other libraries. Each is imported only on use, and uses only the public API."""
+"""These packages run moefuse inside other libraries. Each is imported only on use."""

@@ -1,4 +1,4 @@
-"""The kinds of quantised checkpoint, one to a file. Each turns its own tensors into a `QuantizedWeight`."""
+"""Each file here reads one kind of quantized checkpoint, turning its tensors into a `QuantizedWeight`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,7 @@ _SCHEMES: dict[str, Callable[[Section], Scheme]] = {
 
 
 def scheme_of(quantization: Any) -> Scheme | None:
-    """From a config's `quantization_config`, or the whole of `hf_quant_config.json`."""
+    """Return the scheme of a config's `quantization_config`, or of the whole of `hf_quant_config.json`."""
     if not quantization:
         return None
     section = Section("quantization_config", quantization)

@@ -1,4 +1,4 @@
-"""AWQ's "gemm" layout: `[in, out]`, with eight outputs in each int32."""
+"""Read AWQ's "gemm" layout, which is `[in, out]` with eight outputs in each int32."""
 
 import torch
 from torch import Tensor
@@ -6,8 +6,8 @@ from torch import Tensor
 from ...checks import FLOATS
 from ...formats import QuantizedWeight
 from ...formats.base import pack_nibbles
-from ..stored import StoredMatrix
-from .base import Scheme, Size, fields_of, grid, int4
+from ..matrix_parts import StoredMatrix
+from .base import Scheme, Size, block_grid, fields_of, int4
 from .section import Section
 
 
@@ -27,7 +27,7 @@ class Awq(Scheme):
         rows, columns = stored.single(size)
         stored.divided(columns, 2)
         words, group_size = stored.divided(rows, 8), self.section.group_size(columns)
-        groups = grid(size, (1, group_size))[1]
+        groups = block_grid(size, (1, group_size))[1]
         data = pack_nibbles(_by_output(stored.read("qweight", (columns, words), (torch.int32,))))
         zero = _by_output(stored.read("qzeros", (groups, words), (torch.int32,)))
         scale = stored.read("scales", (groups, rows), FLOATS).T
@@ -36,5 +36,5 @@ class Awq(Scheme):
 
 
 def _by_output(words: Tensor) -> Tensor:
-    """uint8 `[8W, R]` from int32 `[R, W]`. A word's nibbles are its outputs 0, 2, 4, 6, 1, 3, 5 and 7."""
+    """Unpack int32 `[R, W]` to uint8 `[8W, R]`. A word's nibbles are its outputs 0, 2, 4, 6, 1, 3, 5 and 7."""
     return fields_of(words, 4).unflatten(1, (-1, 2, 4)).mT.flatten(1).T

@@ -1,4 +1,4 @@
-"""What a kind of checkpoint offers, and the steps that kinds share."""
+"""Define the interface of a quantization scheme, and the steps that schemes share."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ...formats import QuantizedWeight
 from ...formats.base import BLOCK, unpack_nibbles
-from ..stored import StoredMatrix
+from ..matrix_parts import StoredMatrix
 from .section import Section
 
 Size = tuple[int, ...]  # a logical [N, K] or [E, N, K]
 
 
 class Scheme(ABC):
-    """It is asked only about matrices that are stored quantised, so it may lack what other parts of a model use."""
+    """A scheme is asked only about quantized matrices, so it may lack what other parts of a model use."""
 
     exclusion_keys: tuple[str, ...] = ("modules_to_not_convert",)
     reads_transposed = False  # matrices of a family that stores them [in, out]
@@ -26,7 +26,7 @@ class Scheme(ABC):
         self.section = section
 
     def exclusion(self, module: str) -> str | None:
-        """The config's entry that leaves this module unquantised."""
+        """Return the config's entry that leaves this module unquantized, if there is one."""
         for key in self.exclusion_keys:
             for entry in self.section.names(key):
                 if self.covers(key, entry, module):
@@ -39,21 +39,21 @@ class Scheme(ABC):
 
     @abstractmethod
     def size(self, stored: StoredMatrix, dims: int) -> Size:
-        """The logical size that its tensors suggest, for a config that gives none."""
+        """Return the logical size that the matrix's tensors imply, for a config that gives none."""
 
     @abstractmethod
     def read(self, stored: StoredMatrix, size: Size) -> QuantizedWeight:
-        """May share the stored tensors' storage."""
+        """Read the matrix. The result may share the stored tensors' storage."""
 
 
 def fp8_in_blocks(data: Tensor, scale: Tensor, block: tuple[int, int], input_scale: Tensor | None) -> QuantizedWeight:
-    """Blocks of another size than the format's become groups of a row."""
+    """Make a block-scaled FP8 weight. Blocks of another size than the format's become groups of a row."""
     scale = scale if block == (BLOCK, BLOCK) else by_row(scale, block[0], data.shape[-2])
     return QuantizedWeight("fp8", data, scale.float(), group_size=block[1], input_scale=input_scale)
 
 
-def grid(size: Size, block: tuple[int, int]) -> Size:
-    """How many blocks cover a matrix. Those at its edges may be short."""
+def block_grid(size: Size, block: tuple[int, int]) -> Size:
+    """Count the blocks that cover a matrix. Those at its edges may be short."""
     return (*size[:-2], -(-size[-2] // block[0]), -(-size[-1] // block[1]))
 
 
@@ -62,23 +62,23 @@ def by_row(scale: Tensor, block_rows: int, rows: int) -> Tensor:
 
 
 def bytes_of(words: Tensor) -> Tensor:
-    """int32 `[..., W]` as uint8 `[..., 4W]`, lowest byte first."""
+    """View int32 `[..., W]` as uint8 `[..., 4W]`, lowest byte first."""
     return words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
 
 
 def fields_of(words: Tensor, bits: int) -> Tensor:
-    """int32 `[..., W]` as a uint8 for each field of 4 or 8 bits, lowest first."""
+    """Unpack int32 `[..., W]` to a uint8 for each field of 4 or 8 bits, lowest first."""
     packed = bytes_of(words)
     return packed if bits == 8 else unpack_nibbles(packed.flatten(0, -2)).view(*words.shape[:-1], -1)
 
 
-def less_128(codes: Tensor) -> Tensor:
-    """int8, from uint8 codes that are offset by 128."""
+def to_int8(codes: Tensor) -> Tensor:
+    """Convert uint8 codes that are offset by 128 to int8."""
     return (codes ^ 128).view(torch.int8)
 
 
-def check_in_order(stored: StoredMatrix, part: str, size: Size, group_size: int) -> None:
-    """Each column's group must be the one that its position gives."""
+def check_g_idx(stored: StoredMatrix, part: str, size: Size, group_size: int) -> None:
+    """Raise unless each column's group is the one that its position gives."""
     groups = stored.read(part, size[-1:], (torch.int32, torch.int64))
     if (groups != torch.arange(size[-1], device=groups.device) // group_size).any():
         raise ValueError(
@@ -95,7 +95,7 @@ def int4(
     group_size: int,
     input_scale: Tensor | None = None,
 ) -> QuantizedWeight:
-    """The format's scales have 16 bits. Those of a float32 model are rounded, if float16 has the range."""
+    """Make an int4 weight, whose scales have 16 bits. Float32 scales are rounded, if float16 has the range."""
     if scale.dtype == torch.float32:
         error = (scale.half() - scale).abs().max()
         if not error <= scale.abs().max() * 2**-10:

@@ -1,12 +1,12 @@
-"""compressed-tensors. Its two global scales divide, and its packed integers are offset to be unsigned."""
+"""Read compressed-tensors. Its two global scales divide, and its packed integers are offset to be unsigned."""
 
 import torch
 from torch import Tensor
 
 from ...checks import FLOATS, INTEGERS
 from ...formats import QuantizedWeight
-from ..stored import StoredMatrix
-from .base import Scheme, Size, by_row, bytes_of, check_in_order, fields_of, fp8_in_blocks, grid, int4, less_128
+from ..matrix_parts import StoredMatrix
+from .base import Scheme, Size, block_grid, by_row, bytes_of, check_g_idx, fields_of, fp8_in_blocks, int4, to_int8
 from .section import Section
 
 _NVFP4, _MXFP4, _PACKED = "nvfp4-pack-quantized", "mxfp4-pack-quantized", "pack-quantized"
@@ -58,7 +58,7 @@ class CompressedTensors(Scheme):
             return _fp4(stored, size, weights, format)
         scale, block = _scale(stored, size, weights)
         if stored.has("weight_g_idx") or weights.get("actorder") in ("group", "dynamic", True):
-            check_in_order(stored, "weight_g_idx", size, block[1])
+            check_g_idx(stored, "weight_g_idx", size, block[1])
         input_scale = _input_scale(stored, size)
         if kind == "float":
             data = stored.read("weight", size, (torch.float8_e4m3fn,))
@@ -69,7 +69,7 @@ class CompressedTensors(Scheme):
         if format != _PACKED:
             data = stored.read("weight", size, (torch.int8,))
         elif bits == 8:
-            data = less_128(_packed(stored, size, 8))
+            data = to_int8(_packed(stored, size, 8))
         else:
             zero = None if symmetric else _zero_points(stored, tuple(scale.shape))
             return int4(stored, _packed(stored, size, 4), scale, zero, block[1], input_scale)
@@ -79,7 +79,7 @@ class CompressedTensors(Scheme):
         group = next((group for target, group in self.groups if self.covers("config_groups", target, module)), None)
         if group is None:
             raise ValueError(
-                f"{module} is quantised; expected a target in {self.section.path}.config_groups to name it"
+                f"{module} is quantized; expected a target in {self.section.path}.config_groups to name it"
             )
         format = (group if "format" in group else self.section).choice("format", _ELEMENTS)
         return format, group.section("weights", required=True)
@@ -112,7 +112,7 @@ def _reciprocal(stored: StoredMatrix, part: str, size: Size) -> Tensor:
 
 
 def _scale(stored: StoredMatrix, size: Size, weights: Section) -> tuple[Tensor, tuple[int, int]]:
-    """The grid of scales, and the rows and columns that each one covers."""
+    """Return the scales, and how many rows and columns each one covers."""
     implied = "tensor" if "group_size" not in weights else "group"
     strategy = weights.choice("strategy", ("tensor", "channel", "group", "block"), implied)
     rows, columns = size[-2:]
@@ -122,11 +122,11 @@ def _scale(stored: StoredMatrix, size: Size, weights: Section) -> tuple[Tensor, 
         block = weights.block("block_structure")
     else:
         block = (1, columns if strategy == "channel" else weights.group_size(columns))
-    return stored.read("weight_scale", grid(size, block), FLOATS), block
+    return stored.read("weight_scale", block_grid(size, block), FLOATS), block
 
 
 def _input_scale(stored: StoredMatrix, size: Size) -> Tensor | None:
-    """One that goes with a zero point means nothing alone, and is dropped."""
+    """Return the static activation scale. One that goes with a zero point means nothing alone, and is dropped."""
     scale = stored.per_matrix("input_scale", size) if stored.has("input_scale") else None
     if not stored.has("input_zero_point"):
         return scale
@@ -135,14 +135,14 @@ def _input_scale(stored: StoredMatrix, size: Size) -> Tensor | None:
 
 
 def _packed(stored: StoredMatrix, size: Size, bits: int) -> Tensor:
-    """The bytes of each row, less the padding of its last word."""
-    words = stored.read("weight_packed", grid(size, (1, 32 // bits)), (torch.int32,))
+    """Return the bytes of each row, without the padding of its last word."""
+    words = stored.read("weight_packed", block_grid(size, (1, 32 // bits)), (torch.int32,))
     if (stated := stored.read("weight_shape", (len(size),), INTEGERS).tolist()) != list(size):
         raise ValueError(f"{stored.name('weight_shape')} holds {stated}; expected {list(size)}")
     return bytes_of(words)[..., : stored.divided(size[-1], 8 // bits)]
 
 
 def _zero_points(stored: StoredMatrix, shape: Size) -> Tensor:
-    """They are packed along the rows."""
-    words = stored.read("weight_zero_point", grid(shape, (8, 1)), (torch.int32,))
+    """Read the zero points, which are packed along the rows."""
+    words = stored.read("weight_zero_point", block_grid(shape, (8, 1)), (torch.int32,))
     return fields_of(words.mT, 4).mT[..., : shape[-2], :]

@@ -1,4 +1,4 @@
-"""`quant_method` "fp8": DeepSeek's blocks, or one scale a matrix. `weight_scale_inv` multiplies, despite its name."""
+"""Read "fp8": DeepSeek's blocks, or one scale a matrix. `weight_scale_inv` multiplies, despite its name."""
 
 import torch
 from torch import Tensor
@@ -6,8 +6,8 @@ from torch import Tensor
 from ...checks import FLOATS
 from ...formats import QuantizedWeight
 from ...formats.base import BLOCK
-from ..stored import StoredMatrix
-from .base import Scheme, Size, fp8_in_blocks, grid
+from ..matrix_parts import StoredMatrix
+from .base import Scheme, Size, block_grid, fp8_in_blocks
 from .section import Section
 
 
@@ -35,7 +35,7 @@ class Fp8(Scheme):
                 return QuantizedWeight("fp8", data, stored.per_matrix(part, size), input_scale=input_scale)
         self._check_one_reading(stored, size)
         block = self.block
-        scale = stored.oriented(self._scale(stored, grid(size, block)))
+        scale = stored.oriented(self._scale(stored, block_grid(size, block)))
         return fp8_in_blocks(data, scale, (block[1], block[0]) if stored.transposed else block, input_scale)
 
     def _scale(self, stored: StoredMatrix, shape: Size) -> Tensor:
@@ -44,7 +44,7 @@ class Fp8(Scheme):
         return (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
 
     def _check_one_reading(self, stored: StoredMatrix, size: Size) -> None:
-        """Gate and up may have been joined before or after they were quantised. The grid does not always tell."""
+        """Refuse scales that do not tell whether gate and up were joined before or after they were quantized."""
         axis = -1 if stored.transposed else -2
         width, step = size[axis] // 2, self.block[axis]
         if stored.module.endswith("gate_up_proj") and 2 * (width % step) > step:

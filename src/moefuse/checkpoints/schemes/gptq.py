@@ -1,11 +1,11 @@
-"""GPTQ in 4 or 8 bits: `[in, out]`, with weights packed along the inputs and zero points along the outputs."""
+"""Read 4- and 8-bit GPTQ: `[in, out]`, with weights packed along the inputs and zero points along the outputs."""
 
 import torch
 
 from ...checks import FLOATS
 from ...formats import QuantizedWeight
-from ..stored import StoredMatrix
-from .base import Scheme, Size, bytes_of, check_in_order, fields_of, grid, int4, less_128
+from ..matrix_parts import StoredMatrix
+from .base import Scheme, Size, block_grid, bytes_of, check_g_idx, fields_of, int4, to_int8
 from .section import Section
 
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}  # the first version stores each zero point less one
@@ -32,13 +32,13 @@ class Gptq(Scheme):
     def read(self, stored: StoredMatrix, size: Size) -> QuantizedWeight:
         (rows, columns), settings = stored.single(size), self._settings(stored.module)
         bits, group_size = settings.choice("bits", (4, 8)), settings.group_size(columns)
-        groups, per_word = grid(size, (1, group_size))[1], 32 // bits
+        groups, per_word = block_grid(size, (1, group_size))[1], 32 // bits
         data = bytes_of(stored.read("qweight", (stored.divided(columns, per_word), rows), (torch.int32,)).T)
         zeros = stored.read("qzeros", (groups, stored.divided(rows, per_word)), (torch.int32,))
         zero = fields_of(zeros, bits).T + self.zero_offset
         scale = stored.read("scales", (groups, rows), FLOATS).T
         if stored.has("g_idx") or settings.flag("desc_act", False):
-            check_in_order(stored, "g_idx", size, group_size)
+            check_g_idx(stored, "g_idx", size, group_size)
         stored.allow_zeros("bias")
         if bits == 4 and not settings.flag("sym", False):
             return int4(stored, data, scale, zero, group_size)
@@ -49,10 +49,10 @@ class Gptq(Scheme):
             )
         if bits == 4:
             return int4(stored, data, scale, None, group_size)
-        return QuantizedWeight("int8", less_128(data), scale, group_size=group_size)
+        return QuantizedWeight("int8", to_int8(data), scale, group_size=group_size)
 
     def _rule(self, module: str) -> str | None:
-        """The first of the `dynamic` patterns that matches: `-:` excludes, and any other overrides keys."""
+        """Return the first `dynamic` pattern that matches: `-:` excludes, and any other overrides keys."""
         patterns = ((rule, rule.removeprefix("-:").removeprefix("+:")) for rule in self.rules)
         return next((rule for rule, pattern in patterns if self.section.matches("dynamic", pattern, module)), None)
 

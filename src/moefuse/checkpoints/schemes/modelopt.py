@@ -1,9 +1,9 @@
-"""NVIDIA ModelOpt's NVFP4 and FP8. Every scale multiplies."""
+"""Read NVIDIA ModelOpt's NVFP4 and FP8. Every scale multiplies."""
 
 import torch
 
 from ...formats import QuantizedWeight
-from ..stored import StoredMatrix
+from ..matrix_parts import StoredMatrix
 from .base import Scheme, Size
 from .section import Section
 
@@ -40,7 +40,7 @@ class ModelOpt(Scheme):
         return False
 
     def _own_section(self, module: str) -> Section:
-        """That of the module, or else of its nearest parent."""
+        """Return the module's entry in `quantized_layers`, or else that of its nearest parent."""
         layers, name = self.section.section("quantized_layers", required=True), module
         while name and name not in layers:
             name = name.rpartition(".")[0]

@@ -1,9 +1,9 @@
-"""`quant_method` "mxfp4": gpt-oss's stacks, whose rows come in blocks of 16 bytes."""
+"""Read "mxfp4": gpt-oss's stacks, whose rows come in blocks of 16 bytes."""
 
 import torch
 
 from ...formats import QuantizedWeight
-from ..stored import StoredMatrix
+from ..matrix_parts import StoredMatrix
 from .base import Scheme, Size
 
 _GROUP = 32

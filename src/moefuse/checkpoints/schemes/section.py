@@ -1,4 +1,4 @@
-"""A part of a quantisation config."""
+"""Read and validate the keys of a quantization config."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -7,7 +7,10 @@ from typing import Any
 
 
 class Section:
-    """Errors give a key's whole path. A null counts as left out, and a key without a default is required."""
+    """This is one JSON object of a quantization config. Its errors give a key's whole path.
+
+    A null counts as left out, and a key without a default is required.
+    """
 
     def __init__(self, path: str, values: Any) -> None:
         values = values.to_dict() if hasattr(values, "to_dict") else values
@@ -36,7 +39,7 @@ class Section:
         return Section(f"{self.path}.{key}", self.get(key, {}))
 
     def choice(self, key: str, allowed: Collection[Any], default: Any = None) -> Any:
-        """Case and quotation marks do not matter."""
+        """Return the allowed value that the key holds, ignoring case and quotation marks."""
         known, given = {str(value).lower(): value for value in allowed}, str(self.get(key, default)).lower()
         if given not in known:
             raise self.wrong(key, " or ".join(map(str, allowed)))
@@ -64,7 +67,7 @@ class Section:
         return list(names)
 
     def matches(self, key: str, pattern: str, module: str) -> bool:
-        """Whether a regular expression from under that key matches the start of a module's name."""
+        """Tell whether a regular expression from under that key matches the start of a module's name."""
         try:
             return re.match(pattern, module) is not None
         except re.error as error:

@@ -1,1 +1,1 @@
-"""`moefuse bench`: one layer against stock PyTorch and the floor of its device."""
+"""`moefuse bench` times one layer against stock PyTorch and the roofline of its device."""

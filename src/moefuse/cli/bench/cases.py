@@ -1,4 +1,4 @@
-"""One batch size: check the layer, then time it, stock PyTorch and the floor."""
+"""Check a layer at one batch size, then time it against stock PyTorch and the roofline."""
 
 import copy
 import statistics
@@ -8,55 +8,55 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import MoE, options
+from ...layer import MoE
+from ...settings import options
 from .stock import stock_forwards
 from .timing import Contender, Rates, Timer
 
 # Of any one token's output, relative to its length: a few roundings to the dtype.
 _TOLERANCE = {torch.bfloat16: 1.5e-2, torch.float16: 2e-3, torch.float32: 1e-4}
-_NEAR_TIES = 0.002  # the share of tokens whose last expert may differ, since logits are summed in another order
-_MOST_TWIN_BYTES = 2**28  # beside a larger layer's time, the interpreter's is small
+_NEAR_TIES = 0.002  # the fraction of tokens whose last expert may differ, since logits are summed in another order
+_MAX_REPLICA_BYTES = 2**28  # beside a larger layer's time, the interpreter's is small
 
 
 @dataclass(frozen=True)
-class Case:
-    """Times are in seconds. `stock` names the fastest way of stock PyTorch."""
+class Result:
+    """This is one layer's result at one batch size. Times are in seconds, and the floor is the roofline's time."""
 
     tokens: int
     backend: str
     error: float
     seconds: float
+    speedup: float
+    floor_seconds: float
+    floor_share: float
+
+
+@dataclass(frozen=True)
+class Case(Result):
+    """This is the dense layer's result. `speedup` is over `stock`, the fastest baseline."""
+
     from_graph: bool
     stock: str
     stock_seconds: float
-    speedup: float
-    floor_seconds: float
-    floor_share: float
 
 
 @dataclass(frozen=True)
-class QuantizedCase:
-    """The same layer with its routed experts in a format. `speedup` is over moefuse on the dense layer."""
+class QuantizedCase(Result):
+    """This is the result with quantized routed experts. `speedup` is over moefuse on the dense layer."""
 
-    tokens: int
     format: str
-    backend: str
-    error: float
-    seconds: float
-    speedup: float
-    floor_seconds: float
-    floor_share: float
 
 
 class Subject(NamedTuple):
-    """A layer to time, and on a CPU a copy to run before it: see `Contender`."""
+    """This holds a layer to time and, on a CPU, a replica to run before it: see `Contender`."""
 
     layer: MoE
-    twin: MoE | None
+    replica: MoE | None
 
     @classmethod
     def of(cls, layer: MoE) -> "Subject":
-        small = sum(tensor.nbytes for tensor in layer.state_dict().values()) <= _MOST_TWIN_BYTES
+        small = sum(tensor.nbytes for tensor in layer.state_dict().values()) <= _MAX_REPLICA_BYTES
         return cls(layer, copy.deepcopy(layer) if small and layer.router.is_cpu else None)
 
 
@@ -68,22 +68,22 @@ def run_cases(
     checks = [_checked(subject.layer, batches[0]) for subject in subjects]
     timings = timer.compare([Contender(*subject) for subject in subjects], batches)
     counts = [dense.layer(x, return_routing=True)[1][3] for x in batches]
-    floors = [statistics.mean(floor_seconds(layer, own, rates) for own in counts) for layer, _ in subjects]
 
-    before = {} if dense.twin is None else stock_forwards(dense.twin, 1)
-    ways = stock_forwards(dense.layer, tokens).items()
-    stock = {name: timer.compare([Contender(way, before.get(name))], batches)[0].seconds for name, way in ways}
-    best, (seconds, from_graph) = min(stock, key=stock.__getitem__), timings[0]
-    against = (best, stock[best], stock[best] / seconds, floors[0], floors[0] / seconds)
-    backend, error = checks[0]
-    return Case(tokens, backend, error, seconds, from_graph, *against), [
-        QuantizedCase(tokens, format, *check, own, seconds / own, floor, floor / own)
-        for format, check, (own, _), floor in zip(quantized, checks[1:], timings[1:], floors[1:], strict=True)
-    ]
+    def result(index: int, baseline: float) -> tuple[int, str, float, float, float, float, float]:
+        roofline = statistics.mean(roofline_seconds(subjects[index].layer, own, rates) for own in counts)
+        seconds = timings[index].seconds
+        return tokens, *checks[index], seconds, baseline / seconds, roofline, roofline / seconds
+
+    before = {} if dense.replica is None else stock_forwards(dense.replica, 1)
+    baselines = stock_forwards(dense.layer, tokens).items()
+    stock = {name: timer.compare([Contender(run, before.get(name))], batches)[0].seconds for name, run in baselines}
+    best, (dense_seconds, from_graph) = min(stock, key=stock.__getitem__), timings[0]
+    in_formats = [QuantizedCase(*result(index, dense_seconds), format) for index, format in enumerate(quantized, 1)]
+    return Case(*result(0, stock[best]), from_graph, best, stock[best]), in_formats
 
 
 def _checked(layer: MoE, x: Tensor) -> tuple[str, float]:
-    """The backend that runs, and its error."""
+    """Return the backend that runs and its error, or raise if that is beyond the tolerance."""
     backend, error = layer.explain(len(x)).backend, worst_error(layer, x)
     if not error <= _TOLERANCE[x.dtype]:
         raise ValueError(
@@ -94,7 +94,7 @@ def _checked(layer: MoE, x: Tensor) -> tuple[str, float]:
 
 
 def worst_error(layer: MoE, x: Tensor) -> float:
-    """The largest relative error of any token against the reference backend."""
+    """Return the largest relative error of any token against the reference backend."""
     y, ids = layer(x), layer(x, return_routing=True)[1][2]
     with options(backend="reference"):
         expected, (_, _, expected_ids, _) = layer(x, return_routing=True)
@@ -105,8 +105,8 @@ def worst_error(layer: MoE, x: Tensor) -> float:
     return float(errors.max())
 
 
-def floor_seconds(layer: MoE, counts: Tensor, rates: Rates) -> float:
-    """The longer of reading each weight that is used, and of the multiply-adds. `counts` is tokens per expert."""
+def roofline_seconds(layer: MoE, counts: Tensor, rates: Rates) -> float:
+    """Return the longer of the time to read the used weights and that of the FLOPs. `counts` is tokens per expert."""
     slots, touched = int(counts.sum()), int(counts.count_nonzero())
     dense = [weight for weight in (layer.router, layer.shared_gate_up, layer.shared_down) if weight is not None]
     stacks, always = (layer.gate_up, layer.down), sum(weight.numel() for weight in dense)

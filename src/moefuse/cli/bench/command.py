@@ -1,4 +1,4 @@
-"""The command's arguments and output."""
+"""Parse the arguments of `moefuse bench`, and print its results."""
 
 import json
 import re
@@ -10,11 +10,11 @@ import torch
 import typer
 from rich.console import Console
 
-from ... import options
+from ...settings import options
 from ..common import BackendOption, DeviceOption, Dtype, Format, device_name, duration, require, use_device
 from ..outputs import check_writable, write_atomically
-from .cases import Case, QuantizedCase, Subject, run_cases
-from .layers import NAMED, build, rounded, spec_of
+from .cases import Result, Subject, run_cases
+from .layers import NAMED, build, quantized_layer, spec_of
 from .plot import FORMATS, draw
 from .timing import Timer
 
@@ -36,7 +36,7 @@ def bench(
         list[str] | None, typer.Option("--format", help="Also time the routed experts in these, such as int4,fp8.")
     ] = None,
 ) -> None:
-    """Check one layer, then time it against stock PyTorch and the device's floor."""
+    """Check one layer, then time it against stock PyTorch and the device's roofline."""
     place = use_device(device)
     default_layer, default_tokens = _DEFAULTS[place.type]
     name, counts = default_layer if layer is None else layer, _token_counts(tokens or [default_tokens])
@@ -55,20 +55,22 @@ def bench(
         torch.manual_seed(0)
         moe, timer = build(spec, place, dtype.in_torch, counts[-1], len(formats)), Timer(place)
         moe.explain(counts[0])  # a forced backend that cannot run says so before any output
-        dense, packed = Subject.of(moe), {format: Subject.of(rounded(moe, format)) for format in formats}
+        dense, packed = Subject.of(moe), {format: Subject.of(quantized_layer(moe, format)) for format in formats}
         rates = timer.rates(dtype.in_torch)
         console.print(f"{name} in {dtype}: {moe.extra_repr()}")
-        read, product = rates.bytes_per_second / 1e9, rates.flops_per_second / 1e12
-        console.print(f"{device_name(place)}: reads {read:,.0f} GB/s, multiplies at {product:.3g} TFLOP/s\n")
+        read, gemm = rates.bytes_per_second / 1e9, rates.flops_per_second / 1e12
+        console.print(f"{device_name(place)}: reads {read:,.0f} GB/s, multiplies at {gemm:.3g} TFLOP/s\n")
         console.print(
-            _ROW.format("tokens", "backend", "error", "moefuse", "stock", "", "speed-up", "of floor"), style="bold"
+            _ROW.format("tokens", "backend", "error", "moefuse", "stock", "", "speed-up", "roofline"), style="bold"
         )
         cases, quantized = [], []
         for count in counts:
             case, in_formats = run_cases(dense, packed, count, timer, rates)
             cases.append(case)
             quantized += in_formats
-            console.print(_row(case), *(_quantized_row(own, case, dtype) for own in in_formats), sep="\n")
+            console.print(_row(count, case, case.stock_seconds, case.stock))
+            for own in in_formats:
+                console.print(_row(own.format, own, case.seconds, dtype))
 
     if plot:  # first, since drawing is slow: a run that is stopped in it leaves neither file
         title = f"{name} in {dtype}\n{device_name(place)}"
@@ -100,14 +102,7 @@ def _formats(given: list[str]) -> list[str]:
     return words
 
 
-def _quantized_row(case: QuantizedCase, dense: Case, dtype: Dtype) -> str:
-    """It is set against the dense layer, where that one is set against stock PyTorch."""
-    times = (duration(case.seconds), duration(dense.seconds), f"({dtype})")
+def _row(label: int | str, case: Result, baseline_seconds: float, baseline: str) -> str:
+    times = (duration(case.seconds), duration(baseline_seconds), f"({baseline})")
     ratios = (f"{case.speedup:.2f}x", f"{case.floor_share:.0%}")
-    return _ROW.format(case.format, case.backend, f"{case.error:.0e}", *times, *ratios)
-
-
-def _row(case: Case) -> str:
-    times = (duration(case.seconds), duration(case.stock_seconds), f"({case.stock})")
-    ratios = (f"{case.speedup:.2f}x", f"{case.floor_share:.0%}")
-    return _ROW.format(case.tokens, case.backend, f"{case.error:.0e}", *times, *ratios)
+    return _ROW.format(label, case.backend, f"{case.error:.0e}", *times, *ratios)

@@ -1,11 +1,13 @@
-"""The layers that can be timed: real models' shapes and routing, with random weights."""
+"""Build the layers that can be timed: real models' shapes and routing, with random weights."""
 
 import os
 from typing import Any
 
 import torch
 
-from ... import MoE, checkpoints, quantize
+from ...checkpoints import LayerSpec, describe, read_config
+from ...formats import quantize
+from ...layer import MoE
 from ..common import memory_bytes
 
 
@@ -45,19 +47,19 @@ NAMED = {
 }
 
 
-def spec_of(layer: str) -> checkpoints.LayerSpec:
-    """From a name, a config.json, a checkpoint's folder or a Hub id."""
+def spec_of(layer: str) -> LayerSpec:
+    """Return the spec of a named layer, a config.json, a checkpoint's folder or a Hub id."""
     if layer.lower() in NAMED:
-        return checkpoints.describe(NAMED[layer.lower()])
+        return describe(NAMED[layer.lower()])
     if not (os.path.exists(layer) or layer.endswith(".json") or "/" in layer):
         raise ValueError(f"there is no layer {layer!r}; expected a config.json, a Hub id or one of {', '.join(NAMED)}")
-    return checkpoints.describe(checkpoints.read_config(layer))
+    return describe(read_config(layer))
 
 
-def build(spec: checkpoints.LayerSpec, device: torch.device, dtype: torch.dtype, tokens: int, formats: int = 0) -> MoE:
-    """Random weights, laid out as the family stores them.
+def build(spec: LayerSpec, device: torch.device, dtype: torch.dtype, tokens: int, formats: int = 0) -> MoE:
+    """Build a layer of random weights, laid out as the family stores them.
 
-    Refuses what cannot fit beside that many tokens and quantised copies.
+    It raises if the layer cannot fit beside that many tokens and quantized copies.
     """
     family = spec.family
     keys = ("hidden_size", "moe_intermediate_size", "num_experts", family.shared_width_key or "n_shared_experts")
@@ -90,8 +92,8 @@ def build(spec: checkpoints.LayerSpec, device: torch.device, dtype: torch.dtype,
     return layer
 
 
-def rounded(moe: MoE, format: str, group_size: int | None = None) -> MoE:
-    """With its routed experts in a format."""
+def quantized_layer(moe: MoE, format: str, group_size: int | None = None) -> MoE:
+    """Return the layer with its routed experts quantized to a format."""
     arguments = moe._arguments()
     for name in ("gate_up", "down"):
         arguments[name] = quantize(arguments[name], format, group_size=group_size)

@@ -1,4 +1,4 @@
-"""A benchmark's results as a picture."""
+"""Plot a benchmark's results."""
 
 import io
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def draw(cases: Sequence[Case], quantized: Sequence[QuantizedCase], title: str, 
     axes, tokens = figure.subplots(), [case.tokens for case in cases]
     axes.loglog(tokens, [case.stock_seconds * 1e3 for case in cases], "s-", color="tab:orange", label="stock PyTorch")
     axes.loglog(tokens, [case.seconds * 1e3 for case in cases], "o-", color="tab:blue", label="moefuse")
-    axes.loglog(tokens, [case.floor_seconds * 1e3 for case in cases], ".--", color="gray", label="floor")
+    axes.loglog(tokens, [case.floor_seconds * 1e3 for case in cases], ".--", color="gray", label="roofline")
     for number, name in enumerate(dict.fromkeys(case.format for case in quantized)):
         times = [case.seconds * 1e3 for case in quantized if case.format == name]
         axes.loglog(tokens, times, "^-", color=f"C{2 + number}", label=f"moefuse, {name}")

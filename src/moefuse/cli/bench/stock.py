@@ -1,4 +1,4 @@
-"""The layer in stock PyTorch, in the three ways that Transformers runs its experts."""
+"""Compute the layer in stock PyTorch, in the three ways that Transformers runs its experts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,25 +7,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import MoE
+from ...layer import MoE
 from ...routing import scores_of
 from .timing import Forward
 
-Product = Callable[[Tensor, Tensor], Tensor]  # rows, and a stack of weights
+Gemm = Callable[[Tensor, Tensor], Tensor]  # rows, and a stack of weights
 
 
 def stock_forwards(layer: MoE, tokens: int) -> dict[str, Forward]:
-    """Each way that suits this layer and batch, by name."""
-    ways = {"loop": _loop}
+    """Return each baseline that suits this layer and batch, by name."""
+    forwards = {"loop": _loop}
     if _has_grouped_mm(layer):
-        ways["grouped_mm"] = _grouped
+        forwards["grouped_mm"] = _grouped
     if tokens == 1:  # it copies an expert for each slot
-        ways["batched_mm"] = _batched
-    return {name: partial(_forward, layer, experts) for name, experts in ways.items()}
+        forwards["batched_mm"] = _batched
+    return {name: partial(_forward, layer, experts) for name, experts in forwards.items()}
 
 
 def _has_grouped_mm(layer: MoE) -> bool:
-    """It wants aligned rows and a recent device."""
+    """Try `grouped_mm`, which needs aligned rows and a recent device."""
     try:
         _grouped(layer, layer.router[:1], *_route(layer, layer.router[:1]))
     except (RuntimeError, ValueError):
@@ -57,25 +57,25 @@ def _route(layer: MoE, x: Tensor) -> tuple[Tensor, Tensor]:
     return (weights if routing.scale == 1 else weights * routing.scale).to(x.dtype), ids
 
 
-def _mlp(layer: MoE, rows: Tensor, weights: Tensor, experts: Tensor | int, product: Product) -> Tensor:
-    """Each row through its expert, times its weight."""
-    projected = product(rows * weights[:, None] if layer.weight_on_input else rows, layer.gate_up)
+def _mlp(layer: MoE, rows: Tensor, weights: Tensor, experts: Tensor | int, gemm: Gemm) -> Tensor:
+    """Run each row through its expert, and apply its routing weight."""
+    pre_activation = gemm(rows * weights[:, None] if layer.weight_on_input else rows, layer.gate_up)
     if layer.gate_up_bias is not None:
-        projected += layer.gate_up_bias[experts]
-    y = product(layer.activation(projected, layer.interleaved), layer.down)
+        pre_activation += layer.gate_up_bias[experts]
+    y = gemm(layer.activation(pre_activation, layer.interleaved), layer.down)
     if layer.down_bias is not None:
         y += layer.down_bias[experts]
     return y if layer.weight_on_input else y * weights[:, None]
 
 
 def _loop(layer: MoE, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-    def product(expert: int, rows: Tensor, stack: Tensor) -> Tensor:
+    def gemm(expert: int, rows: Tensor, stack: Tensor) -> Tensor:
         return F.linear(rows, stack[expert])
 
     y = torch.zeros_like(x)
     for expert in ids.unique().tolist():
         tokens, slots = torch.where(ids == expert)
-        y.index_add_(0, tokens, _mlp(layer, x[tokens], weights[tokens, slots], expert, partial(product, expert)))
+        y.index_add_(0, tokens, _mlp(layer, x[tokens], weights[tokens, slots], expert, partial(gemm, expert)))
     return y
 
 
@@ -83,10 +83,10 @@ def _grouped(layer: MoE, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
     experts, order = ids.flatten().sort()
     ends = torch.searchsorted(experts, torch.arange(len(layer.down), device=x.device), right=True, out_int32=True)
 
-    def product(rows: Tensor, stack: Tensor) -> Tensor:
+    def gemm(rows: Tensor, stack: Tensor) -> Tensor:
         return F.grouped_mm(rows, stack.mT, offs=ends)
 
-    parts = _mlp(layer, x[order // ids.shape[1]], weights.flatten()[order], experts, product)
+    parts = _mlp(layer, x[order // ids.shape[1]], weights.flatten()[order], experts, gemm)
     back = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     return parts[back].unflatten(0, ids.shape).sum(1)
 
@@ -94,8 +94,8 @@ def _grouped(layer: MoE, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
 def _batched(layer: MoE, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
     experts = ids.flatten()
 
-    def product(rows: Tensor, stack: Tensor) -> Tensor:
+    def gemm(rows: Tensor, stack: Tensor) -> Tensor:
         return torch.bmm(stack[experts], rows[..., None])[..., 0]
 
     rows = x[:, None].expand(*ids.shape, -1).flatten(0, 1)
-    return _mlp(layer, rows, weights.flatten(), experts, product).unflatten(0, ids.shape).sum(1)
+    return _mlp(layer, rows, weights.flatten(), experts, gemm).unflatten(0, ids.shape).sum(1)

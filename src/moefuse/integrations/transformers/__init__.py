@@ -1,11 +1,11 @@
-"""Transformers models. Importing this registers `experts_implementation="moefuse"`."""
+"""Run Transformers models through moefuse. Importing this registers `experts_implementation="moefuse"`."""
 
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .experts import NAME, experts_forward
 from .loading import load
-from .switch import disable, enable
+from .patching import disable, enable
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)

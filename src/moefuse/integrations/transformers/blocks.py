@@ -1,4 +1,4 @@
-"""The MoE blocks of Transformers whose maths moefuse matches. Anything else gets its experts fused, at most."""
+"""This table lists the Transformers blocks whose maths moefuse matches. Others get their experts fused, at most."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.activations import SqrtSoftplusActivation
 
-from ... import Activation, Routing
-from .bypass import stock_method
+from ...activations import Activation
+from ...routing import Routing
 from .experts import NAME, Arguments, activation_of, experts_arguments, offset_swiglu
+from .guards import stock_method
 
 SCORINGS: dict[Any, str] = {nn.Sigmoid: "sigmoid", SqrtSoftplusActivation: "sqrt_softplus"}
 
@@ -21,7 +22,7 @@ def _switched_experts(experts: Any) -> Arguments | str:
 
 @dataclass(frozen=True)
 class Block:
-    """How to read one kind of block. Functions take the block `b`, its router `r` or its shared expert `m`.
+    """This says how to read one kind of block. Functions take the block `b`, its router `r` or its shared expert `m`.
 
     They read the live modules on every call. A string in place of a result is the reason not to fuse.
     """
@@ -47,7 +48,7 @@ def _softmax(b: Any, r: Any) -> Routing:
 
 
 def _renormalized(b: Any, r: Any) -> Routing:
-    """Also top-k followed by a softmax, which is the same function."""
+    """Route by a renormalized softmax, which is the same function as top-k followed by a softmax."""
     return Routing(r.top_k, renormalize=True)
 
 
@@ -248,8 +249,8 @@ BLOCKS: dict[str, Block] = {
 }
 
 
-def describe(cls: type) -> Block | None:
-    """Only Transformers' own class counts: a subclass or remote code of the same name may compute anything."""
+def block_kind(cls: type) -> Block | None:
+    """Look up one of Transformers' own classes. A subclass or remote code of the same name may compute anything."""
     folder = cls.__module__.rpartition(".modeling_")[2]
     if cls.__module__ != f"transformers.models.{folder}.modeling_{folder}":
         return None

@@ -1,4 +1,4 @@
-"""The routed experts alone: the function behind `experts_implementation="moefuse"`."""
+"""Run the routed experts alone. This is what `experts_implementation="moefuse"` selects."""
 
 import inspect
 from collections.abc import Callable
@@ -10,10 +10,11 @@ from transformers import activations
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
-from ... import Activation, fused_experts
+from ...activations import Activation
 from ...checks import FLOATS
-from .bypass import module_obstacle, own_forwards, stock_method, weight_obstacle
+from ...functional import fused_experts
 from .fp8 import fp8_stack
+from .guards import own_forwards, stock_method, unsupported_module, unsupported_weight
 from .stack import PackedStack
 
 NAME = "moefuse"
@@ -21,7 +22,7 @@ PREVIOUS = "_moefuse_previous"  # on experts that `enable` switched: the impleme
 
 Arguments = dict[str, Any]  # keywords of `fused_experts` or `fused_moe`
 
-_CURVES: dict[Any, tuple[str | None, str | None]] = {  # its name when gated, and when not
+_ACT_FNS: dict[Any, tuple[str | None, str | None]] = {  # its name when gated, and when not
     activations.SiLUActivation: ("swiglu", "silu"),
     nn.SiLU: ("swiglu", "silu"),
     activations.GELUActivation: ("geglu", "gelu"),
@@ -30,17 +31,17 @@ _CURVES: dict[Any, tuple[str | None, str | None]] = {  # its name when gated, an
     nn.ReLU: ("reglu", "relu"),
     activations.ReLUSquaredActivation: (None, "relu2"),
 }
-CURVE_FORWARDS = own_forwards(_CURVES)
-_PLAIN = {name: Activation(name) for names in _CURVES.values() for name in names if name}
+ACT_FN_FORWARDS = own_forwards(_ACT_FNS)
+_PLAIN = {name: Activation(name) for names in _ACT_FNS.values() for name in names if name}
 
 
 def activation_of(act_fn: Any, *, gated: bool = True, limit: float | None = None) -> Activation | str:
-    """What `act_fn(gate) * up` computes, or `act_fn(up)` if ungated; else why moefuse cannot."""
-    names = _CURVES.get(nn.SiLU if act_fn is F.silu else type(act_fn), (None, None))
+    """Return what `act_fn(gate) * up` computes, or `act_fn(up)` if ungated, or the reason why moefuse cannot."""
+    names = _ACT_FNS.get(nn.SiLU if act_fn is F.silu else type(act_fn), (None, None))
     name = names[0 if gated else 1]
     if name is None:
         return f"moefuse has no {'gated' if gated else 'ungated'} {type(act_fn).__name__}"
-    if act_fn is not F.silu and (reason := module_obstacle(act_fn, CURVE_FORWARDS)):
+    if act_fn is not F.silu and (reason := unsupported_module(act_fn, ACT_FN_FORWARDS)):
         return reason
     return _PLAIN[name] if limit is None else Activation(name, limit=limit)
 
@@ -62,8 +63,8 @@ _GATES: dict[str | None, Callable[[Any], Activation | str]] = {
 
 
 def _unknown_flags(decorator: Callable[..., Any]) -> tuple[tuple[str, bool], ...]:
-    """Each with its default. Later releases add steps to an expert by such flags, as `has_post_expert_norm` does."""
-    known = ("is_concatenated", "is_transposed", "has_bias", "has_gate")
+    """List the flags that moefuse does not know, with their defaults. Later releases add steps by such flags."""
+    known = ("is_concatenated", "is_transposed", "has_bias", "has_gate")  # and not `has_post_expert_norm`, say
     defaults = ((name, parameter.default) for name, parameter in inspect.signature(decorator).parameters.items())
     return tuple((name, default) for name, default in defaults if isinstance(default, bool) and name not in known)
 
@@ -72,12 +73,12 @@ _UNKNOWN_FLAGS = _unknown_flags(use_experts_implementation)
 
 
 def takes_implementation(module: nn.Module) -> bool:
-    """Whether `use_experts_implementation` decorates this module's class."""
+    """Tell whether `use_experts_implementation` decorates this module's class."""
     return "is_concatenated" in vars(module) and "has_gate" in vars(module)
 
 
-def storage_obstacle(experts: nn.Module) -> str | None:
-    """Why the module's weights rule moefuse out for good."""
+def unsupported_storage(experts: nn.Module) -> str | None:
+    """Say why the way the module stores its weights rules moefuse out for good, if it does."""
     if isinstance(experts, FP8Experts):
         arguments = experts_arguments(experts) if experts.has_gate else "they are FP8 and ungated"
         return arguments if isinstance(arguments, str) else None
@@ -86,7 +87,7 @@ def storage_obstacle(experts: nn.Module) -> str | None:
 
 
 def experts_arguments(experts: Any) -> Arguments | str:
-    """The module's live weights and activation, or why moefuse does not match its maths."""
+    """Return the module's live weights and activation, or the reason why moefuse does not match its maths."""
     for flag, default in _UNKNOWN_FLAGS:
         if getattr(experts, flag, default) != default:
             return f"{type(experts).__name__} sets {flag}, which moefuse does not compute"
@@ -127,18 +128,18 @@ def _fp8_arguments(experts: Any) -> Arguments | str:
     return arguments
 
 
-def dense(arguments: Arguments | str) -> Arguments | str:
-    """The arguments, or why their expert weights cannot be used as they are."""
+def if_usable(arguments: Arguments | str) -> Arguments | str:
+    """Pass the arguments on, or return the reason why their expert weights cannot be used as they are."""
     if isinstance(arguments, str):
         return arguments
-    return weight_obstacle(arguments["gate_up"]) or weight_obstacle(arguments["down"]) or arguments
+    return unsupported_weight(arguments["gate_up"]) or unsupported_weight(arguments["down"]) or arguments
 
 
 def experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: Any
 ) -> Tensor:
-    """Under expert parallelism a remote slot's id is the local count of experts, which `fused_experts` skips."""
-    arguments = dense(experts_arguments(experts))
+    """Run the experts. Under expert parallelism a remote slot's id is the local count, which is skipped."""
+    arguments = if_usable(experts_arguments(experts))
     if isinstance(arguments, str):
         return _previous_forward(experts, arguments)(experts, hidden_states, top_k_index, top_k_weights)
     x = as_dtype_of(hidden_states, arguments["down"])
@@ -150,7 +151,7 @@ def as_dtype_of(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 def _previous_forward(experts: Any, reason: str) -> Callable[..., Tensor]:
-    """`enable` leaves to Transformers what it cannot run. Asked for by name, moefuse runs or raises."""
+    """Return the forward that `enable` replaced, to fall back on. Asked for by name, moefuse raises instead."""
     if any(isinstance(child, PackedStack) for child in experts.children()):
         raise ValueError(f"only moefuse can run packed experts, and it cannot run {type(experts).__name__}: {reason}")
     previous = getattr(experts, PREVIOUS, NAME)

@@ -1,11 +1,11 @@
-"""The weights of Transformers' own FP8 experts, where they lie."""
+"""Use the weights of Transformers' own FP8 experts in place."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...checkpoints.schemes.base import by_row, grid
+from ...checkpoints.schemes.base import block_grid, by_row
 from ...formats import QuantizedWeight
 from ...formats.base import BLOCK
 
@@ -15,7 +15,7 @@ class Fp8Stack(QuantizedWeight):
 
 
 def fp8_stack(experts: Any, name: str, halves: int) -> Fp8Stack | str:
-    """Or why it cannot be read. `halves` is 2 for gate rows, then up rows. `scale_inv` multiplies, despite its name."""
+    """Return the named stack, or the reason why it cannot be read. `halves` is 2 for gate rows, then up rows."""
     data, scale = getattr(experts, name), getattr(experts, f"{name}_scale_inv")
     if type(data) not in (nn.Parameter, Tensor) or data.dtype != torch.float8_e4m3fn:
         return f"{name} is a {type(data).__name__} of {data.dtype}, not a dense tensor of float8_e4m3fn"
@@ -23,9 +23,9 @@ def fp8_stack(experts: Any, name: str, halves: int) -> Fp8Stack | str:
     block = (rows // halves, columns) if experts.block_size is None else tuple(experts.block_size)
     if halves == 2 and rows // 2 % block[0]:
         return f"their width, {rows // 2}, is not whole blocks of {block[0]}, so a scale may span gate and up"
-    if scale.shape != (expected := grid(data.shape, block)) or not scale.is_floating_point():
+    if scale.shape != (expected := block_grid(data.shape, block)) or not scale.is_floating_point():
         return f"{name}_scale_inv is {scale.dtype} {list(scale.shape)}, not floats {list(expected)}"
-    scale = scale.detach().float()
+    scale = scale.detach().float()  # It multiplies, despite its name.
     if block != (BLOCK, BLOCK):
         scale = by_row(scale, block[0], rows)
     stack = Fp8Stack("fp8", data.detach(), scale, group_size=block[1])

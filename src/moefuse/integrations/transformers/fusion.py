@@ -1,4 +1,4 @@
-"""A recognised block as one call of `fused_moe`, or as much of it as can be fused at that moment.
+"""Run a recognized block as one call of `fused_moe`, or as much of it as can be fused at that moment.
 
 A fused block's class becomes a subclass of the same name. Unlike a forward set on the instance, that survives
 copying and replication, and makes no reference cycle that would keep the weights alive.
@@ -14,21 +14,22 @@ from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import FP8Experts
 from transformers.utils.output_capturing import _active_collector
 
-from ... import Activation, fused_experts, fused_moe
+from ...activations import Activation
+from ...functional import fused_experts, fused_moe
 from ...routing import MAX_TOP_K
-from .adapters import unwrapped
-from .blocks import SCORINGS, Block, describe
-from .bypass import (
+from .blocks import SCORINGS, Block, block_kind
+from .experts import ACT_FN_FORWARDS, Arguments, as_dtype_of, if_usable
+from .guards import (
     Forwards,
-    global_obstacle,
     logit_recorders,
-    module_obstacle,
     own_forwards,
     restored,
     tensor_of,
-    weight_obstacle,
+    unsupported_hooks,
+    unsupported_module,
+    unsupported_weight,
 )
-from .experts import CURVE_FORWARDS, Arguments, as_dtype_of, dense
+from .lora import unwrapped
 from .stack import PackedStack
 
 
@@ -53,10 +54,10 @@ class FusedBlock(nn.Module):
 
 
 def fuse(block: nn.Module) -> None:
-    """Does nothing to a block that is not recognised."""
+    """Switch a block to its fused class. A block that is not recognized stays as it is."""
     cls: Any = type(block)
     if not isinstance(block, FusedBlock):
-        if describe(cls) is None or own_forwards([cls])[cls] is None:
+        if block_kind(cls) is None or own_forwards([cls])[cls] is None:
             return
         _change_class(block, _fused_class(cls))
     vars(block)["moefuse_on"] = True
@@ -75,10 +76,10 @@ def _fused_class(stock: Any) -> type[FusedBlock]:
     members = vars(sys.modules[stock.__module__]).values()
     parts = [cls for cls in members if isinstance(cls, type) and issubclass(cls, nn.Module)]
     parts = [cls for cls in parts if cls.__module__ == stock.__module__]
-    known = CURVE_FORWARDS | own_forwards([*parts, *SCORINGS, nn.Linear, nn.Identity])
+    known = ACT_FN_FORWARDS | own_forwards([*parts, *SCORINGS, nn.Linear, nn.Identity])
     known[PackedStack] = PackedStack.forward  # it has none, and is never called
     known[FP8Experts] = None  # Transformers wraps its forward again for each layer, so it is checked on each call
-    fields = {"moefuse_stock": stock, "moefuse_block": describe(stock), "moefuse_known": known, "moefuse_on": False}
+    fields = {"moefuse_stock": stock, "moefuse_block": block_kind(stock), "moefuse_known": known, "moefuse_on": False}
     return type(stock.__name__, (FusedBlock, stock), fields)
 
 
@@ -87,7 +88,7 @@ def _blank(stock: Any) -> FusedBlock:
 
 
 def _change_class(block: nn.Module, cls: type[nn.Module]) -> None:
-    """Accelerate's hooks keep the forward that they found, bound, on the instance."""
+    """Change the block's class, and the bound forward that Accelerate's hooks keep on the instance."""
     for name in ("forward", "_old_forward"):
         if getattr(vars(block).get(name), "__func__", None) is type(block).forward:
             vars(block)[name] = MethodType(cls.forward, block)
@@ -105,17 +106,19 @@ def experts_part(block: Any) -> Arguments | str:
     if isinstance(inside, str):
         return inside
     experts, adapters = inside
-    arguments = global_obstacle() or module_obstacle(experts, known) or dense(block.moefuse_block.experts(experts))
+    arguments = (
+        unsupported_hooks() or unsupported_module(experts, known) or if_usable(block.moefuse_block.experts(experts))
+    )
     return {**arguments, **adapters} if adapters and not isinstance(arguments, str) else arguments
 
 
 def router_part(block: Any, experts: Arguments) -> Arguments | str:
     kind, known, down = block.moefuse_block, block.moefuse_known, experts["down"]
     router = block._modules[kind.router]
-    if reason := module_obstacle(router, known, len(logit_recorders(router)) if router._forward_hooks else 0):
+    if reason := unsupported_module(router, known, len(logit_recorders(router)) if router._forward_hooks else 0):
         return reason
     for name in kind.identities:
-        if type(block._modules[name]) is not nn.Identity or module_obstacle(block._modules[name], known):
+        if type(block._modules[name]) is not nn.Identity or unsupported_module(block._modules[name], known):
             return f"{name} stands between the router and the experts"
     try:
         routing = kind.routing(block, router)
@@ -126,7 +129,7 @@ def router_part(block: Any, experts: Arguments) -> Arguments | str:
         return str(error)
     projection = router if kind.projection is None else router._modules[kind.projection]
     weight, bias = tensor_of(projection, "weight"), tensor_of(projection, "bias")
-    return weight_obstacle(weight, down.device) or {
+    return unsupported_weight(weight, down.device) or {
         "router": weight,
         "router_bias": bias,
         "selection_bias": kind.selection_bias(block, router),
@@ -135,15 +138,15 @@ def router_part(block: Any, experts: Arguments) -> Arguments | str:
 
 
 def shared_part(block: Any, experts: Arguments) -> Arguments | str:
-    """Empty if the block has no shared expert."""
+    """Return the shared expert's keywords, which are none if the block has no shared expert."""
     kind, known, down = block.moefuse_block, block.moefuse_known, experts["down"]
     mlp = block._modules.get(kind.shared) if kind.shared else None
     if mlp is None:
         return {}
     gate = block._modules[kind.shared_gate] if kind.shared_gate else None
-    if reason := module_obstacle(mlp, known) or (None if gate is None else module_obstacle(gate, known)):
+    if reason := unsupported_module(mlp, known) or (None if gate is None else unsupported_module(gate, known)):
         return reason
-    if not _alike(kind.shared_activation(mlp), experts["activation"]):
+    if not _same_activation(kind.shared_activation(mlp), experts["activation"]):
         return "its activation is not the routed experts'"
     linears = [mlp._modules.get(name) for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj")]
     weights = []
@@ -152,7 +155,7 @@ def shared_part(block: Any, experts: Arguments) -> Arguments | str:
             if type(linear) is not nn.Linear or tensor_of(linear, "bias") is not None:
                 return "it has biases, or a projection that is not a Linear"
             weights.append(tensor_of(linear, "weight"))
-            if reason := weight_obstacle(weights[-1], down.device):
+            if reason := unsupported_weight(weights[-1], down.device):
                 return reason
     shared_gate = None if gate is None else weights.pop()[0]
     *halves, shared_down = weights
@@ -162,8 +165,8 @@ def shared_part(block: Any, experts: Arguments) -> Arguments | str:
     return {"shared_gate_up": gate_up, "shared_down": shared_down, "shared_gate": shared_gate}
 
 
-def _alike(a: Activation | str, b: Activation) -> bool:
-    """`a == b`, which `torch.compile` cannot trace once it has made the floats symbolic."""
+def _same_activation(a: Activation | str, b: Activation) -> bool:
+    """Return `a == b`, which `torch.compile` cannot trace once it has made the floats symbolic."""
     if a is b or isinstance(a, str):
         return a is b
     return a.name == b.name and a.limit == b.limit and a.alpha == b.alpha and a.up_offset == b.up_offset
@@ -204,7 +207,7 @@ def _called_shared(block: Any, x: Tensor) -> Tensor:
 
 
 def _from_dense_scores(block: Any, hidden_states: Tensor, experts: Arguments) -> tuple[Tensor, Tensor]:
-    """Llama 4 behind a router that must be called. A hook may pick more than top-k, so every nonzero score counts."""
+    """Run Llama 4 behind a router that must be called. A hook may pick more than top-k: any nonzero score counts."""
     x = hidden_states.reshape(-1, block.hidden_dim)
     scores, logits = block.router(x)
     ids = scores.abs().topk(min(scores.shape[1], MAX_TOP_K)).indices

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 from transformers.utils.logging import tqdm
 
-from ...checkpoints import Checkpoint, is_quantised
+from ...checkpoints import Checkpoint, is_quantized
 from ...checkpoints.files import Files, Location
 from ...checks import FLOATS, checked_device
-from ...formats import QuantizedWeight
-from .opening import filled, model_config, outline_of, stored_model
-from .packing import Slot, check_format, forbid_saving, packed, slots_of, stand_ins
-from .switch import enable, moe_layers
+from ...formats import QuantizedWeight, Weight
+from .packing import StackRef, check_format, forbid_saving, placeholder_parameters, quantize_stack, stack_refs
+from .patching import enable, moe_layers
+from .pretrained import load_strictly, load_unquantized, meta_model, model_config
 
 
 def load(
@@ -27,11 +27,11 @@ def load(
     dtype: torch.dtype | None = None,
     adapter: Any = None,
 ) -> Any:
-    """A Transformers model with moefuse enabled, by default on the CPU and in the checkpoint's dtype.
+    """Load a Transformers model with moefuse enabled, by default on the CPU and in the checkpoint's dtype.
 
-    Quantised routed experts stay packed, and other quantised matrices are widened. `quantize` names a format for
-    routed experts that are stored unquantised, which are read and rounded a layer at a time.
-    With an `adapter`, a PEFT config or the folder or Hub id of a saved one, it is a PEFT model.
+    Quantized routed experts stay packed, and other quantized matrices are dequantized. `quantize` names a format for
+    routed experts that are stored unquantized, which are read and quantized a layer at a time.
+    With an `adapter`, a PEFT config or the folder or Hub id of a saved one, the result is a PEFT model.
     """
     if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype!r}; expected {' or '.join(map(str, FLOATS))}")
@@ -40,10 +40,10 @@ def load(
     if adapter is not None:
         _check_adapter(adapter)
     place = checked_device(device)
-    if is_quantised(folder_or_hub_id) or quantize is not None:
+    if is_quantized(folder_or_hub_id) or quantize is not None:
         model = _packed_model(Checkpoint(folder_or_hub_id), quantize, place, dtype)
     else:
-        model = stored_model(Files(folder_or_hub_id), place, dtype)
+        model = load_unquantized(Files(folder_or_hub_id), place, dtype)
     model = model if adapter is None else _with_adapter(model, adapter)
     if not enable(model).layers:
         warnings.warn(f"{folder_or_hub_id} has no MoE layer, so moefuse runs none of it", stacklevel=2)
@@ -51,7 +51,7 @@ def load(
 
 
 def _check_adapter(adapter: Any) -> None:
-    """Before the model, which is slow to load."""
+    """Refuse a bad adapter before the model, which is slow to load."""
     import peft
 
     if not isinstance(adapter, peft.PeftConfig | str | os.PathLike):
@@ -63,25 +63,25 @@ def _check_adapter(adapter: Any) -> None:
 def _with_adapter(model: Any, adapter: Any) -> Any:
     import peft
 
-    with stand_ins(model):
+    with placeholder_parameters(model):
         if isinstance(adapter, peft.PeftConfig):
             return peft.get_peft_model(model, adapter)
         return peft.PeftModel.from_pretrained(model, os.path.expanduser(adapter))
 
 
 def _packed_model(checkpoint: Checkpoint, format: str | None, device: torch.device, dtype: torch.dtype | None) -> Any:
-    """Transformers loads everything else, around stand-ins for the stacks that take no memory."""
+    """Let Transformers load all but the experts, around placeholders that take no memory, then fill those in."""
     name, config = checkpoint.files.source, model_config(checkpoint.files)
     dtype = dtype or (config.dtype if config.dtype in FLOATS else checkpoint.stored_dtype())
-    outline = outline_of(checkpoint.files, config, dtype)
-    slots = [slot for pair in _slots_by_layer(outline, checkpoint).values() for slot in pair]
+    skeleton = meta_model(checkpoint.files, config, dtype)
+    refs = [ref for pair in _refs_by_layer(skeleton, checkpoint).values() for ref in pair]
     if format is not None:
-        check_format(format, slots)
+        check_format(format, refs)
     tensors = checkpoint.others(dtype)
-    tensors |= {slot.path: torch.zeros((), dtype=dtype).expand(slot.held.shape) for slot in slots}
-    model = filled(type(outline), None, name, config=outline.config, state_dict=tensors, dtype=dtype)
+    tensors |= {ref.path: torch.zeros((), dtype=dtype).expand(ref.held.shape) for ref in refs}
+    model = load_strictly(type(skeleton), None, name, config=skeleton.config, state_dict=tensors, dtype=dtype)
     del tensors
-    for layer, pair in tqdm(_slots_by_layer(model, checkpoint).items(), desc="Loading experts"):
+    for layer, pair in tqdm(_refs_by_layer(model, checkpoint).items(), desc="Loading experts"):
         _fill_layer(pair, checkpoint.experts(layer, device, dtype), format)
     if any(isinstance(module, QuantizedWeight) for module in model.modules()):
         forbid_saving(model)
@@ -91,19 +91,19 @@ def _packed_model(checkpoint: Checkpoint, format: str | None, device: torch.devi
     return model.to(device)
 
 
-def _fill_layer(slots: tuple[Slot, Slot], stacks: tuple[Tensor | QuantizedWeight, ...], format: str | None) -> None:
-    for slot, stack in zip(slots, stacks, strict=True):
-        if stack.shape != slot.stack.shape:
-            raise ValueError(f"{slot.path} is stored as {list(stack.shape)}; expected {list(slot.stack.shape)}")
-        slot.fill(stack if format is None else packed(slot, stack, format))
+def _fill_layer(refs: tuple[StackRef, StackRef], stacks: tuple[Weight, Weight], format: str | None) -> None:
+    for ref, stack in zip(refs, stacks, strict=True):
+        if stack.shape != ref.stack.shape:
+            raise ValueError(f"{ref.path} is stored as {list(stack.shape)}; expected {list(ref.stack.shape)}")
+        ref.fill(stack if format is None else quantize_stack(ref, stack, format))
 
 
-def _slots_by_layer(model: nn.Module, checkpoint: Checkpoint) -> dict[int, tuple[Slot, Slot]]:
-    """Transformers renames blocks as it loads them, and keeps their layers' numbers."""
+def _refs_by_layer(model: nn.Module, checkpoint: Checkpoint) -> dict[int, tuple[StackRef, StackRef]]:
+    """Find the model's stacks by layer number, which Transformers keeps when it renames blocks."""
     found = {}
     for name, block, experts in moe_layers(model):
         match = re.search(r"layers\.(\d+)\.\w+$", name)
         if match is None or (layer := int(match[1])) in found or layer not in checkpoint.blocks:
             raise ValueError(f"{checkpoint.files.name} lacks the experts of {name}")
-        found[layer] = slots_of(name, block, experts)
+        found[layer] = stack_refs(name, block, experts)
     return found

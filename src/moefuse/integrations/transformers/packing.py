@@ -1,4 +1,4 @@
-"""Put quantised stacks in the place of a model's routed experts, and take them out again."""
+"""Put quantized stacks in the place of a model's routed experts, and take them out again."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,16 +10,16 @@ from transformers import PreTrainedModel
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from ...formats import QuantizedWeight, Weight, quantize
-from .adapters import unwrapped
-from .blocks import describe
-from .bypass import runs_class_forward
-from .experts import dense, experts_arguments, storage_obstacle
+from .blocks import block_kind
+from .experts import experts_arguments, if_usable, unsupported_storage
 from .fusion import FusedBlock
+from .guards import runs_class_forward
+from .lora import unwrapped
 from .stack import PackedStack
 
 
-class Slot(NamedTuple):
-    """Where a module keeps one stack."""
+class StackRef(NamedTuple):
+    """This names the attribute in which a module keeps one stack of expert weights."""
 
     path: str  # in the model
     module: nn.Module
@@ -32,7 +32,7 @@ class Slot(NamedTuple):
 
     @property
     def stack(self) -> Any:
-        """As `[E, out, in]`."""
+        """Return the stack as `[E, out, in]`."""
         return self.held.mT if self.transposed else self.held
 
     def fill(self, weight: Weight) -> None:
@@ -45,19 +45,19 @@ class Slot(NamedTuple):
             self.module.register_parameter(self.name, nn.Parameter(weight.contiguous(), held.requires_grad))
 
 
-def slots_of(name: str, block: nn.Module, experts: Any) -> tuple[Slot, Slot]:
-    """A layer's `gate_up` and `down`. Raises unless moefuse can run them, as nothing else will once packed."""
-    kind = block.moefuse_block if isinstance(block, FusedBlock) else describe(type(block))
+def stack_refs(name: str, block: nn.Module, experts: Any) -> tuple[StackRef, StackRef]:
+    """Locate a layer's `gate_up` and `down`. Raise unless moefuse can run them, as nothing else will once packed."""
+    kind = block.moefuse_block if isinstance(block, FusedBlock) else block_kind(type(block))
     if isinstance(experts, FP8Experts):
-        raise ValueError(f"cannot quantise the experts of {name}: Transformers has already quantised them")
+        raise ValueError(f"cannot quantize the experts of {name}: Transformers has already quantized them")
     if experts is not None:
-        arguments = storage_obstacle(experts) or dense(experts_arguments(experts))
+        arguments = unsupported_storage(experts) or if_usable(experts_arguments(experts))
         first, transposed = "gate_up_proj" if experts.has_gate else "up_proj", experts.is_transposed
     elif kind is not None and kind.dense_scores and hasattr(block.experts, "gate_up_proj"):
         experts, first, transposed = block.experts, "gate_up_proj", True
-        arguments = dense(kind.experts(experts))
+        arguments = if_usable(kind.experts(experts))
     else:
-        raise ValueError(f"cannot quantise the experts of {name}: they take no experts_implementation")
+        raise ValueError(f"cannot quantize the experts of {name}: they take no experts_implementation")
     inside = [found[0] for found in map(unwrapped, block.children()) if not isinstance(found, str)]
     if experts is not block and experts not in inside:
         arguments = "an adapter that moefuse cannot run wraps them"
@@ -66,34 +66,34 @@ def slots_of(name: str, block: nn.Module, experts: Any) -> tuple[Slot, Slot]:
     elif not {first, "down_proj"} <= {*experts._parameters, *experts._modules}:
         arguments = "their weights are computed, not stored"
     if isinstance(arguments, str):
-        raise ValueError(f"cannot quantise the experts of {name}: {arguments}")
+        raise ValueError(f"cannot quantize the experts of {name}: {arguments}")
     path = next(inner for inner, module in block.named_modules(prefix=name) if module is experts)
-    gate_up, down = (Slot(f"{path}.{key}", experts, key, transposed) for key in (first, "down_proj"))
+    gate_up, down = (StackRef(f"{path}.{key}", experts, key, transposed) for key in (first, "down_proj"))
     return gate_up, down
 
 
-def check_format(format: str, slots: Iterable[Slot] = ()) -> None:
-    """Whether it exists, and fits those stacks. No weight is read."""
+def check_format(format: str, refs: Iterable[StackRef] = ()) -> None:
+    """Raise unless the format exists and fits those stacks. No weight is read."""
     quantize(torch.empty(1, 32, device="meta"), format)
-    for slot in slots:
-        packed(slot, slot.held if isinstance(slot.held, PackedStack) else slot.stack[0].to("meta"), format)
+    for ref in refs:
+        quantize_stack(ref, ref.held if isinstance(ref.held, PackedStack) else ref.stack[0].to("meta"), format)
 
 
-def packed(slot: Slot, weight: Weight, format: str) -> QuantizedWeight:
-    """Never rounds twice."""
+def quantize_stack(ref: StackRef, weight: Weight, format: str) -> QuantizedWeight:
+    """Quantize a stack, unless it is already in that format. One in another format is refused."""
     if isinstance(weight, QuantizedWeight):
         if weight.format != format:
-            raise ValueError(f"{slot.path} is already {weight.format}; expected unquantised weights to make {format}")
+            raise ValueError(f"{ref.path} is already {weight.format}; expected unquantized weights to make {format}")
         return weight
     try:
         return quantize(weight, format)
     except ValueError as error:
-        raise ValueError(f"cannot quantise {slot.path}: {error}") from error
+        raise ValueError(f"cannot quantize {ref.path}: {error}") from error
 
 
 @contextmanager
-def stand_ins(model: nn.Module) -> Iterator[None]:
-    """Parameters that take no memory in the place of packed stacks, for PEFT to find."""
+def placeholder_parameters(model: nn.Module) -> Iterator[None]:
+    """Put parameters that take no memory in the place of packed stacks, for PEFT to find."""
     held = [(module, *child) for module in model.modules() for child in module.named_children()]
     stacks = [(module, name, stack) for module, name, stack in held if isinstance(stack, PackedStack)]
     for module, name, stack in stacks:
@@ -129,5 +129,5 @@ def forbid_saving(model: nn.Module) -> None:
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     raise ValueError(
         "moefuse holds this model's experts packed, which save_pretrained cannot write: run `moefuse quantize` on the "
-        "original checkpoint for a quantised one, or call moefuse.disable(model) first to save them widened"
+        "original checkpoint for a quantized one, or call moefuse.disable(model) first to save them dequantized"
     )

@@ -1,4 +1,4 @@
-"""What each MoE layer of a model runs on, and why."""
+"""Report what each MoE layer of a model runs on, and why."""
 
 import re
 from dataclasses import dataclass
@@ -7,28 +7,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ... import MoE, QuantizedWeight, Routing
-from .adapters import Adapters, unwrapped
-from .bypass import runs_class_forward
-from .experts import NAME, Arguments, dense, experts_arguments, storage_obstacle
+from ...formats import QuantizedWeight
+from ...layer import MoE
+from ...routing import Routing
+from .experts import NAME, Arguments, experts_arguments, if_usable, unsupported_storage
 from .fusion import FusedBlock, experts_part, router_part, shared_part
+from .guards import runs_class_forward
+from .lora import Adapters, unwrapped
 
 
 class Layer(NamedTuple):
-    """One MoE block, under the model's name for it."""
+    """This reports on one MoE block, under the model's name for it."""
 
     name: str
     fused: tuple[str, ...]  # of "router", "experts" and "shared expert"
     reasons: tuple[str, ...]  # why the rest is left to Transformers
     backend: str | None  # for one token under the current options; None if nothing is fused or the weights are away
     declined: dict[str, str]  # why no earlier backend runs
-    format: str | None = None  # of the routed experts, if moefuse runs them quantised
+    format: str | None = None  # of the routed experts, if moefuse runs them quantized
     adapted: tuple[str, ...] = ()  # of "down" and "gate_up": the stacks whose LoRA runs in low-rank form
 
 
 @dataclass(frozen=True)
 class Report:
-    """The model as it was when `enable` returned. Prints alike layers together."""
+    """This describes the model as it was when `enable` returned. It prints layers that are alike together."""
 
     layers: tuple[Layer, ...]
 
@@ -44,7 +46,7 @@ class Report:
 
 
 def inspect_layer(name: str, block: nn.Module, experts: nn.Module | None) -> Layer:
-    """`experts` is the block's module that takes an experts implementation, if it has one."""
+    """Report on a block. `experts` is its module that takes an experts implementation, if it has one."""
     parts = _parts(block, experts)
     fused = {part: arguments for part, arguments in parts.items() if not isinstance(arguments, str)}
     reasons = tuple(f"{part}: {reason}" for part, reason in parts.items() if isinstance(reason, str))
@@ -58,8 +60,8 @@ def inspect_layer(name: str, block: nn.Module, experts: nn.Module | None) -> Lay
 
 def _format(arguments: Arguments) -> str | None:
     stacks = arguments.get("gate_up"), arguments.get("down")
-    formats = [stack.format if isinstance(stack, QuantizedWeight) else "unquantised" for stack in stacks]
-    return None if set(formats) == {"unquantised"} else " and ".join(dict.fromkeys(formats))
+    formats = [stack.format if isinstance(stack, QuantizedWeight) else "unquantized" for stack in stacks]
+    return None if set(formats) == {"unquantized"} else " and ".join(dict.fromkeys(formats))
 
 
 def _parts(block: nn.Module, experts: nn.Module | None) -> dict[str, Arguments | str]:
@@ -82,13 +84,13 @@ def _parts(block: nn.Module, experts: nn.Module | None) -> dict[str, Arguments |
 def _experts_alone(experts: Any) -> Arguments | str:
     if experts is None:
         return "they take no experts_implementation"
-    arguments = storage_obstacle(experts) or experts_arguments(experts)
+    arguments = unsupported_storage(experts) or experts_arguments(experts)
     # Sharded weights are plain tensors during a call.
     if isinstance(arguments, str) or not hasattr(arguments["down"], "to_local"):
-        arguments = dense(arguments)
+        arguments = if_usable(arguments)
     if isinstance(arguments, str) or experts.config._experts_implementation == NAME:
         return arguments
-    return "they share their config with experts that are quantised or float64"
+    return "they share their config with experts that are quantized or float64"
 
 
 @torch.no_grad()
@@ -111,7 +113,7 @@ def _backend(arguments: Arguments, adapters: Adapters) -> tuple[str | None, dict
 def _details(layer: Layer) -> str:
     lines = [f"fused: {', '.join(layer.fused) or 'nothing'}", *(f"unfused {reason}" for reason in layer.reasons)]
     if layer.format:
-        lines.append(f"quantised experts: {layer.format}")
+        lines.append(f"quantized experts: {layer.format}")
     if layer.adapted:
         lines.append(f"low-rank adapters: {', '.join(layer.adapted)}")
     if layer.fused:
@@ -121,7 +123,7 @@ def _details(layer: Layer) -> str:
 
 
 def _abridged(names: list[str]) -> str:
-    """`layers.0.mlp`, `layers.1.mlp` and `layers.3.mlp` as `layers.{0-1,3}.mlp`."""
+    """Write `layers.0.mlp`, `layers.1.mlp` and `layers.3.mlp` as `layers.{0-1,3}.mlp`."""
     numbers: dict[tuple[str, str], list[int]] = {}
     for name in names:
         match = re.fullmatch(r"(.*\.)(\d+)(\..*|)", name)

@@ -1,4 +1,4 @@
-"""A quantised stack in the place of an experts module's parameter."""
+"""Hold a quantized stack in the place of an experts module's parameter."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -11,7 +11,7 @@ from ...formats.module import HeldWeight
 
 
 class PackedStack(HeldWeight):
-    """Always `[E, out, in]`. It keeps what is needed to make the parameter again."""
+    """This quantized stack is always `[E, out, in]`. It keeps what is needed to make the parameter again."""
 
     def __init__(self, weight: QuantizedWeight, replaced: Tensor, transposed: bool) -> None:
         super().__init__(weight)
@@ -20,15 +20,15 @@ class PackedStack(HeldWeight):
 
     @property
     def mT(self) -> Self:
-        """Asked only of a stack whose parameter was `[E, in, out]`, to get it this way round."""
+        """Return the stack itself. Callers transpose a parameter that was `[E, in, out]`, and this already is."""
         return self
 
     def unpacked(self) -> nn.Parameter:
-        wide = self.dequantize(self.dtype)
-        return nn.Parameter(wide.mT.contiguous() if self.transposed else wide, self.trainable)
+        weight = self.dequantize(self.dtype)
+        return nn.Parameter(weight.mT.contiguous() if self.transposed else weight, self.trainable)
 
     def get_extra_state(self) -> dict[str, Any]:
-        """As this is no tensor, it also stops any model around the stack from saving it as ordinary weights."""
+        """Return the format. Being no tensor, it also stops any model from saving the stack as ordinary weights."""
         return {"format": self.format, "group_size": self.group_size}
 
     def set_extra_state(self, state: Any) -> None:

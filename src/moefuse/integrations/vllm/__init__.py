@@ -1,4 +1,4 @@
-"""The vLLM plug-in. vLLM imports this wherever moefuse is installed, so nothing of vLLM is imported until asked."""
+"""vLLM imports this plug-in wherever moefuse is installed, so nothing of vLLM is imported until it is asked for."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ logger = logging.getLogger("vllm.moefuse")  # under vLLM's, whose handler and le
 
 
 def register() -> None:
-    """The `vllm.general_plugins` entry point. It does nothing unless `VLLM_PLUGINS` names moefuse."""
+    """Register the plug-in if `VLLM_PLUGINS` names moefuse. This is the `vllm.general_plugins` entry point."""
     if "moefuse" not in os.environ.get("VLLM_PLUGINS", "").split(","):
         return
     from vllm import __version__ as version

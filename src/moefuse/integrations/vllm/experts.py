@@ -1,4 +1,4 @@
-"""`moefuse.fused_experts` as one of vLLM's modular experts kernels."""
+"""Offer `moefuse.fused_experts` as one of vLLM's modular experts kernels."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -18,7 +18,10 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 )
 from vllm.platforms import current_platform
 
-from ... import Activation, QuantizedWeight, fused_experts, options
+from ...activations import Activation
+from ...formats import QuantizedWeight
+from ...functional import fused_experts
+from ...settings import options
 
 _ACTIVATIONS = {
     MoEActivation.SILU: Activation("swiglu"),
@@ -34,7 +37,7 @@ _MOST_EXPERTS, _MOST_PER_TOKEN = 8192, 64  # the documented limits of `fused_exp
 
 
 class MoefuseExperts(FusedMoEExpertsModular):
-    """Keeps no copy of a weight or a scale, since vLLM reloads and rebalances them in place."""
+    """This kernel keeps no copy of a weight or a scale, since vLLM reloads and rebalances them in place."""
 
     @staticmethod
     def is_supported_config(cls: Any, moe_config: FusedMoEConfig, *scheme_and_format: Any) -> tuple[bool, str | None]:
@@ -63,12 +66,12 @@ class MoefuseExperts(FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_quant_scheme(weight_key: QuantKey | None, activation_key: QuantKey | None) -> bool:
-        """With any `activation_key`: moefuse's `precision` option decides how activations are held."""
+        """Accept any `activation_key`, since moefuse's `precision` option decides how activations are held."""
         return weight_key in (None, kFp8Static128BlockSym, kFp8StaticChannelSym, kFp8StaticTensorSym)
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: FusedMoEParallelConfig) -> bool:
-        """Wherever vLLM sends no tokens between ranks around the experts."""
+        """Accept any layout in which vLLM sends no tokens between ranks around the experts."""
         parallel = moe_parallel_config
         return not (parallel.dp_size > 1 or parallel.use_all2all_kernels or parallel.use_passthrough_all2all)
 
@@ -84,7 +87,7 @@ class MoefuseExperts(FusedMoEExpertsModular):
         return TopKWeightAndReduceNoOP()
 
     def workspace_shapes(self, M: int, N: int, K: int, *_: Any, **__: Any) -> tuple[tuple[int, ...], ...]:
-        """No workspace, and an output of M tokens by K. Scratch comes from torch's allocator."""
+        """Ask for no workspace, and an output of M tokens by K. Scratch comes from torch's allocator."""
         return (0,), (0,), (M, K)
 
     def apply(
@@ -124,7 +127,7 @@ class MoefuseExperts(FusedMoEExpertsModular):
 
 
 def _activation(kind: MoEActivation, constants: ApplyMoEActivationConfig) -> Activation:
-    """With the constants that vLLM's Triton kernel reads for this kind, and no others. A limit of 0 is none."""
+    """Convert an activation, with only the constants that vLLM's Triton kernel reads for it. A limit of 0 is none."""
     limit = constants.clamp_limit or None
     if kind is MoEActivation.SWIGLUOAI_UNINTERLEAVE:
         return Activation("swiglu", limit=limit, alpha=constants.alpha, up_offset=constants.beta)

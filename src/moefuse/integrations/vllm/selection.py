@@ -10,18 +10,19 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 
-from . import logger
 from .experts import MoefuseExperts
+
+logger = logging.getLogger("vllm.moefuse")
 
 
 @cache
 def wrap_selectors() -> None:
-    """Once in a process. Under the name `TRITON`, vLLM leaves weights and scales in the checkpoint's layout."""
+    """Wrap vLLM's selectors, once. Under the name `TRITON`, vLLM leaves weights in the checkpoint's layout."""
     select_unquantized, select_fp8 = unquantized.select_unquantized_moe_backend, fp8.select_fp8_moe_backend
 
     @wraps(select_unquantized)
     def for_unquantized(moe_config: FusedMoEConfig) -> Any:
-        if _takes("unquantised", moe_config, None, None):
+        if _takes("unquantized", moe_config, None, None):
             return unquantized.UnquantizedMoeBackend.TRITON, MoefuseExperts
         return select_unquantized(moe_config)
 
@@ -35,7 +36,7 @@ def wrap_selectors() -> None:
 
     _rebind(for_unquantized, select_unquantized)
     _rebind(for_fp8, select_fp8)
-    logger.info("moefuse is asked first for unquantised and FP8 experts, and leaves those of other formats to vLLM")
+    logger.info("moefuse is asked first for unquantized and FP8 experts, and leaves those of other formats to vLLM")
 
 
 def _takes(kind: str, config: FusedMoEConfig, weight_key: QuantKey | None, activation_key: QuantKey | None) -> bool:
@@ -52,12 +53,12 @@ def _takes(kind: str, config: FusedMoEConfig, weight_key: QuantKey | None, activ
 
 @cache
 def _log_once(level: int, message: str) -> None:
-    """Every layer of a model asks the same question."""
+    """Log a message once, since every layer of a model asks the same question."""
     logger.log(level, message)
 
 
 def _rebind(wrapper: Callable[..., Any], original: Callable[..., Any]) -> None:
-    """vLLM's loaders import a selector by name, so those already imported hold references of their own."""
+    """Replace a selector everywhere. vLLM's loaders import it by name, so they hold references of their own."""
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.") and getattr(module, "__dict__", {}).get(original.__name__) is original:
             setattr(module, original.__name__, wrapper)

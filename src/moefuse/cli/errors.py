@@ -1,4 +1,4 @@
-"""However a command ends early, it cleans up and says why in one line."""
+"""Turn errors and signals into one line and an exit code, after the command has cleaned up."""
 
 import os
 import signal
@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-_STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _CLEANUP_SECONDS = 2  # in which a repeated signal does not cut the cleaning up short
-_USERS_OWN = (ValueError, OSError, ImportError, torch.OutOfMemoryError)
+_USER_ERRORS = (ValueError, OSError, ImportError, torch.OutOfMemoryError)
 
 
 def exit_code_of(command: Callable[[], int | None]) -> int:
-    """Runs it. `MOEFUSE_TRACEBACK=1` lets its errors through."""
+    """Run a command, and return its exit code. `MOEFUSE_TRACEBACK=1` lets its errors through."""
     received: list[int] = []
     try:
-        with _stoppable(received), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: say(f"warning: {message}")
+        with _raising_on_signals(received), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print_error(f"warning: {message}")
             code = command() or 0
             print(end="", flush=True)  # or a failure to write would come at exit, with a traceback
         if code != 128 + signal.SIGINT:  # as Typer reports a KeyboardInterrupt
@@ -31,12 +31,12 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
         # A library may turn an interruption into an error of its own.
         if not received and not isinstance(error, KeyboardInterrupt):
             return _failed(error)
-    say("interrupted")
+    print_error("interrupted")
     return 128 + (received[0] if received else signal.SIGINT)
 
 
-def say(text: str) -> None:
-    """On standard error, after whatever standard output still holds."""
+def print_error(text: str) -> None:
+    """Print one line on standard error, after whatever standard output still holds."""
     for stream, line in ((sys.stdout, ""), (sys.stderr, f"moefuse: {' '.join(text.split())}\n")):
         try:
             print(line, end="", file=stream, flush=True)
@@ -50,23 +50,23 @@ def _failed(error: BaseException) -> int:
         raise error
     # Typer and Rich answer a broken pipe with SystemExit.
     if isinstance(error.__context__ if isinstance(error, SystemExit) else error, BrokenPipeError):
-        say("the output's pipe was closed")
+        print_error("the output's pipe was closed")
     elif isinstance(error, SystemExit):
         raise error
     # Typer has moved its usage errors between packages, so they are known by what they offer.
     elif usage := getattr(error, "format_message", None):
-        say(usage())
+        print_error(usage())
         return 2
-    elif isinstance(error, _USERS_OWN):
-        say(str(error))
+    elif isinstance(error, _USER_ERRORS):
+        print_error(str(error))
     else:
-        say(f"{type(error).__name__}: {error} (MOEFUSE_TRACEBACK=1 shows where)")
+        print_error(f"{type(error).__name__}: {error} (MOEFUSE_TRACEBACK=1 shows where)")
     return 1
 
 
 @contextmanager
-def _stoppable(received: list[int]) -> Iterator[None]:
-    """Each signal that asks to stop raises KeyboardInterrupt, unless it is ignored, as under nohup."""
+def _raising_on_signals(received: list[int]) -> Iterator[None]:
+    """Make each stop signal raise KeyboardInterrupt, unless it is ignored, as under nohup."""
     first = 0.0
 
     def stop(number: int, frame: Any) -> None:
@@ -78,7 +78,7 @@ def _stoppable(received: list[int]) -> Iterator[None]:
         received.append(number)
         raise KeyboardInterrupt
 
-    numbers = _STOPS if threading.current_thread() is threading.main_thread() else []
+    numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
     heeded = [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
     before = {number: signal.signal(number, stop) for number in heeded}
     try:

@@ -1,4 +1,4 @@
-"""Whether a module's weights may be used without calling it. Each check gives the reason why not, or None.
+"""Check whether a module's weights may be used without calling it. Each guard returns the reason why not, or None.
 
 These run on every call, since hooks, adapters and offloading come and go, and `torch.compile` traces them.
 """
@@ -25,54 +25,54 @@ def own_forwards(classes: Iterable[type[nn.Module]]) -> Forwards:
 
 
 def restored(cls: Any, known: Forwards) -> bool:
-    """Whether a class that was patched when it was listed has its own forward back."""
+    """Tell whether a class that was patched when it was listed has its own forward back."""
     return cls in known and known[cls] is None and defined_in(cls.forward, cls.__module__)
 
 
 @torch.compiler.assume_constant_result
 def defined_in(function: Any, module: str) -> bool:
-    return _home(function) == module
+    return _defining_module(function) == module
 
 
-def _home(function: Any) -> str:
-    """The module that defines a function. `functools.wraps` forges `__module__`, but not the globals."""
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    dispatches = home == "transformers.integrations.moe" and hasattr(function, "__wrapped__")
-    return _home(function.__wrapped__) if dispatches else home
+def _defining_module(function: Any) -> str:
+    """Name the module that defines a function. `functools.wraps` forges `__module__`, but not the globals."""
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    dispatches = module == "transformers.integrations.moe" and hasattr(function, "__wrapped__")
+    return _defining_module(function.__wrapped__) if dispatches else module
 
 
 def stock_method(module: nn.Module, name: str) -> str | None:
-    """The qualified name of the module's method if that is Transformers' own, else None."""
+    """Return the qualified name of the module's method if that is Transformers' own, else None."""
     return None if name in module.__dict__ else _stock_name(getattr(type(module), name))
 
 
 @torch.compiler.assume_constant_result
 def _stock_name(function: Any) -> str | None:
-    return function.__qualname__ if _home(function).startswith("transformers.") else None
+    return function.__qualname__ if _defining_module(function).startswith("transformers.") else None
 
 
 def tensor_of(module: nn.Module, name: str) -> Any:
-    """`getattr(module, name, None)` for a class without properties, several times faster."""
+    """Return `getattr(module, name, None)` for a class without properties, several times faster."""
     if name in module.__dict__:  # where FSDP's flat parameters put their views
         return module.__dict__[name]
     return module._parameters[name] if name in module._parameters else module._buffers.get(name)
 
 
-def module_obstacle(module: nn.Module, known: Forwards, replayed_hooks: int = 0) -> str | None:
-    """Covers the submodules too. The caller itself runs `replayed_hooks` of this module's forward hooks."""
+def unsupported_module(module: nn.Module, known: Forwards, replayed_hooks: int = 0) -> str | None:
+    """Say why the module or a submodule must be called. The caller runs `replayed_hooks` of its forward hooks."""
     cls = type(module)
     if known.get(cls) is not cls.forward and not restored(cls, known):
         return f"{cls.__name__} from {cls.__module__} is an adapter, a subclass or patched"
-    if reason := call_obstacle(module, replayed_hooks):
+    if reason := unsupported_call(module, replayed_hooks):
         return reason
     for child in module._modules.values():
-        if child is not None and (reason := module_obstacle(child, known)):
+        if child is not None and (reason := unsupported_module(child, known)):
             return reason
     return None
 
 
-def call_obstacle(module: nn.Module, replayed_hooks: int = 0) -> str | None:
-    """What a call of this module would run besides its class's forward."""
+def unsupported_call(module: nn.Module, replayed_hooks: int = 0) -> str | None:
+    """Say what a call of this module would run besides its class's forward."""
     hooked = module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     if hooked or len(module._forward_hooks) > replayed_hooks:
         return f"{type(module).__name__} has a hook"
@@ -83,7 +83,7 @@ def call_obstacle(module: nn.Module, replayed_hooks: int = 0) -> str | None:
 
 
 def runs_class_forward(module: nn.Module) -> bool:
-    """Whether a call reaches the class's forward, with at most a `device_map` hook that moves its inputs."""
+    """Tell whether a call reaches the class's forward, with at most a `device_map` hook that moves its inputs."""
     forward: Any = module.forward
     if getattr(getattr(forward, "func", None), "__module__", None) == "accelerate.hooks":
         hook: Any = module._hf_hook
@@ -93,19 +93,16 @@ def runs_class_forward(module: nn.Module) -> bool:
     return getattr(forward, "__func__", None) is type(module).forward
 
 
-def global_obstacle() -> str | None:
+def unsupported_hooks() -> str | None:
     m = torch_modules
     hooked = m._global_forward_hooks or m._global_forward_pre_hooks
     return "every module has a hook" if hooked or m._global_backward_hooks or m._global_backward_pre_hooks else None
 
 
-def weight_obstacle(weight: Tensor, device: torch.device | None = None) -> str | None:
+def unsupported_weight(weight: Tensor, device: torch.device | None = None) -> str | None:
     if type(weight) not in _DENSE:
-        return (
-            None
-            if isinstance(weight, QuantizedWeight)
-            else f"a weight is a {type(weight).__name__}, not a dense tensor"
-        )
+        quantized = isinstance(weight, QuantizedWeight)
+        return None if quantized else f"a weight is a {type(weight).__name__}, not a dense tensor"
     if weight.dtype not in FLOATS:
         return f"a weight has dtype {weight.dtype}, not bfloat16, float16 or float32"
     if device is not None and weight.device != device:
@@ -114,7 +111,7 @@ def weight_obstacle(weight: Tensor, device: torch.device | None = None) -> str |
 
 
 def logit_recorders(router: nn.Module) -> list[Callable[..., Any]]:
-    """The hooks behind `output_router_logits`. Transformers installs them for good when any output is first asked."""
+    """Return the hooks behind `output_router_logits`, which stay installed once any output has been asked for."""
     return [hook for hook in router._forward_hooks.values() if _records_logits(hook)]
 
 

@@ -1,4 +1,4 @@
-"""The tensors that make up one stored matrix."""
+"""Read the tensors that make up one stored matrix: its values, scales and zero points."""
 
 from collections.abc import Mapping
 
@@ -13,10 +13,10 @@ _VALUES = ("weight", "weight_packed", "qweight", "blocks")
 _SCALES = ("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale", "scales", "qzeros")
 
 
-def checked(
+def get_checked(
     tensors: Mapping[str, Tensor], name: str, shape: Shape | None, dtypes: tuple[torch.dtype, ...] | None
 ) -> Tensor:
-    """None allows any shape or dtype."""
+    """Return the named tensor, after checking its shape and dtype. None allows any."""
     if name not in tensors:
         raise ValueError(f"the tensor {name} is missing")
     tensor = tensors[name]
@@ -26,7 +26,7 @@ def checked(
 
 
 class StoredMatrix:
-    """Its parts are named as a Linear's: `weight`, `weight_scale` and so on. Those that are read are added to `used`.
+    """This reads a matrix's parts by a Linear's names, such as `weight_scale`, and adds each to `used`.
 
     A stack may be a bare parameter: `down_proj`, `down_proj_scale_inv`, `down_proj_blocks`.
     """
@@ -45,30 +45,30 @@ class StoredMatrix:
     def exists(self) -> bool:
         return any(map(self.has, (*_VALUES, *_SCALES)))
 
-    def quantised_part(self) -> str | None:
-        """The name of a tensor that no unquantised matrix would have."""
+    def quantized_part(self) -> str | None:
+        """Return the name of a tensor that no unquantized matrix would have, if there is one."""
         if part := next(filter(self.has, (*_VALUES[1:], *_SCALES)), None):
             return self.name(part)
         weight = self._tensors.get(self.name("weight"))
-        narrow = isinstance(weight, Tensor) and (weight.itemsize == 1 or not weight.is_floating_point())
-        return self.name("weight") if narrow else None
+        quantized = isinstance(weight, Tensor) and (weight.itemsize == 1 or not weight.is_floating_point())
+        return self.name("weight") if quantized else None
 
     def skip(self, part: str) -> None:
         self._used.add(self.name(part))
 
     def read(self, part: str, shape: Shape | None, dtypes: tuple[torch.dtype, ...] | None) -> Tensor:
         self.skip(part)
-        return checked(self._tensors, self.name(part), shape, dtypes)
+        return get_checked(self._tensors, self.name(part), shape, dtypes)
 
     def shape(self, part: str, dims: int) -> tuple[int, ...]:
         return tuple(self.read(part, ("any",) * dims, None).shape)
 
     def oriented(self, tensor: Tensor) -> Tensor:
-        """As `[..., out, in]`."""
+        """Return one of this matrix's parts as `[..., out, in]`."""
         return tensor.mT if self.transposed else tensor
 
     def per_matrix(self, part: str, size: tuple[int, ...]) -> Tensor:
-        """float32 `[]`, or `[E]` for a stack. It may be stored with more sizes of 1."""
+        """Read a per-tensor scale as float32 `[]`, or `[E]` for a stack. It may be stored with more sizes of 1."""
         tensor, stack = self.read(part, None, FLOATS), size[:-2]
         if tensor.shape[: len(stack)] != stack or tensor.shape[len(stack) :].numel() != 1:
             expected = f"one value for each of {stack[0]} experts" if stack else "one value"
@@ -76,11 +76,11 @@ class StoredMatrix:
         return tensor.reshape(stack).float()
 
     def exponents(self, part: str, shape: Shape) -> Tensor:
-        """e8m0 scales, as bytes."""
+        """Read e8m0 scales as bytes."""
         return self.read(part, shape, (torch.uint8, torch.float8_e8m0fnu)).view(torch.uint8)
 
     def allow_zeros(self, part: str) -> None:
-        """Some writers store a tensor of zeros for a part that the matrix does not have."""
+        """Accept a tensor of zeros, which some writers store for a part that the matrix does not have."""
         if self.has(part) and self.read(part, None, None).float().any():
             raise ValueError(f"{self.name(part)} is not all zero; expected zeros, since the config calls for no {part}")
 

@@ -1,14 +1,14 @@
-"""Turn moefuse on and off in a model."""
+"""Enable and disable moefuse in a model, in place."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from .adapters import use_low_rank, use_stock_wrappers
-from .experts import NAME, PREVIOUS, storage_obstacle, takes_implementation
+from .experts import NAME, PREVIOUS, takes_implementation, unsupported_storage
 from .fusion import FusedBlock, fuse, unfuse
-from .packing import Slot, check_format, forbid_saving, packed, slots_of, unpack
+from .lora import WRAPPERS, is_wrapper
+from .packing import StackRef, check_format, forbid_saving, quantize_stack, stack_refs, unpack
 from .report import Report, inspect_layer
 from .stack import PackedStack
 
@@ -19,14 +19,14 @@ def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
     """Run a Transformers model's MoE layers through moefuse, in place, and report what each one uses and why.
 
     Parameters, module names and saved files stay as they are. Calling it again gives a fresh report.
-    `quantize` names a format to round the routed experts to, for good. `save_pretrained` then raises until `disable`.
+    `quantize` names the routed experts' new format, for good. `save_pretrained` then raises until `disable`.
     """
     _check_model(model)
     layers = list(moe_layers(model))
-    slots = [] if quantize is None else _slots_to_quantise(layers, quantize)
+    refs = [] if quantize is None else _refs_to_quantize(layers, quantize)
     stacks: list[Any] = [experts for _, _, experts in layers if experts is not None]
-    # A config's layers switch together, and other kinds of quantised experts look the name up in another registry.
-    barred = {id(experts.config) for experts in stacks if storage_obstacle(experts)}
+    # A config's layers switch together, and other kinds of quantized experts look the name up in another registry.
+    barred = {id(experts.config) for experts in stacks if unsupported_storage(experts)}
     stacks = [experts for experts in stacks if id(experts.config) not in barred]
     for experts in stacks:
         if experts.config._experts_implementation != NAME or not hasattr(experts, PREVIOUS):
@@ -35,23 +35,23 @@ def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
         _set_implementation(experts.config, NAME)
     for _, block, _ in layers:
         fuse(block)
-        use_low_rank(block)
+        _use_low_rank(block)
     if quantize is not None:
         forbid_saving(model)
-        for slot in slots:
-            if not isinstance(slot.held, PackedStack):
-                slot.fill(packed(slot, slot.stack, quantize))
+        for ref in refs:
+            if not isinstance(ref.held, PackedStack):
+                ref.fill(quantize_stack(ref, ref.stack, quantize))
     return Report(tuple(inspect_layer(*layer) for layer in layers))
 
 
 def disable(model: nn.Module) -> None:
-    """Undo `enable`. Does nothing to a model that is not enabled.
+    """Undo `enable`. A model that is not enabled stays as it is.
 
-    Packed experts become ordinary parameters in the model's dtype, which hold the rounded values.
+    Packed experts are dequantized to ordinary parameters in the model's dtype, which hold the rounded values.
     """
     _check_model(model)
     unpack(model)
-    use_stock_wrappers(model)
+    _use_stock_wrappers(model)
     for module in model.modules():
         if isinstance(module, FusedBlock):
             unfuse(module)
@@ -61,15 +61,31 @@ def disable(model: nn.Module) -> None:
                 _set_implementation(config, previous)
 
 
-def _slots_to_quantise(layers: list[Found], format: str) -> list[Slot]:
-    """All of them, or an error before anything has changed."""
-    slots = [slot for layer in layers for slot in slots_of(*layer)]
-    check_format(format, slots)
-    if not slots:
-        raise ValueError(f"quantize is {format!r}, and the model has no MoE layer; expected experts to quantise")
-    if away := next((slot for slot in slots if slot.held.device.type == "meta"), None):
-        raise ValueError(f"cannot quantise {away.path}: it is offloaded or on the meta device")
-    return slots
+def _refs_to_quantize(layers: list[Found], format: str) -> list[StackRef]:
+    """Return every stack of routed experts, or raise before anything has changed."""
+    refs = [ref for layer in layers for ref in stack_refs(*layer)]
+    check_format(format, refs)
+    if not refs:
+        raise ValueError(f"quantize is {format!r}, and the model has no MoE layer; expected experts to quantize")
+    if away := next((ref for ref in refs if ref.held.device.type == "meta"), None):
+        raise ValueError(f"cannot quantize {away.path}: it is offloaded or on the meta device")
+    return refs
+
+
+def _use_low_rank(block: nn.Module) -> None:
+    """Make the wrappers of a block's experts pass their factors on, for when the block is not fused whole."""
+    for module in block.modules():
+        if is_wrapper(module) and hasattr(module.get_base_layer(), "is_concatenated"):  # type: ignore[operator]
+            from .wrapper import ParamWrapper
+
+            if type(module) is ParamWrapper.__base__:
+                module.__class__ = ParamWrapper
+
+
+def _use_stock_wrappers(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module).__module__ == WRAPPERS[1]:
+            module.__class__ = type(module).__mro__[1]
 
 
 def _check_model(model: Any) -> None:
@@ -82,7 +98,7 @@ def _set_implementation(config: Any, name: str | None) -> None:
 
 
 def moe_layers(module: nn.Module, name: str = "") -> Iterator[Found]:
-    """Each MoE block, with its module that takes an experts implementation. Adapters may have wrapped that."""
+    """Yield each MoE block with its module that takes an experts implementation, which adapters may have wrapped."""
     if takes_implementation(module):
         yield name, module, module
         return

@@ -14,7 +14,7 @@ from word_models import save_model
 import moefuse
 from moefuse.cli import main
 from moefuse.cli.bench import timing
-from moefuse.cli.endings import exit_code_of
+from moefuse.cli.errors import exit_code_of
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 COMMANDS = {
@@ -80,7 +80,7 @@ def test_a_signal_that_a_library_disguises(capsys):
         try:
             signal.raise_signal(signal.SIGTERM)
         except KeyboardInterrupt:
-            raise ImportError("initialisation failed") from None
+            raise ImportError("initialization failed") from None
 
     assert (exit_code_of(command), capsys.readouterr().err) == (143, "moefuse: interrupted\n")
 

@@ -140,7 +140,7 @@ def test_changed_modules_still_count(model_type, path, change, parts, enable_fir
     assert bool(moefuse.enable(model).layers[0].reasons) == (parts != most)
 
 
-def test_a_subclassed_block_is_not_recognised():
+def test_a_subclassed_block_is_not_recognized():
     model = tiny_model("qwen2_moe")
     for block in blocks_of(model):
         subclass(block)

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from quantised_blocks import (
+from quantized_blocks import (
     BLOCK,
     FIRST,
     HOMES,
@@ -180,11 +180,11 @@ def test_gpt_oss_as_transformers_decodes_it(tmp_path):
     quantization = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.mlp.router", "lm_head"]}
     config = {"model_type": "gpt_oss", "num_experts_per_tok": 2, "quantization_config": quantization}
     save_checkpoint(tmp_path, packed | rest, config)
-    layer, widened = MoE.from_pretrained(tmp_path, layer=0), MoE.from_state_dict(plain | rest, config, prefix=BLOCK)
+    layer, dequantized = MoE.from_pretrained(tmp_path, layer=0), MoE.from_state_dict(plain | rest, config, prefix=BLOCK)
     assert layer.down.dequantize(torch.float32)[0, 0, :4].tolist() == [0.125, 0.25, 1.5, -1.5]
-    assert torch.equal(layer.gate_up.dequantize(torch.float32), widened.gate_up)
+    assert torch.equal(layer.gate_up.dequantize(torch.float32), dequantized.gate_up)
     x = torch.randn(5, 96)
-    assert (layer(x) - widened(x)).norm() <= 1e-5 * widened(x).norm()
+    assert (layer(x) - dequantized(x)).norm() <= 1e-5 * dequantized(x).norm()
     for name, tensor in packed.items():
         for broken in (packed | {name: tensor[:, 1:]}, {key: packed[key] for key in packed.keys() - {name}}):
             with pytest.raises(ValueError, match=name):
@@ -267,15 +267,15 @@ def test_experts_in_different_formats_are_refused():
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_dtype_reaches_only_what_is_not_quantised(tmp_path, device):
+def test_dtype_reaches_only_what_is_not_quantized(tmp_path, device):
     save_checkpoint(tmp_path, block_of(nvfp4, shared=dense)[0], config_of(NVFP4))
     layer = MoE.from_pretrained(tmp_path, layer=0, device=device, dtype=torch.bfloat16)
     assert (layer.shared_down.dtype, layer.down.global_scale.dtype) == (torch.bfloat16, torch.float32)
     assert {tensor.device.type for tensor in layer.state_dict().values()} == {device}
 
 
-def test_a_quantised_router_is_refused():
+def test_a_quantized_router_is_refused():
     tensors = block_of(gptq)[0]
     del tensors[f"{BLOCK}gate.weight"]
-    with pytest.raises(ValueError, match=r"gate\.qweight is part of a quantised matrix; expected routers"):
+    with pytest.raises(ValueError, match=r"gate\.qweight is part of a quantized matrix; expected routers"):
         read(tensors | {f"{BLOCK}gate.qweight": torch.zeros(8, E).int()}, GPTQ)

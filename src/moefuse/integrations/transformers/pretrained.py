@@ -1,7 +1,6 @@
-"""Transformers' own loading, with errors that name the file or the tensor at fault."""
+"""Call Transformers' own loading, with errors that name the file or the tensor at fault."""
 
 import logging
-import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,16 +10,15 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
+from ...checkpoints import Checkpoint
 from ...checkpoints.config import text_config
 from ...checkpoints.files import Files, read_config
 from ...checkpoints.shards import StoredTensors
 
-_UNCONVERTED = re.compile(r"^(\S+) *\|\S* \S*CONVERSION", re.MULTILINE)  # a row of Transformers' load report
-
 
 @contextmanager
 def failing_to(action: str) -> Iterator[None]:
-    """On a damaged file, Transformers raises whatever its code happens to meet."""
+    """Name the action in a ValueError. On a damaged file, Transformers raises whatever its code happens to meet."""
     try:
         yield
     except (OSError, ImportError, MemoryError, torch.OutOfMemoryError):
@@ -32,7 +30,7 @@ def failing_to(action: str) -> Iterator[None]:
 
 
 def model_config(files: Files) -> Any:
-    """Without its quantisation, so that Transformers builds the ordinary modules."""
+    """Read the config without its quantization, so that Transformers builds the ordinary modules."""
     text_config(read_config(files.name))  # names a missing or broken file more clearly
     with failing_to(f"read the config.json of {files.name}"):
         config = transformers.AutoConfig.from_pretrained(files.source, trust_remote_code=False)
@@ -42,50 +40,59 @@ def model_config(files: Files) -> Any:
     return config
 
 
-def outline_of(files: Files, config: Any, dtype: torch.dtype = torch.float32) -> Any:
-    """The model on the meta device."""
+def meta_model(files: Files, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """Build the model on the meta device."""
     with failing_to(f"build the model in the config.json of {files.name}"), torch.device("meta"):
         return _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
 
 
-def stored_model(files: Files, device: torch.device, dtype: torch.dtype | None) -> Any:
-    """The model of an unquantised checkpoint."""
+def load_unquantized(files: Files, device: torch.device, dtype: torch.dtype | None) -> Any:
+    """Load the model of an unquantized checkpoint."""
     config = model_config(files)
     try:
-        return filled(_auto_class(config), files.source, files.name, dtype=dtype or "auto", device_map=device)
+        return load_strictly(_auto_class(config), files.source, files.name, dtype=dtype or "auto", device_map=device)
     except FileNotFoundError:
         with suppress(ValueError):
             StoredTensors(files).check_shards()  # the file may be there, and unreadable
         raise
     except ValueError as error:
         if isinstance(error.__cause__, SafetensorError | LookupError | ArithmeticError):  # these name no file
-            outline_of(files, config)
+            meta_model(files, config)
             StoredTensors(files).check_shards()
         raise
 
 
-def filled(cls: Any, source: str | None, name: str, **options: Any) -> Any:
-    """Where a tensor is missing or misshapen, Transformers would draw a random one."""
+def load_strictly(cls: Any, source: str | None, name: str, **options: Any) -> Any:
+    """Call `from_pretrained`, and raise for a missing or misshapen tensor, where it would draw a random one."""
     options |= {"trust_remote_code": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    with _held_reports() as reports:
-        with failing_to(f"load the weights of {name}"):
-            try:
-                model, found = cls.from_pretrained(source, **options)
-            except RuntimeError as error:
-                if row := _UNCONVERTED.search("\n".join(report.getMessage() for report in reports)):
-                    raise ValueError(f"a tensor that is part of {row[1]} is missing or misshapen") from error
-                raise
+    with failing_to(f"load the weights of {name}"), _deferred_load_report() as reports:
+        try:
+            model, found = cls.from_pretrained(source, **options)
+        except RuntimeError:
+            if reports:  # Transformers could not convert some tensors, and its error only points at the report.
+                _check_experts(name)
+            raise
         if missing := sorted(found["missing_keys"]):
-            raise ValueError(f"{name} lacks {len(missing)} of its model's tensors, such as {missing[0]}")
+            raise ValueError(f"it lacks {len(missing)} of its model's tensors, such as {missing[0]}")
         if found["mismatched_keys"]:
             key, stored, expected = min(found["mismatched_keys"])
-            raise ValueError(f"{key} of {name} has shape {list(stored)}; expected {list(expected)}, by its config.json")
+            raise ValueError(f"{key} has shape {list(stored)}; expected {list(expected)}, by its config.json")
     return model
 
 
+def _check_experts(location: str) -> None:
+    """Raise for an expert's tensor that is missing or misshapen, if moefuse reads this family."""
+    try:
+        checkpoint = Checkpoint(location)
+    except ValueError:
+        return
+    for layer in checkpoint.blocks:
+        checkpoint.experts(layer, "meta", torch.float32)
+
+
 @contextmanager
-def _held_reports() -> Iterator[list[logging.LogRecord]]:
-    """Transformers' table of this thread's loading is logged only if no error says it better."""
+def _deferred_load_report() -> Iterator[list[logging.LogRecord]]:
+    """Hold back Transformers' report on this thread's loading, and drop it if a ValueError says it better."""
     logger, thread = logging.getLogger("transformers.modeling_utils"), threading.get_ident()
     held: list[logging.LogRecord] = []
 
@@ -97,10 +104,13 @@ def _held_reports() -> Iterator[list[logging.LogRecord]]:
     logger.addFilter(passes)
     try:
         yield held
+    except ValueError:
+        held.clear()
+        raise
     finally:
         logger.removeFilter(passes)
-    for record in held:
-        logger.handle(record)
+        for record in held:
+            logger.handle(record)
 
 
 def _auto_class(config: Any) -> Any:
