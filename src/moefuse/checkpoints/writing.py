@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 import torch.nn.functional as F
 from safetensors import SafetensorError
@@ -40,6 +39,8 @@ _LAYOUTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def write_quantized(source: Checkpoint, folder: Path, format: str, device: torch.device) -> Iterator[int]:
     """Fill an empty folder, quantizing on `device`, and yield each layer's number when it is written."""
+    from huggingface_hub import split_state_dict_into_shards_factory  # `import moefuse` must not load the Hub.
+
     if source.scheme is not None:
         raise ValueError(f"{source.files.name} is already quantized; expected 16- or 32-bit weights")
     if source.spec.family.biases:
@@ -49,7 +50,7 @@ def write_quantized(source: Checkpoint, folder: Path, format: str, device: torch
         )
     source.tensors.check_shards()
     sizes = {name: source.tensors[name].nbytes for name in source.other_names}
-    groups = huggingface_hub.split_state_dict_into_shards_factory(
+    groups = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="{suffix}", max_shard_size=_SHARD_BYTES
     ).filename_to_tensors.values()
     count, shard_of, size = len(source.blocks) + len(groups), dict[str, str](), 0
