@@ -14,7 +14,8 @@ pytest.register_assert_rewrite("support")
 from support import Target  # noqa: E402
 
 import moefuse  # noqa: E402
-from moefuse import backends, execution  # noqa: E402
+from moefuse import backends  # noqa: E402
+from moefuse.ops import prepared  # noqa: E402
 
 ON_CPU = [pytest.param(Target(name, "cpu"), id=name) for name in ("reference", "cpu")]
 INTERPRETED = [] if torch.cuda.is_available() else [pytest.param(Target("triton", "cpu"), id="interpreted")]
@@ -54,7 +55,7 @@ def pytest_runtest_call(item):
 @pytest.fixture(autouse=True)
 def prepare_calls_anew():
     """A prepared call holds its backend's methods, which tests replace."""
-    execution._prepared.clear()
+    prepared._prepared.clear()
 
 
 def _forced(target):

@@ -34,11 +34,11 @@ def route_token(logits, routing, bias=None):
     return [scores[expert] / total * routing.scale for expert in ids], ids
 
 
-def _activate(projected, activation, interleaved):
+def _activate(preact, activation, interleaved):
     name, limit = activation.name, activation.limit or math.inf
-    g, factor = projected, 1
+    g, factor = preact, 1
     if "glu" in name:
-        g, up = projected.view(-1, 2).T if interleaved else projected.view(2, -1)
+        g, up = preact.view(-1, 2).T if interleaved else preact.view(2, -1)
         factor = up.clamp(-limit, limit) + activation.up_offset
     g = g.clamp(max=limit)
     if name in ("swiglu", "silu"):

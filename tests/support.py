@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 
 import moefuse
-from moefuse import Activation, LoRA, QuantizedWeight, Routing, reference
+from moefuse import Activation, LoRA, QuantizedWeight, Routing, formats, reference
 from moefuse.activations import as_activation
 from moefuse.problem import Problem
 
 GPT_OSS = Activation("swiglu", limit=1.5, alpha=1.702, up_offset=1.0)  # with a limit that these cases reach
-FORMATS = ("fp8", "int8", "nvfp4", "mxfp4", "int4")
+FORMATS = tuple(formats.base.FORMATS)
 LORA_SCALE = 1.5
 TOP_2 = Routing(2, renormalize=True)
 TINY_CONFIG = {
@@ -63,14 +63,14 @@ def experts_case(
 ):
     """Outputs are near 1. The experts depend on the seed, but not on the number of tokens."""
     activation = as_activation(keywords.get("activation", "swiglu"))
-    projected = width * (2 if activation.gated else 1)
+    preact = width * (2 if activation.gated else 1)
     case = {
         "x": normal(tokens, hidden, seed=seed),
-        "gate_up": _matrix((experts, projected, hidden), transposed, seed + 1),
+        "gate_up": _matrix((experts, preact, hidden), transposed, seed + 1),
         "down": _matrix((experts, hidden, width), transposed, seed + 2),
     }
     if bias:
-        case["gate_up_bias"] = normal(experts, projected, seed=seed + 3) / 2
+        case["gate_up_bias"] = normal(experts, preact, seed=seed + 3) / 2
         case["down_bias"] = normal(experts, hidden, seed=seed + 4) / 2
     if activation.limit is not None:
         # The slope jumps at the limit. On this grid the first GEMM is exact, so no rounding crosses the jump.
@@ -100,8 +100,8 @@ def layer_case(
     (experts, hidden, width), x = case["down"].shape, case["x"]
     case["router"] = _matrix((experts, hidden), False, seed + 6).to(x.device, router_dtype or x.dtype)
     if shared_width:
-        projected, transposed = case["gate_up"].shape[1] // width * shared_width, keywords.get("transposed", False)
-        case["shared_gate_up"] = _matrix((projected, hidden), transposed, seed + 7).to(x)
+        preact, transposed = case["gate_up"].shape[1] // width * shared_width, keywords.get("transposed", False)
+        case["shared_gate_up"] = _matrix((preact, hidden), transposed, seed + 7).to(x)
         case["shared_down"] = _matrix((hidden, shared_width), transposed, seed + 8).to(x)
     if shared_gate:
         case["shared_gate"] = _matrix((hidden,), False, seed + 9).to(x)
@@ -119,8 +119,8 @@ def _matrix(shape, transposed, seed):
 
 def quantized(case, format=None, **by_name):
     """With every expert matrix in `format`, but for those that are given a format of their own, or None."""
-    formats = {**dict.fromkeys(("gate_up", "down", "shared_gate_up", "shared_down"), format), **by_name}
-    return {name: moefuse.quantize(v, formats[name]) if formats.get(name) else v for name, v in case.items()}
+    chosen = {**dict.fromkeys(("gate_up", "down", "shared_gate_up", "shared_down"), format), **by_name}
+    return {name: moefuse.quantize(v, chosen[name]) if chosen.get(name) else v for name, v in case.items()}
 
 
 def adapted(case, dtype=None, **ranks):
@@ -172,9 +172,6 @@ def exact(case, *, return_routing=False, **changes):
         if f"{name}_a" in fields:
             fields[name] = fields[name] + LORA_SCALE * fields.pop(f"{name}_b") @ fields.pop(f"{name}_a")
     fields["activation"] = as_activation(fields.get("activation", "swiglu"))
-    if (shared := fields.pop("shared_gate_up", None)) is not None:
-        halves = shared.chunk(2) if fields["activation"].gated else (shared, None)
-        fields["shared_activated"], fields["shared_linear"] = halves
     y, routed = reference.layer(Problem(**fields))
     return (y, routed) if return_routing else y
 

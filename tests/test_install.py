@@ -34,7 +34,7 @@ def sources_in(package):
 def assert_complete(site):
     shipped = sources_in(site / "moefuse")
     assert shipped == sources_in(ROOT / "src/moefuse")
-    assert {"py.typed", "autotuning/shipped.json", "backends/hopper/kernels/layer.cu"} <= shipped
+    assert {"py.typed", "backends/hopper/kernels/layer.cu"} <= shipped
     (distribution,) = metadata.distributions(name="moefuse", path=[str(site)])
     assert distribution.metadata["License-Expression"] == "Apache-2.0"
     assert distribution.read_text("licenses/LICENSE") == (ROOT / "LICENSE").read_text()

@@ -41,7 +41,7 @@ def test_layer(scoring, name, extras):
 @every_activation
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_an_activations_derivative_is_autograds(activation, interleaved):
-    projected = normal(9, 14).double().requires_grad_()
-    h = activation(projected, interleaved)
+    preact = normal(9, 14).double().requires_grad_()
+    h = activation(preact, interleaved)
     grad = normal(*h.shape, seed=1).double()
-    assert_close(activation.backward(grad, projected, interleaved), torch.autograd.grad(h, projected, grad)[0], 1e-13)
+    assert_close(activation.backward(grad, preact, interleaved), torch.autograd.grad(h, preact, grad)[0], 1e-13)

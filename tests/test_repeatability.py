@@ -17,7 +17,8 @@ from support import (
     trainable,
 )
 
-from moefuse import Routing, backends, execution, options, route
+from moefuse import Routing, backends, options, route
+from moefuse.ops import prepared
 
 both_forms = pytest.mark.parametrize("whole", [False, True], ids=["experts", "layer"])
 
@@ -111,7 +112,7 @@ def test_long_batches_run_in_chunks(target, whole, monkeypatch):
     if whole:
         chunked = run(case, return_routing=True)[1]
         monkeypatch.undo()
-        execution._prepared.clear()
+        prepared._prepared.clear()
         torch.testing.assert_close(chunked, run(case, return_routing=True)[1])
     else:
         assert_same_bits(run(case, out=case["x"]), y)

@@ -41,14 +41,14 @@ def test_only_the_routing_and_the_pre_activations_are_saved(target):
 
 @pytest.mark.parametrize("retain", [False, True])
 def test_the_pre_activation_is_freed_before_the_weights_gradients(retain, monkeypatch):
-    projected, alive, through_down, outer = [], [], IN_TORCH.through_down, IN_TORCH.outer
+    preact, alive, down_dgrad, outer = [], [], IN_TORCH.down_dgrad, IN_TORCH.wgrad
 
     def noting(p, plan, grad_y, saved, *rest):
-        projected.append(weakref.ref(saved.untyped_storage()))
-        return through_down(p, plan, grad_y, saved, *rest)
+        preact.append(weakref.ref(saved.untyped_storage()))
+        return down_dgrad(p, plan, grad_y, saved, *rest)
 
-    monkeypatch.setattr(IN_TORCH, "through_down", noting)
-    monkeypatch.setattr(IN_TORCH, "outer", lambda *given: alive.append(projected[0]() is not None) or outer(*given))
+    monkeypatch.setattr(IN_TORCH, "down_dgrad", noting)
+    monkeypatch.setattr(IN_TORCH, "wgrad", lambda *given: alive.append(preact[0]() is not None) or outer(*given))
     run(trainable(layer_case(CPU))[0]).sum().backward(retain_graph=retain)
     assert alive == [retain] * 2
 
@@ -61,7 +61,7 @@ def test_a_retained_graph_gives_the_same_gradients_again(target):
 
 
 @pytest.mark.parametrize(
-    ("name", "skipped"), [("x", "outer"), ("down", "through_gate_up"), ("gate_up", "through_routing")]
+    ("name", "skipped"), [("x", "wgrad"), ("down", "gate_up_dgrad"), ("gate_up", "routing_backward")]
 )
 def test_what_is_frozen_is_skipped(name, skipped, monkeypatch):
     monkeypatch.setattr(IN_TORCH, skipped, None)

@@ -1,36 +1,75 @@
-"""The nonlinearity between an expert's two GEMMs, and its derivative."""
+"""Defines the nonlinearity between an expert's two GEMMs, and its derivative."""
 
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 aten = torch.ops.aten
+Elementwise = Callable[..., Tensor]
 
-# Each curve as (value at g, upstream gradient times the slope at g). Only silu reads alpha.
-_CURVES: dict[str, tuple[Callable[[Tensor, float], Tensor], Callable[[Tensor, Tensor, float], Tensor]]] = {
-    "silu": (
-        lambda g, alpha: F.silu(g) if alpha == 1 else g * torch.sigmoid(alpha * g),
-        lambda grad, g, alpha: aten.silu_backward(grad, alpha * g),
-    ),
-    "gelu": (lambda g, _: F.gelu(g), lambda grad, g, _: aten.gelu_backward(grad, g)),
-    "gelu_tanh": (
-        lambda g, _: F.gelu(g, approximate="tanh"),
-        lambda grad, g, _: aten.gelu_backward(grad, g, approximate="tanh"),
-    ),
-    "relu": (lambda g, _: g.relu(), lambda grad, g, _: grad * (g > 0)),
-    "relu2": (lambda g, _: g.relu().square(), lambda grad, g, _: 2 * grad * g.relu()),
-}
-_GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
-NAMES = (*_GATED, "relu2", "gelu", "relu", "silu")
+
+class _Definition(NamedTuple):
+    function: Elementwise
+    backward: Elementwise | None
+    has_alpha: bool
+    gated: bool
+
+
+ACTIVATIONS: dict[str, _Definition] = {}
+
+
+def register(
+    *, gated: str = "", ungated: str = "", backward: Elementwise | None = None, has_alpha: bool = False
+) -> Callable[[Elementwise], Elementwise]:
+    """Name the activations of a function of the gate. They then run everywhere, on the reference backend at least.
+
+    `backward(grad, gate)` gives the gate's gradient, which is otherwise autograd's. Both take `alpha` if it has one.
+    """
+
+    def add(function: Elementwise) -> Elementwise:
+        for name in filter(None, (gated, ungated)):
+            ACTIVATIONS[name] = _Definition(function, backward, has_alpha, name == gated)
+        return function
+
+    return add
+
+
+@register(
+    gated="swiglu", ungated="silu", backward=lambda dy, g, alpha: aten.silu_backward(dy, alpha * g), has_alpha=True
+)
+def silu(gate: Tensor, alpha: float) -> Tensor:
+    return F.silu(gate) if alpha == 1 else gate * torch.sigmoid(alpha * gate)
+
+
+@register(gated="geglu", ungated="gelu", backward=aten.gelu_backward)
+def gelu(gate: Tensor) -> Tensor:
+    return F.gelu(gate)
+
+
+@register(gated="geglu_tanh", backward=partial(aten.gelu_backward, approximate="tanh"))
+def gelu_tanh(gate: Tensor) -> Tensor:
+    return F.gelu(gate, approximate="tanh")
+
+
+@register(gated="reglu", ungated="relu", backward=lambda grad, gate: grad * (gate > 0))
+def relu(gate: Tensor) -> Tensor:
+    return gate.relu()
+
+
+@register(ungated="relu2", backward=lambda grad, gate: 2 * grad * gate.relu())
+def relu2(gate: Tensor) -> Tensor:
+    return gate.relu().square()
 
 
 @dataclass(frozen=True)
 class Activation:
-    """`curve(min(gate, limit)) · (clamp(up, ±limit) + up_offset)`; an ungated one is the first factor alone.
+    """Computes `function(min(gate, limit)) · (clamp(up, ±limit) + up_offset)`, or if ungated the first factor alone.
 
     `alpha` steepens the sigmoid of `"swiglu"` and `"silu"`: `g · sigmoid(alpha · g)`.
     """
@@ -42,8 +81,8 @@ class Activation:
     up_offset: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.name not in NAMES:
-            raise ValueError(f"activation is {self.name!r}; expected one of {', '.join(NAMES)}")
+        if not isinstance(self.name, str) or self.name not in ACTIVATIONS:
+            raise ValueError(f"activation is {self.name!r}; expected one of {', '.join(ACTIVATIONS)}")
         for name, number in (("limit", self.limit), ("alpha", self.alpha), ("up_offset", self.up_offset)):
             if not isinstance(number, int | float) and (name != "limit" or number is not None):
                 raise TypeError(f"{name} is {number!r}; expected a float")
@@ -51,45 +90,51 @@ class Activation:
             raise ValueError(f"limit is {self.limit}; expected a positive number or None")
         if not (abs(self.alpha) < math.inf and abs(self.up_offset) < math.inf):
             raise ValueError(f"alpha is {self.alpha} and up_offset is {self.up_offset}; expected finite numbers")
-        if self.alpha != 1 and self.curve != "silu":
+        if self.alpha != 1 and not ACTIVATIONS[self.name].has_alpha:
             raise ValueError(f"alpha is {self.alpha}, but only swiglu and silu have one, not {self.name}")
         if self.up_offset != 0 and not self.gated:
             raise ValueError(f"up_offset is {self.up_offset}, but {self.name} is ungated and has no up half")
 
     @property
     def gated(self) -> bool:
-        return self.name in _GATED
+        return ACTIVATIONS[self.name].gated
 
     @property
-    def curve(self) -> str:
-        """The function of one variable that is applied to the gate."""
-        return _GATED.get(self.name, self.name)
+    def function(self) -> str:
+        """Return the name of the function that is applied to the gate."""
+        return ACTIVATIONS[self.name].function.__name__
+
+    curve = function
 
     def __call__(self, projected: Tensor, interleaved: bool = False) -> Tensor:
         """Activate the first GEMM's output: `[..., 2I]` if gated, else `[..., I]`."""
         if not self.gated:
-            return self._curve_of(projected)
+            return self._gate_factor(projected)
         gate, up = _halves(projected, interleaved)
-        return self._curve_of(gate) * self._factor_of(up)
+        return self._gate_factor(gate) * self._up_factor(up)
 
     def backward(self, grad: Tensor, projected: Tensor, interleaved: bool = False) -> Tensor:
-        """The gradient of `projected`, given that of the result."""
+        """Return the gradient of `projected`, given that of the result."""
         if not self.gated:
-            return self._curve_backward(grad, projected)
+            return self._gate_backward(grad, projected)
         gate, up = _halves(projected, interleaved)
-        grad_gate, grad_up = self._curve_backward(grad * self._factor_of(up), gate), grad * self._curve_of(gate)
+        grad_gate, grad_up = self._gate_backward(grad * self._up_factor(up), gate), grad * self._gate_factor(gate)
         if self.limit is not None:
             grad_up = grad_up * (up.abs() <= self.limit)
         return torch.stack([grad_gate, grad_up], -1 if interleaved else -2).flatten(-2)
 
-    def _curve_of(self, gate: Tensor) -> Tensor:
-        return _CURVES[self.curve][0](gate if self.limit is None else gate.clamp(max=self.limit), self.alpha)
+    def _gate_factor(self, gate: Tensor) -> Tensor:
+        function, _, has_alpha, _ = ACTIVATIONS[self.name]
+        return function(gate if self.limit is None else gate.clamp(max=self.limit), *[self.alpha] * has_alpha)
 
-    def _curve_backward(self, grad: Tensor, gate: Tensor) -> Tensor:
-        grad = _CURVES[self.curve][1](grad, gate, self.alpha)
+    def _gate_backward(self, grad: Tensor, gate: Tensor) -> Tensor:
+        _, backward, has_alpha, _ = ACTIVATIONS[self.name]
+        if backward is None:
+            return torch.func.vjp(self._gate_factor, gate)[1](grad)[0]
+        grad = backward(grad, gate, *[self.alpha] * has_alpha)
         return grad if self.limit is None else grad.masked_fill(gate > self.limit, 0)
 
-    def _factor_of(self, up: Tensor) -> Tensor:
+    def _up_factor(self, up: Tensor) -> Tensor:
         up = up if self.limit is None else up.clamp(-self.limit, self.limit)
         return up + self.up_offset if self.up_offset else up
 
@@ -98,7 +143,7 @@ def _halves(projected: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (projected[..., 0::2], projected[..., 1::2]) if interleaved else projected.chunk(2, -1)
 
 
-_PLAIN = {name: Activation(name) for name in NAMES}
+_PLAIN = {name: Activation(name) for name in ACTIVATIONS}
 
 
 def as_activation(activation: str | Activation) -> Activation:

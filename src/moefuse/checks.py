@@ -1,4 +1,4 @@
-"""Refuse what cannot be computed, before any kernel runs."""
+"""Refuses what cannot be computed, before any kernel runs."""
 
 import math
 from typing import Any
@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .formats.rows import FORMAT_OF_PRECISION, format_for
-from .formats.weight import QuantizedWeight, Weight, checked_group_size, has_two_global_scales
+from .formats.activation import ACTIVATION_FORMATS, activation_format
+from .formats.base import FORMATS
+from .formats.scaled import has_two_global_scales
+from .formats.weight import QuantizedWeight, Weight, checked_group_size
 from .problem import LoRA, Problem
 from .routing import MAX_EXPERTS, MAX_TOP_K, Routing
-from .tensors import check_dense
+from .tensors import check_dense, either
 from .torch_compat import in_forward_ad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -21,7 +23,7 @@ INTEGERS = (torch.int32, torch.int64)
 def check_tensor(
     name: str, tensor: Any, shape: tuple[int | str, ...], dtypes: tuple[torch.dtype, ...], device: torch.device | None
 ) -> None:
-    """A string in `shape` names a size that is free."""
+    """Check a tensor's type, dtype, shape and device. A string in `shape` names a size that is free."""
     check_dense(name, tensor, dtypes)
     if in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None:
         raise ValueError(f"{name} has a forward-mode tangent; expected none, since only backward is implemented")
@@ -35,10 +37,10 @@ def check_tensor(
 def check_weight(
     name: str, weight: Any, shape: tuple[int | str, ...], dtypes: tuple[torch.dtype, ...], device: torch.device | None
 ) -> None:
-    """As `check_tensor`, for a matrix that may be quantised."""
+    """Check a matrix that may be quantized, as `check_tensor` does."""
     if not isinstance(weight, QuantizedWeight):
         return check_tensor(name, weight, shape, dtypes, device)
-    checked_group_size(weight, weight.group_size)  # its tensors can be replaced after it is made
+    checked_group_size(weight, weight.group_size)  # Its tensors can be replaced after it is made.
     if not _fits(weight.shape, shape):
         expected = ", ".join(str(size) for size in shape)
         raise ValueError(f"{name} has shape {list(weight.shape)} once unpacked; expected [{expected}]")
@@ -72,11 +74,11 @@ def check_problem(problem: Problem) -> None:
     like_down = (p.x.dtype if isinstance(p.down, QuantizedWeight) else p.down.dtype,)
     if not 1 <= experts <= MAX_EXPERTS or hidden == 0 or width == 0:
         raise ValueError(f"down has shape {list(p.down.shape)}; expected 1 to {MAX_EXPERTS} experts, none empty")
-    projected = 2 * width if p.activation.gated else width
-    check_weight("gate_up", p.gate_up, (experts, projected, hidden), like_down, device)
+    preact = 2 * width if p.activation.gated else width
+    check_weight("gate_up", p.gate_up, (experts, preact, hidden), like_down, device)
     check_tensor("x", p.x, ("T", hidden), like_down, device)
     if p.gate_up_bias is not None:
-        check_tensor("gate_up_bias", p.gate_up_bias, (experts, projected), FLOATS, device)
+        check_tensor("gate_up_bias", p.gate_up_bias, (experts, preact), FLOATS, device)
     if p.down_bias is not None:
         check_tensor("down_bias", p.down_bias, (experts, hidden), FLOATS, device)
     if p.routing is None:
@@ -118,12 +120,12 @@ def _check_adapters(p: Problem, device: torch.device) -> None:
             raise TypeError(f"{name}.scale is {lora.scale!r}; expected a float")
         if not abs(lora.scale) < math.inf:
             raise ValueError(f"{name}.scale is {lora.scale}; expected a finite number")
-    if p.options.precision in FORMAT_OF_PRECISION:
+    if p.options.precision in ACTIVATION_FORMATS:
         raise ValueError(f"precision is {p.options.precision!r}; expected 'auto' or 'a16' with an adapter")
 
 
 def checked_device(device: Any) -> torch.device:
-    """With its index. None is the CPU."""
+    """Return the device with its index. None is the CPU."""
     try:
         return torch.empty(0, device="cpu" if device is None else device).device
     except (AssertionError, ImportError, RuntimeError) as error:
@@ -137,9 +139,12 @@ def check_flag(name: str, flag: Any) -> None:
 
 
 def check_precision(precision: str, name: str, weight: Weight) -> None:
-    if precision in FORMAT_OF_PRECISION and format_for(precision, weight) is None:
+    if precision in ACTIVATION_FORMATS and activation_format(precision, weight) is None:
         held = weight.format if isinstance(weight, QuantizedWeight) else weight.dtype
-        raise ValueError(f"{name} is {held}; expected {FORMAT_OF_PRECISION[precision]}, for precision={precision!r}")
+        fitting = [
+            format for format, spec in FORMATS.items() if ACTIVATION_FORMATS[precision] in spec.activation_formats
+        ]
+        raise ValueError(f"{name} is {held}; expected {either(fitting)}, for precision={precision!r}")
 
 
 def check_out(out: Tensor | None, x: Tensor) -> None:
@@ -159,7 +164,7 @@ def _check_global_scales(p: Problem) -> None:
     matrices = (
         ("gate_up", p.gate_up, gated and not p.interleaved),
         ("down", p.down, False),
-        ("shared_gate_up", p.shared_activated, gated),
+        ("shared_gate_up", p.shared_gate_up, gated),
         ("shared_down", p.shared_down, False),
     )
     for name, weight, in_halves in matrices:
@@ -187,7 +192,7 @@ def check_expert_map(expert_map: Tensor | None, device: torch.device) -> None:
 
 
 def _check_shared(p: Problem, hidden: int, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
-    if p.shared_activated is None and p.shared_down is None:
+    if p.shared_gate_up is None and p.shared_down is None:
         if p.shared_gate is not None:
             raise ValueError("shared_gate came without a shared expert; expected shared_gate_up and shared_down too")
         return
@@ -195,15 +200,13 @@ def _check_shared(p: Problem, hidden: int, dtypes: tuple[torch.dtype, ...], devi
     shape = (p.shared_width, hidden)
     if shape[0] == 0:
         raise ValueError("shared_down has no columns; expected None where there is no shared expert")
-    if isinstance(p.shared_activated, QuantizedWeight) and p.shared_linear is None:
+    if p.shared_up is None:
         rows = p.shared_width * (2 if p.activation.gated else 1)
-        check_weight("shared_gate_up", p.shared_activated, (rows, hidden), dtypes, device)
+        check_weight("shared_gate_up", p.shared_gate_up, (rows, hidden), dtypes, device)
     elif p.activation.gated:
-        check_tensor("shared_gate_up's gate half", p.shared_activated, shape, dtypes, device)
-        check_tensor("shared_gate_up's up half", p.shared_linear, shape, dtypes, device)
-    elif p.shared_linear is not None:
-        raise ValueError(f"shared_gate_up is a pair; expected one tensor, since {p.activation.name} is ungated")
+        check_tensor("shared_gate_up's gate half", p.shared_gate_up, shape, dtypes, device)
+        check_tensor("shared_gate_up's up half", p.shared_up, shape, dtypes, device)
     else:
-        check_tensor("shared_gate_up", p.shared_activated, shape, dtypes, device)
+        raise ValueError(f"shared_gate_up is a pair; expected one tensor, since {p.activation.name} is ungated")
     if p.shared_gate is not None:
         check_tensor("shared_gate", p.shared_gate, (hidden,), FLOATS, device)

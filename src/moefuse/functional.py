@@ -1,4 +1,4 @@
-"""The layer and its two halves as functions of tensors."""
+"""Offers the layer and its two halves as functions of tensors."""
 
 from typing import Any
 
@@ -7,31 +7,42 @@ from torch import Tensor
 
 from .activations import Activation, as_activation
 from .checks import FLOATS, INTEGERS, check_pairs, check_problem, check_routing, check_tensor, check_weight
-from .formats import QuantizedWeight, Weight
-from .ops import run_layer, run_route
-from .problem import LoRA, Problem
+from .formats import Weight
+from .ops import run_layer, run_router
+from .problem import QUANTIZABLE, LoRA, Problem, Routed, RouterProblem
 from .routing import Routing, balance_of, count_tokens
 from .settings import current_options
 from .torch_compat import any_autocast_enabled
 
-_GEMM_OPERANDS = ("x", "gate_up", "down", "shared_activated", "shared_linear", "shared_down")
+_GEMM_OPERANDS = ("x", "shared_up", *QUANTIZABLE)
 
 
 def route(logits: Tensor, routing: Routing, *, selection_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Each token's float32 weights and int32 ids, `[T, k]` and best first, from logits `[T, E]`.
+    """Return each token's float32 weights and int32 ids, `[T, k]` and best first, from logits `[T, E]`.
 
     `selection_bias` `[E]` changes which experts are chosen, never their weights.
     """
     check_tensor("logits", logits, ("T", "E"), FLOATS, None)
     check_routing(routing, logits.shape[1], selection_bias, logits.device)
     check_pairs("logits", logits.shape[0], routing.top_k)
-    weights, ids = run_route(logits, selection_bias, routing, current_options())
-    return weights, ids
+    return run_router(RouterProblem(logits, routing, current_options(), selection_bias=selection_bias))[1:]
+
+
+def route_tokens(
+    x: Tensor, router: Tensor, routing: Routing, router_bias: Tensor | None = None, selection_bias: Tensor | None = None
+) -> Routed:
+    """Run the router alone on x `[T, H]`, for the layers that are built above `fused_experts`."""
+    check_tensor("router", router, ("E", x.shape[1]), FLOATS, x.device)
+    check_routing(routing, router.shape[0], selection_bias, x.device)
+    if router_bias is not None:
+        check_tensor("router_bias", router_bias, (router.shape[0],), FLOATS, x.device)
+    return run_router(RouterProblem(x, routing, current_options(), router, router_bias, selection_bias))
 
 
 def load_balancing_loss(logits: Tensor, counts: Tensor, routing: Routing) -> Tensor:
-    """`E · Σ_e (e's share of the slots) · (e's mean share of a token's scores)`: a float32 scalar, 1 when balanced.
+    """Return `E · Σ_e (e's fraction of the slots) · (e's mean fraction of a token's scores)`, which is 1 when balanced.
 
+    It is a float32 scalar.
     `logits` `[T, E]` and `counts` `[E]` are those of `return_routing`. Its gradient is through the logits alone.
     """
     check_tensor("logits", logits, ("T", "E"), FLOATS, None)
@@ -57,20 +68,20 @@ def fused_experts(
     gate_up_lora: LoRA | None = None,
     down_lora: LoRA | None = None,
 ) -> Tensor:
-    """`y[t] = Σ_j weights[t, j] · expert(ids[t, j])(x[t])`, for x `[T, H]`.
+    """Compute `y[t] = Σ_j weights[t, j] · expert(ids[t, j])(x[t])`, for x `[T, H]`.
 
     An id that is out of range, before or after `expert_map`, contributes nothing. `out` may be x itself.
     """
     problem = _autocast(
         Problem(
-            x,
-            gate_up,
-            down,
-            gate_up_bias,
-            down_bias,
-            weights,
-            ids,
-            expert_map,
+            x=x,
+            gate_up=gate_up,
+            down=down,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            weights=weights,
+            ids=ids,
+            expert_map=expert_map,
             interleaved=interleaved,
             weight_on_input=weight_on_input,
             activation=as_activation(activation),
@@ -92,7 +103,7 @@ def fused_moe(
     counts: bool = True,
     **layer: Any,
 ) -> Any:
-    """The whole layer on x `[..., H]`, from weights that the caller owns.
+    """Compute the whole layer on x `[..., H]`, from weights that the caller owns.
 
     `layer` takes the keywords of `MoE.from_weights`, `gate_up_lora` and `down_lora`.
     `shared_gate_up` may also be a pair `(gate, up)`.
@@ -106,7 +117,7 @@ def fused_moe(
 
 
 def layer_problem(x: Tensor, **layer: Any) -> Problem:
-    """The checked record of one call of the whole layer."""
+    """Return the checked record of one call of the whole layer."""
     problem = _layer_problem(x, **layer)
     check_problem(problem)
     return problem
@@ -139,29 +150,26 @@ def _layer_problem(
         if x.dim() == 0 or x.shape[-1] != down.shape[1]:
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {down.shape[1]}]")
         x = x.flatten(0, -2) if x.dim() > 2 else x[None]
-    activation = as_activation(activation)
     halves: tuple[Any, ...] = shared_gate_up if isinstance(shared_gate_up, tuple) else (shared_gate_up, None)
     if len(halves) != 2:
         raise ValueError(f"shared_gate_up is a tuple of {len(halves)}; expected a tensor or a pair (gate, up)")
-    if activation.gated and shared_down is not None and not isinstance(shared_gate_up, tuple):
-        halves = _gate_and_up(shared_gate_up, shared_down)
     return _autocast(
         Problem(
-            x,
-            gate_up,
-            down,
-            gate_up_bias,
-            down_bias,
+            x=x,
+            gate_up=gate_up,
+            down=down,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
             router=router,
             router_bias=router_bias,
             selection_bias=selection_bias,
-            shared_activated=halves[0],
-            shared_linear=halves[1],
+            shared_gate_up=halves[0],
+            shared_up=halves[1],
             shared_down=shared_down,
             shared_gate=shared_gate,
             interleaved=interleaved,
             weight_on_input=weight_on_input,
-            activation=activation,
+            activation=as_activation(activation),
             routing=routing,
             options=current_options(),
             gate_up_lora=gate_up_lora,
@@ -170,26 +178,14 @@ def _layer_problem(
     )
 
 
-def _gate_and_up(gate_up: Any, down: Any) -> tuple[Any, ...]:
-    shape: Any = down.shape if isinstance(gate_up, Tensor) and isinstance(down, (Tensor, QuantizedWeight)) else ()
-    if len(shape) != 2 or gate_up.shape != (2 * shape[1], shape[0]):  # decide quickly, then explain
-        if isinstance(gate_up, QuantizedWeight):
-            return gate_up, None  # whole: a block of scales may span both halves
-        check_weight("shared_down", down, ("H", "Is"), FLOATS, None)
-        check_tensor("shared_gate_up", gate_up, (2 * down.shape[1], down.shape[0]), FLOATS, None)
-    return gate_up.split_with_sizes((shape[1], shape[1]))
-
-
 def _autocast(problem: Problem) -> Problem:
-    """With the expert GEMMs' operands in autocast's dtype if that is on."""
+    """Cast the expert GEMMs' operands to autocast's dtype, if that is on."""
     x = problem.x
     if not (any_autocast_enabled() and isinstance(x, Tensor)):
         return problem
     if not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
         dtype = torch.get_autocast_dtype(device)
-        fields = zip(Problem._fields, problem, strict=True)
-        values: list[Any] = [_cast(value, dtype) if name in _GEMM_OPERANDS else value for name, value in fields]
-        problem = Problem(*values)
+        return problem.replace(**{name: _cast(getattr(problem, name), dtype) for name in _GEMM_OPERANDS})
     return problem
 
 

@@ -1,4 +1,4 @@
-"""The layer as a module that owns its weights."""
+"""Offers the layer as a module that owns its weights."""
 
 import os
 from collections.abc import Mapping
@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from . import checkpoints
 from .activations import Activation, as_activation
-from .backends import Dispatch, dispatch
+from .backends import Dispatch, explain
 from .checks import FLOATS, check_tensor, check_weight
 from .formats import QuantizedWeight, Weight
-from .formats.cutting import first_repeated
 from .formats.module import HeldWeight
+from .formats.slicing import repeat_first
 from .functional import fused_moe, layer_problem
-from .parallel.placement import STACKS, Placement, held_experts
+from .placement import STACKS, Placement, held_experts
 from .problem import LoRA, Problem
 from .routing import Routing
 from .tensors import either
@@ -28,7 +28,7 @@ MATRICES = ("down", "gate_up", "shared_down", "shared_gate_up")  # those that ma
 
 
 class MoE(nn.Module):
-    """Router, top-k, routed experts, shared expert and weighted sum.
+    """Computes the router, the top-k, the routed experts, the shared expert and their weighted sum.
 
     The constructor draws random weights. Its flags add the optional tensors of `from_weights`:
     `bias` both expert biases, and the others the tensor of their name.
@@ -106,7 +106,7 @@ class MoE(nn.Module):
         weight_on_input: bool = False,
         placement: Placement | None = None,
     ) -> Self:
-        """A layer that shares these tensors' storage. Matrices are `[out, in]`; pass others as `.mT` views.
+        """Return a layer that shares these tensors' storage. Matrices are `[out, in]`; pass others as `.mT` views.
 
         A `QuantizedWeight` is frozen, and held as buffers: `down.data`, `down.scale` and so on.
         A tensor that was made in inference mode is frozen too.
@@ -120,7 +120,7 @@ class MoE(nn.Module):
 
     @classmethod
     def from_state_dict(cls, tensors: Mapping[str, Tensor], config: Any, *, prefix: str = "") -> Self:
-        """The block whose tensors' names start with `prefix`. `config` is a dict, as in config.json.
+        """Return the block whose tensors' names start with `prefix`. `config` is a dict, as in config.json.
 
         Experts that are already stacked are shared; those stored one by one are copied into a stack.
         """
@@ -136,7 +136,7 @@ class MoE(nn.Module):
         dtype: torch.dtype | None = None,
         placement: Placement | None = None,
     ) -> Self:
-        """The MoE block of one decoder layer of a safetensors checkpoint, from only the shards that hold it.
+        """Read one decoder layer's MoE block from a safetensors checkpoint, opening only the shards that hold it.
 
         By default it is on the CPU, in the dtype that it is stored in. With a `placement`, only that rank's experts
         are read, for `parallel.ExpertParallel`.
@@ -178,7 +178,7 @@ class MoE(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Weights of unit gain, and zero biases. Quantised weights stay as they are."""
+        """Draw weights of unit gain, and zero the biases. Quantised weights stay as they are."""
         for name, tensor in (*self.named_parameters(), *self.named_buffers(recurse=False)):
             if name.endswith("bias"):
                 tensor.zero_()
@@ -193,7 +193,7 @@ class MoE(nn.Module):
         gate_up_lora: LoRA | None = None,
         down_lora: LoRA | None = None,
     ) -> Any:
-        """y `[..., H]`; with `return_routing`, `y, (logits, weights, ids, counts)` over the flattened tokens."""
+        """Return y `[..., H]`, and with `return_routing` also the flattened tokens' `(logits, weights, ids, counts)`."""
         if self.placement is not None and self.placement.ranks > 1:
             raise ValueError(
                 f"this layer holds the experts of one rank in {self.placement.ranks}; "
@@ -205,10 +205,10 @@ class MoE(nn.Module):
         return fused_moe(x, return_routing=return_routing, **arguments)
 
     def explain(self, tokens: int = 1, *, gate_up_lora: LoRA | None = None, down_lora: LoRA | None = None) -> Dispatch:
-        """Which backend takes a call of that many tokens under the current options, and why no earlier one does."""
+        """Say which backend takes a call of that many tokens, why no earlier one does, and what runs its backward."""
         _check_size("tokens", tokens, 0)
         problem = self._problem(tokens, gate_up_lora=gate_up_lora, down_lora=down_lora)
-        return dispatch(problem.options.backend, problem.x.device, problem)
+        return explain(problem)
 
     def extra_repr(self) -> str:
         experts, hidden, width = self.down.shape
@@ -235,10 +235,7 @@ class MoE(nn.Module):
             for name in STACKS:
                 if (stack := arguments[name]) is not None:
                     check_weight(name, stack, (held, *stack.shape[-1 if "bias" in name else -2 :]), FLOATS, None)
-                    if isinstance(stack, QuantizedWeight):
-                        arguments[name] = first_repeated(stack, experts)
-                    else:
-                        arguments[name] = stack[:1].expand(experts, *stack.shape[1:])
+                    arguments[name] = repeat_first(stack, experts)
         dense = (arguments[name] for name in (*MATRICES, "router") if isinstance(arguments[name], Tensor))
         x = torch.empty(self.down.shape[1], dtype=next(dense, torch.empty(0)).dtype, device=self.down.device)
         return layer_problem(x.expand(tokens, -1), **arguments, **adapters)

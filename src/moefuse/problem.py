@@ -1,28 +1,36 @@
-"""One call of the layer, as the record that every backend takes.
+"""Describes one call of the layer, as the record that every backend takes.
 
 Shapes: T tokens, H hidden size, I expert width, Is shared width, E experts, k experts per token.
 """
 
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from .activations import Activation
 from .formats import QuantizedWeight, Weight
+from .formats.activation import activation_format, shared_activation_format
 from .routing import Routing
 from .settings import Options
 
 
 class LoRA(NamedTuple):
-    """A low-rank update of a stack `[E, N, K]`: expert e's matrix acts as `W[e] + scale · b[e] @ a[e]`."""
+    """Updates a stack `[E, N, K]` by a low-rank term: expert e's matrix acts as `W[e] + scale · b[e] @ a[e]`."""
 
     a: Tensor  # [E, r, K]
     b: Tensor  # [E, N, r]
     scale: float = 1.0
 
 
-class Problem(NamedTuple):
-    """Checked arguments. Either `router` and `routing` choose the experts, or `weights` and `ids` give them."""
+@dataclass(kw_only=True, eq=False)
+class Problem:
+    """Holds a call's arguments. Either `router` and `routing` choose the experts, or `weights` and `ids` give them.
+
+    Exported programs store these fields by name: add one with a default, and rename none.
+    """
 
     x: Tensor  # [T, H]
     gate_up: Weight  # [E, 2I, H], or [E, I, H] if ungated
@@ -35,44 +43,49 @@ class Problem(NamedTuple):
     router: Tensor | None = None  # [E, H]
     router_bias: Tensor | None = None
     selection_bias: Tensor | None = None
-    shared_activated: Weight | None = None  # [Is, H]: the shared expert's gate rows; all rows if ungated or quantised
-    shared_linear: Tensor | None = None  # [Is, H]: its up rows
+    shared_gate_up: Weight | None = None  # [2·Is, H]; or [Is, H] if ungated, or if `shared_up` has the up rows
+    shared_up: Tensor | None = None  # [Is, H]
     shared_down: Weight | None = None  # [H, Is]
     shared_gate: Tensor | None = None  # [H]
-    interleaved: bool = False
-    weight_on_input: bool = False
-    activation: Activation = Activation("swiglu")
-    routing: Routing | None = None
-    options: Options = Options()
     gate_up_lora: LoRA | None = None
     down_lora: LoRA | None = None
+    interleaved: bool = False
+    weight_on_input: bool = False
+    activation: Activation = Activation("swiglu")  # noqa: RUF009 (immutable)
+    routing: Routing | None = None
+    options: Options = Options()  # noqa: RUF009 (immutable)
 
-    @property
-    def tensors(self) -> tuple[Any, ...]:
-        """Each is a tensor, a `QuantizedWeight` or None."""
-        return self[:TENSOR_FIELDS]
+    def replace(self, **changes: Any) -> "Problem":
+        return Problem(**{**vars(self), **changes})
 
     @property
     def adapted(self) -> bool:
         return self.gate_up_lora is not None or self.down_lora is not None
 
     @property
-    def factors(self) -> tuple[Any, ...]:
-        """The adapters' four tensors, which `tensors` leaves out; None for those of an absent one."""
-        first, second = self.gate_up_lora, self.down_lora
-        return *((None, None) if first is None else first[:2]), *((None, None) if second is None else second[:2])
+    def factors(self) -> dict[str, Tensor]:
+        """Return the adapters' tensors by their paths, such as `down_lora.a`."""
+        given = [(name, lora) for name in ADAPTERS if (lora := getattr(self, name)) is not None]
+        return {f"{name}.{factor}": getattr(lora, factor) for name, lora in given for factor in "ab"}
 
     @property
     def trainable(self) -> dict[str, Tensor]:
-        """The tensors that can have a gradient. Quantised weights are frozen."""
-        named = zip((*self._fields[:TENSOR_FIELDS], *FACTORS), (*self.tensors, *self.factors), strict=True)
-        return {name: tensor for name, tensor in named if name in TRAINABLE and isinstance(tensor, Tensor)}
+        """Return the tensors that can have a gradient, by their paths. Quantized weights are frozen."""
+        named = zip(TENSORS, tensors_of(self), strict=True)
+        return {name: t for name, t in named if name in TRAINABLE and isinstance(t, Tensor)} | self.factors
 
     @property
     def quantized(self) -> list[QuantizedWeight]:
-        """The matrices that are."""
-        matrices = (self.gate_up, self.down, self.shared_activated, self.shared_down)
+        """Return the experts' matrices that are quantized."""
+        matrices = (self.gate_up, self.down, self.shared_gate_up, self.shared_down)
         return [matrix for matrix in matrices if isinstance(matrix, QuantizedWeight)]
+
+    @property
+    def activation_formats(self) -> tuple[str | None, str | None]:
+        """Return the formats that the precision asks of the routed and of the shared experts' activations."""
+        precision, routed = self.options.precision, (self.gate_up, self.down)
+        shared = shared_activation_format(precision, routed, self.shared_gate_up, self.shared_down)
+        return activation_format(precision, *routed), shared
 
     @property
     def experts(self) -> int:
@@ -80,7 +93,7 @@ class Problem(NamedTuple):
 
     @property
     def global_experts(self) -> int:
-        """How many experts the ids spread over."""
+        """Return how many experts the ids spread over."""
         return self.experts if self.expert_map is None else self.expert_map.shape[0]
 
     @property
@@ -95,54 +108,86 @@ class Problem(NamedTuple):
     def top_k(self) -> int:
         return self.routing.top_k if self.routing is not None else present(self.ids).shape[1]
 
-    def for_tokens(self, rows: slice) -> "Problem":
-        if self.ids is None:
-            return self._replace(x=self.x[rows])
-        return self._replace(x=self.x[rows], weights=present(self.weights)[rows], ids=self.ids[rows])
+    def for_tokens(self, rows: slice | Tensor) -> "Problem":
+        own = {name: whole[rows] for name in ("x", "weights", "ids") if (whole := getattr(self, name)) is not None}
+        return self.replace(**own)
+
+    def routed_experts(self, weights: Tensor, ids: Tensor) -> "Problem":
+        """Return the routed experts alone, with those choices."""
+        return self.replace(weights=weights, ids=ids, **dict.fromkeys((*ROUTER, *SHARED)))
 
 
-TENSOR_FIELDS = Problem._fields.index("interleaved")
-QUANTIZABLE = ("gate_up", "down", "shared_activated", "shared_down")
-FACTORS = ("gate_up_a", "gate_up_b", "down_a", "down_b")
-TRAINABLE = tuple(
-    name for name in (*Problem._fields[:TENSOR_FIELDS], *FACTORS) if name not in ("ids", "expert_map", "selection_bias")
+# Every field is in exactly one of the first three, by its annotation. So a new one reaches the signature cache.
+TENSORS = tuple(field.name for field in fields(Problem) if "Tensor" in str(field.type))
+ADAPTERS = tuple(field.name for field in fields(Problem) if "LoRA" in str(field.type))
+SETTINGS = tuple(field.name for field in fields(Problem) if field.name not in TENSORS + ADAPTERS)
+tensors_of, settings_of = attrgetter(*TENSORS), attrgetter(*SETTINGS)
+
+QUANTIZABLE = ("gate_up", "down", "shared_gate_up", "shared_down")
+ROUTER = ("routing", "router", "router_bias", "selection_bias")
+SHARED = ("shared_gate_up", "shared_up", "shared_down", "shared_gate")
+TRAINABLE = (
+    *(name for name in TENSORS if name not in ("ids", "expert_map", "selection_bias")),
+    *(f"{name}.{factor}" for name in ADAPTERS for factor in "ab"),
 )
 _Field = TypeVar("_Field")
 
 
+class RouterProblem(NamedTuple):
+    """Holds the arguments of the router alone. Without a `router`, x is the logits `[T, E]`."""
+
+    x: Tensor
+    routing: Routing
+    options: Options
+    router: Tensor | None = None
+    router_bias: Tensor | None = None
+    selection_bias: Tensor | None = None
+
+    @property
+    def experts(self) -> int:
+        return self.x.shape[1] if self.router is None else self.router.shape[0]
+
+
 class Routed(NamedTuple):
-    """What the router decided: float32 `[T, E]`, float32 `[T, k]` and int32 `[T, k]`."""
+    """Holds what the router decided: float32 `[T, E]`, float32 `[T, k]` and int32 `[T, k]`."""
 
     logits: Tensor
     weights: Tensor
     ids: Tensor
 
+    @classmethod
+    def empty(cls, p: Problem | RouterProblem) -> "Routed":
+        """Allocate the three. Logits that no router computes have no columns, nor have choices that are given."""
+        sizes = (0 if p.router is None else p.experts, 0 if p.routing is None else p.routing.top_k)
+        logits, weights = (p.x.new_empty(p.x.shape[0], columns, dtype=torch.float32) for columns in sizes)
+        return cls(logits, weights, torch.empty_like(weights, dtype=torch.int32))
+
 
 class Saved(NamedTuple):
-    """What a forward pass keeps for the backward one. Contiguous, and in x's dtype.
+    """Holds what a forward pass keeps for the backward one, contiguous and in x's dtype.
 
     A pre-activation is after the bias, and after the routing weight if that is on the input.
     Columns are in the order of the weight's rows. A slot that has no expert need not be written.
     """
 
-    projected: Tensor  # [T·k, 2I], or [T·k, I] if ungated: slot (t, j) has row t·k + j
+    preact: Tensor  # [T·k, 2I], or [T·k, I] if ungated: slot (t, j) has row t·k + j
     shared: Tensor  # [T, 2·Is], gate columns first, or [T, Is]; no columns without a shared expert
-    narrowed_x: Tensor  # [T·k, r] by slot: `scale · x @ a.T` of the first adapter; no columns without one
-    narrowed_h: Tensor  # the same of the second. Neither has a routing weight
+    lora_x: Tensor  # [T·k, r] by slot: `scale · x @ a.T` of the first adapter; no columns without one
+    lora_h: Tensor  # the same of the second adapter. Neither has a routing weight
 
     @classmethod
     def empty(cls, p: Problem, tokens: int) -> "Saved":
         slots, halves = tokens * p.top_k, 2 if p.activation.gated else 1
-        ranks = (0 if a is None else a.shape[1] for a in p.factors[::2])
+        ranks = (0 if lora is None else lora.a.shape[1] for lora in (p.gate_up_lora, p.down_lora))
         shapes = (slots, halves * p.width), (tokens, halves * p.shared_width), *((slots, rank) for rank in ranks)
         return cls(*(p.x.new_empty(shape) for shape in shapes))
 
     def for_tokens(self, rows: slice, top_k: int) -> "Saved":
         slots = slice(rows.start * top_k, rows.stop * top_k)
-        return Saved(self.projected[slots], self.shared[rows], self.narrowed_x[slots], self.narrowed_h[slots])
+        return Saved(self.preact[slots], self.shared[rows], self.lora_x[slots], self.lora_h[slots])
 
 
-def present(tensor: _Field | None) -> _Field:
-    """A field that the checks guarantee, given another."""
-    assert tensor is not None
-    return tensor
+def present(field: _Field | None) -> _Field:
+    """Return a field that the checks guarantee, given another."""
+    assert field is not None
+    return field

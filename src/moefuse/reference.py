@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .formats.rows import format_for, rounded_for
-from .formats.weight import Weight, widened
+from .formats.activation import fake_quantize
+from .formats.weight import Weight, dequantized
 from .problem import LoRA, Problem, Routed, Saved, present
 from .routing import choose
 
@@ -24,12 +24,16 @@ def linear(rows: Tensor, weight: Weight) -> Tensor:
     """`rows @ weight.T` in float32 or wider."""
     wide = torch.promote_types(rows.dtype, torch.float32)
     # Always a copy: BLAS rounds differently according to its operands' alignment.
-    return rows.to(wide, copy=True, memory_format=torch.contiguous_format) @ widened(weight, wide).T
+    return rows.to(wide, copy=True, memory_format=torch.contiguous_format) @ dequantized(weight, wide).T
+
+
+def router_logits(x: Tensor, router: Tensor, bias: Tensor | None) -> Tensor:
+    return linear(x, router) if bias is None else linear(x, router) + bias
 
 
 def gemm_input(rows: Tensor, weight: Weight, format: str | None, dtype: torch.dtype) -> Tensor:
     """As the GEMM with one matrix takes them: in `format`, or without one in `dtype`."""
-    return rows.to(dtype) if format is None else rounded_for(rows, weight)
+    return rows.to(dtype) if format is None else fake_quantize(rows, format, weight)
 
 
 def in_whole_tiles(rows: Tensor) -> Tensor:
@@ -58,19 +62,19 @@ def routed_experts(p: Problem, weights: Tensor, ids: Tensor, saved: Saved | None
     (tokens, top_k), wide = ids.shape, torch.promote_types(p.x.dtype, torch.float32)
     weights = weights.reshape(-1, 1).to(wide)
     parts = p.x.new_zeros(tokens * top_k, p.x.shape[1], dtype=wide)
-    format = format_for(p.options.precision, p.gate_up, p.down)
+    format = p.activation_formats[0]
     for expert, slots in slots_by_expert(ids):
         gate_up, down = p.gate_up[expert], p.down[expert]
         x = gemm_input(p.x[slots // top_k], gate_up, format, p.x.dtype)
-        projected = _adapted(x, gate_up, p.gate_up_lora, expert, slots, saved and saved.narrowed_x)
+        preact = _adapted(x, gate_up, p.gate_up_lora, expert, slots, saved and saved.lora_x)
         if p.weight_on_input:
-            projected = projected * weights[slots]
+            preact = preact * weights[slots]
         if p.gate_up_bias is not None:
-            projected = projected + p.gate_up_bias[expert]
+            preact = preact + p.gate_up_bias[expert]
         if saved is not None:
-            saved.projected[slots] = projected.to(p.x.dtype)
-        h = gemm_input(p.activation(projected, p.interleaved), down, format, p.x.dtype)
-        part = _adapted(h, down, p.down_lora, expert, slots, saved and saved.narrowed_h)
+            saved.preact[slots] = preact.to(p.x.dtype)
+        h = gemm_input(p.activation(preact, p.interleaved), down, format, p.x.dtype)
+        part = _adapted(h, down, p.down_lora, expert, slots, saved and saved.lora_h)
         if p.down_bias is not None:
             part = part + p.down_bias[expert]
         parts[slots] = part if p.weight_on_input else part * weights[slots]
@@ -102,8 +106,7 @@ def layer(
     if p.routing is None:
         y = routed_experts(p, present(p.weights), local_ids(present(p.ids), p.expert_map, p.experts))
     else:
-        logits = linear(p.x, present(p.router))
-        logits = logits if p.router_bias is None else logits + p.router_bias
+        logits = router_logits(p.x, present(p.router), p.router_bias)
         routed = Routed(logits, *choose(logits, p.routing, p.selection_bias))
         y = routed_experts(p, routed.weights, routed.ids)
     if p.shared_down is not None:
@@ -112,11 +115,11 @@ def layer(
 
 
 def _shared_expert(p: Problem, product: Linear, saved: Saved | None) -> Tensor:
-    activated, down = present(p.shared_activated), present(p.shared_down)
-    format = format_for(p.options.precision, activated, down)
-    x = gemm_input(p.x, activated, format, p.x.dtype)
-    projected = torch.cat([product(x, half) for half in (activated, p.shared_linear) if half is not None], -1)
+    gate_up, down = present(p.shared_gate_up), present(p.shared_down)
+    format = p.activation_formats[1]
+    x = gemm_input(p.x, gate_up, format, p.x.dtype)
+    preact = torch.cat([product(x, half) for half in (gate_up, p.shared_up) if half is not None], -1)
     if saved is not None:
-        saved.shared.copy_(projected)
-    y = product(gemm_input(p.activation(projected), down, format, p.x.dtype), down)
+        saved.shared.copy_(preact)
+    y = product(gemm_input(p.activation(preact), down, format, p.x.dtype), down)
     return y if p.shared_gate is None else y * linear(p.x, p.shared_gate[None]).sigmoid()

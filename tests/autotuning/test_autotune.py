@@ -168,7 +168,7 @@ def test_the_callers_tensors_and_random_numbers_are_left_alone(toy):
 @pytest.mark.parametrize("routed", [False, True])
 def test_its_routing_is_skewed_but_reaches_every_expert(routed):
     problem = Problem(**(small_layer if routed else small_experts)(experts=32))
-    problem = problem._replace(router=problem.router * 0) if routed else problem
+    problem = problem.replace(router=problem.router * 0) if routed else problem
     own = Layer("reference", problem).with_own_inputs(4096).problem
     ids = moefuse.route(own.x.float() @ own.router.float().T, own.routing)[1] if routed else own.ids
     loads = ids.flatten().bincount(minlength=32) / (4096 * 2 / 32)

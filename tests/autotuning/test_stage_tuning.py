@@ -6,7 +6,7 @@ from support import CPU, assert_right, experts_case, for_tokens, quantized
 
 from moefuse import autotune, backends, options, stages
 from moefuse.autotuning import clocks, keys, session, trials
-from moefuse.backends import torch_stages
+from moefuse.backends.torch import stages as torch_stages
 
 pytestmark = pytest.mark.filterwarnings("error:moefuse.autotune")
 

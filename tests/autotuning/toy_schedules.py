@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 import moefuse
-from moefuse import backends, execution
+from moefuse import backends
 from moefuse.autotuning import clocks, tables
+from moefuse.ops import prepared
 
 
 class Toy:
@@ -15,7 +16,7 @@ class Toy:
 
     def __init__(self, folder):
         self.seconds, self.faults, self.ran, self.now = {"plain": 2.0, "quick": 1.0, "slow": 3.0}, {}, [], 0.0
-        self.file, self.shipped = folder / "cache" / "tuning-v1.json", folder / "shipped.json"
+        self.file = folder / "cache" / "tuning-v2.json"
 
     def schedules(self, problem):
         return list(self.seconds)
@@ -42,8 +43,7 @@ class Toy:
 def forget():
     """As a new process would."""
     tables._cache_at.cache_clear()
-    tables.shipped.cache_clear()
-    execution._prepared.clear()
+    prepared._prepared.clear()
 
 
 @contextmanager
@@ -51,7 +51,6 @@ def toy_in(folder):
     toy = Toy(folder)
     with pytest.MonkeyPatch.context() as patch, moefuse.options(backend="reference"):
         patch.setenv("MOEFUSE_CACHE_DIR", str(toy.file.parent))
-        patch.setattr(tables, "SHIPPED", toy.shipped)
         patch.setattr(clocks, "time", SimpleNamespace(perf_counter=lambda: toy.now))
         patch.setattr(clocks, "_LEAST_FILLER_BYTES", 64)
         for method in ("schedules", "prepare"):

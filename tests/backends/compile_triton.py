@@ -16,11 +16,10 @@ from triton.backends.compiler import GPUTarget
 
 import moefuse
 from moefuse.backends import load
-from moefuse.backends.staging import Plan
+from moefuse.backends.stages import Plan
 from moefuse.functional import layer_problem
-from moefuse.gradients import layer_gradients
-from moefuse.operators import empty_routed
-from moefuse.problem import Saved
+from moefuse.ops.backward import layer_gradients
+from moefuse.problem import Routed, Saved
 
 SHARED_MEMORY = {"80": 166912, "86": 101376, "90": 232448, "100": 232448, "gfx942": 65536}
 FP8_PRODUCT = re.compile(r"mma\S*(e4m3|f8f6f4)|v_mfma\S*fp8")
@@ -62,7 +61,7 @@ def launch(layer, tokens):
 def train(layer, tokens, wanted=None, **adapters):
     x = torch.empty(tokens, layer.down.shape[1], dtype=layer.router.dtype)
     p = layer_problem(x, **layer._arguments(), **adapters)
-    routed, saved = empty_routed(p), Saved.empty(p, tokens)
+    routed, saved = Routed.empty(p), Saved.empty(p, tokens)
     load("triton").prepare(p)(p, torch.empty_like(x), routed, saved)
     steps = load("triton").backward(x.device)
     layer_gradients(p, routed, list(saved), (x, None, None), wanted or list(p.trainable), steps)

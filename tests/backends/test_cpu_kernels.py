@@ -24,10 +24,10 @@ from support import (
 from moefuse import Activation, QuantizedWeight, Routing, options, quantize, route
 from moefuse.activations import NAMES
 from moefuse.backends.cpu import backend, extension
+from moefuse.backends.cpu.heuristics import Schedule, schedules
 from moefuse.functional import layer_problem
 from moefuse.problem import Problem
 from moefuse.settings import Options
-from moefuse.tuning.cpu import Schedule, schedules
 
 pytestmark = pytest.mark.skipif(not extension.instruction_sets(), reason="the C++ extension is not built")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -273,7 +273,9 @@ def test_only_large_dense_groups_go_to_torch_for_its_bfloat16_units():
     def through_torch(tokens, has_units=True, dtype=torch.bfloat16, **changes):
         x, gate_up, down = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes(tokens))
         ids = torch.empty(tokens, 2, device="meta")
-        return schedules(Problem(x, gate_up, down, ids=ids, options=Options(**changes)), has_units)[0].through_torch
+        return schedules(Problem(x=x, gate_up=gate_up, down=down, ids=ids, options=Options(**changes)), has_units)[
+            0
+        ].through_torch
 
     def shapes(tokens):
         return (tokens, 4096), (8, 8192, 4096), (8, 4096, 4096)

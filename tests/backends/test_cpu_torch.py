@@ -3,7 +3,8 @@
 import pytest
 from support import CPU, assert_right, assert_right_gradients, layer_case
 
-from moefuse.backends.cpu import extension, gemm
+from moefuse.backends.cpu import extension
+from moefuse.backends.torch import gemm
 
 
 @pytest.mark.parametrize("has_units", [False, True])

@@ -9,15 +9,14 @@ from machine_code import innermost_loops
 from support import CPU, GPT_OSS, experts_case, layer_case, quantized
 
 from moefuse import Activation, LoRA, QuantizedWeight, Routing, backends, quantize
-from moefuse.backends.hopper import source
+from moefuse.backends.hopper import heuristics, source
 from moefuse.backends.hopper.matrices import matrices_of, transposed_mask
 from moefuse.functional import layer_problem
 from moefuse.problem import Problem
 from moefuse.settings import Options
-from moefuse.tuning import hopper as tuning
 
 pytest.importorskip("cuda.bindings.nvrtc")
-from moefuse.backends.hopper import compiler, outer
+from moefuse.backends.hopper import compiler, wgrad
 from moefuse.backends.hopper.backward import mirrored_down, mirrored_gate_up
 
 GROUPED = Routing(6, scoring="sigmoid", groups=4, top_groups=2, renormalize=True)
@@ -44,12 +43,12 @@ def with_adapters(problem, dtype=torch.bfloat16, **ranks):
             *(torch.empty(experts, *sizes, dtype=dtype) for sizes in ((ranks[name], columns), (rows, ranks[name])))
         )
 
-    return problem._replace(**{f"{name}_lora": lora(name) for name in ranks})
+    return problem.replace(**{f"{name}_lora": lora(name) for name in ranks})
 
 
 def default_schedules(problem, **options):
-    hopper, problem = backends.load("hopper"), problem._replace(options=Options(**options))
-    batches = (problem._replace(x=problem.x[:1].expand(tokens, -1)) for tokens in range(1, 2049))
+    hopper, problem = backends.load("hopper"), problem.replace(options=Options(**options))
+    batches = (problem.replace(x=problem.x[:1].expand(tokens, -1)) for tokens in range(1, 2049))
     return list(dict.fromkeys(hopper.schedules(batch)[0] for batch in batches))
 
 
@@ -126,12 +125,14 @@ def test_the_gradient_of_the_pre_activations_compiles(activation, schedule):
 
 def test_the_gradient_of_x_compiles():
     problem = mirrored_gate_up(with_adapters(problem_of("given ids"), gate_up=16))
-    assert_compiles_with_a_pipelined_main_loop(problem, tuning.PREFILL, source.Role(second_only=True, adds_to_out=True))
+    assert_compiles_with_a_pipelined_main_loop(
+        problem, heuristics.PREFILL, source.Role(second_only=True, adds_to_out=True)
+    )
 
 
 @pytest.mark.parametrize(("gathers_left", "dtype"), [(False, torch.bfloat16), (True, torch.float16)])
 def test_the_weights_gradient_compiles(gathers_left, dtype):
-    assert_pipelined(*compiler.build(outer.Variant(12, 328, 520, 3, gathers_left, dtype).headers(), "outer.cu"))
+    assert_pipelined(*compiler.build(wgrad.Variant(12, 328, 520, 3, gathers_left, dtype).headers(), "wgrad.cu"))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +145,7 @@ def test_no_wide_multiply_runs_beside_the_layers_products(name, schedule, tmp_pa
 
 
 def test_no_wide_multiply_runs_beside_the_gradients_products(tmp_path):
-    binary, _ = compiler.build(outer.Variant(12, 328, 520, 4, False, torch.bfloat16).headers(), "outer.cu")
+    binary, _ = compiler.build(wgrad.Variant(12, 328, 520, 4, False, torch.bfloat16).headers(), "wgrad.cu")
     assert_main_loops_have_no_wide_multiply(innermost_loops(binary, "outer", tmp_path))
 
 
@@ -157,21 +158,21 @@ def assert_main_loops_have_no_wide_multiply(loops):
 
 
 def test_partitions_compile():
-    problem = problem_of("deepseek")._replace(options=Options(partitions=3))
+    problem = problem_of("deepseek").replace(options=Options(partitions=3))
     assert_compiles_with_a_pipelined_main_loop(problem, backends.load("hopper").schedules(problem)[0])
 
 
 def test_token_counts_share_a_few_variants():
     dense, fp8, nvfp4 = map(problem_of, ("ungated", "fp8_blocks", "nvfp4_beside_a_dense_shared_expert"))
-    assert default_schedules(dense) == [tuning.STREAM, tuning.DECODE, tuning.BATCH, tuning.PREFILL]
-    assert default_schedules(dense, batch_invariant=True) == [tuning.BATCH, tuning.PREFILL]
+    assert default_schedules(dense) == [heuristics.STREAM, heuristics.DECODE, heuristics.BATCH, heuristics.PREFILL]
+    assert default_schedules(dense, batch_invariant=True) == [heuristics.BATCH, heuristics.PREFILL]
     assert [schedule.tile_tokens for schedule in default_schedules(nvfp4)] == [16, 16, 32, 64, 160, 160]
-    assert default_schedules(fp8) == [tuning.STREAM, tuning.DECODE, tuning.FP8_PRODUCTS]
-    assert default_schedules(fp8, batch_invariant=True) == [tuning.FP8_PRODUCTS]
-    assert tuning.FP8_PRODUCTS not in default_schedules(fp8, precision="a16")
-    assert tuning.FP8_PRODUCTS not in default_schedules(with_adapters(fp8, down=8))
-    longer = dense._replace(x=dense.x[:1].expand(999, -1))
-    assert source.variant_of(longer, tuning.BATCH, 132) == source.variant_of(dense, tuning.BATCH, 132)
+    assert default_schedules(fp8) == [heuristics.STREAM, heuristics.DECODE, heuristics.FP8_PRODUCTS]
+    assert default_schedules(fp8, batch_invariant=True) == [heuristics.FP8_PRODUCTS]
+    assert heuristics.FP8_PRODUCTS not in default_schedules(fp8, precision="a16")
+    assert heuristics.FP8_PRODUCTS not in default_schedules(with_adapters(fp8, down=8))
+    longer = dense.replace(x=dense.x[:1].expand(999, -1))
+    assert source.variant_of(longer, heuristics.BATCH, 132) == source.variant_of(dense, heuristics.BATCH, 132)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -199,7 +200,7 @@ def test_declines_with_a_reason(changes, reason):
 def test_declines_adapters_that_it_cannot_run():
     hopper, problem = backends.load("hopper"), problem_of("given ids")
     assert "rank 64 at most" in hopper.declines(with_adapters(problem, down=65))
-    assert "in partitions" in hopper.declines(with_adapters(problem, down=8)._replace(options=Options(partitions=2)))
+    assert "in partitions" in hopper.declines(with_adapters(problem, down=8).replace(options=Options(partitions=2)))
 
 
 def test_declines_packed_weights_that_it_cannot_read():
@@ -216,7 +217,7 @@ def test_declines_packed_weights_that_it_cannot_read():
     assert "no multiple of 32" in hopper.declines(layer_problem(**quantized(layer_case(CPU, width=48), "int8")))
     ragged_blocks = layer_problem(**quantized(layer_case(CPU, hidden=256, width=96), "fp8"))
     assert hopper.declines(ragged_blocks) is None
-    assert "multiple of 64" in hopper.declines(ragged_blocks._replace(options=Options(precision="a8")))
+    assert "multiple of 64" in hopper.declines(ragged_blocks.replace(options=Options(precision="a8")))
 
 
 def test_the_cache_spares_a_build_and_survives_damage(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from support import (
 
 import moefuse
 from moefuse import Activation, QuantizedWeight, quantize, stages
-from moefuse.formats.rows import to_fp8, to_nvfp4, values_of
+from moefuse.formats.activation import to_fp8, to_nvfp4, values_of
 
 FORMATS = {"a8": "fp8", "a4": "nvfp4"}
 both_precisions = pytest.mark.parametrize("precision", FORMATS)
@@ -71,8 +71,8 @@ def test_the_reference_rounds_x_and_float32_h(shared_format):
         return (rows / scale).to(torch.float8_e4m3fn).float() * scale
 
     def expert(gate_up, down, x_of, h_of):
-        projected = x_of(case["x"].float()) @ gate_up.dequantize(torch.float32).T
-        return h_of(Activation("swiglu")(projected)) @ down.dequantize(torch.float32).T
+        preact = x_of(case["x"].float()) @ gate_up.dequantize(torch.float32).T
+        return h_of(Activation("swiglu")(preact)) @ down.dequantize(torch.float32).T
 
     case = layer_case(CPU, experts=1, routing=moefuse.Routing(1), shared_width=128)
     case = quantized(case, "fp8", shared_down=shared_format)

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moefuse import operators, ops, quantize
+from moefuse import ops, quantize
 
 transformers = pytest.importorskip("transformers")  # skips each module that imports this one
 
@@ -114,7 +114,7 @@ def fused_calls():
         calls.append(EXPERTS_ONLY if problem.router is None else NO_SHARED if problem.shared_down is None else WHOLE)
         return prepare(problem, saving)
 
-    with mock.patch.object(ops, "prepare", record), mock.patch.object(operators, "prepare", record):
+    with mock.patch.object(ops, "prepare", record), mock.patch.object(ops.library, "prepare", record):
         yield calls
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..formats.rows import format_for
+from ..formats.activation import ACTIVATION_FORMATS
 from .operation import Operation
 
 SAMPLED_TOKENS = 32
@@ -22,8 +22,9 @@ class Judge:
         self._expected = operation.expected(self._rows)
         if not (self._expected.isfinite().all() and self._expected.any()):
             raise ValueError("these weights give outputs that are all zero or not finite, so nothing can be checked")
-        precision = "a8" if options.precision == "auto" else options.precision
-        formats = [*operation.rounded_to(), *(format_for(precision, matrix) for matrix in operation.matrices.values())]
+        formats = [*operation.rounded_to(), ACTIVATION_FORMATS.get(options.precision)]
+        if options.precision == "auto":  # It may quantize the activations of FP8 weights.
+            formats += ["fp8" for matrix in operation.matrices.values() if getattr(matrix, "format", None) == "fp8"]
         self._tolerance = max([_TOLERANCE[operation.dtype], *(_NARROW_TOLERANCE[name] for name in formats if name)])
         self._mutual_tolerance = 0 if options.batch_invariant else 2 * self._tolerance
         self._accepted: Tensor | None = None

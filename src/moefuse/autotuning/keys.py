@@ -1,6 +1,5 @@
 """What a choice of schedule holds for."""
 
-import hashlib
 import platform
 import re
 from contextlib import suppress
@@ -9,12 +8,10 @@ from pathlib import Path
 
 import torch
 
-from ..formats.weight import QuantizedWeight, Weight, rows_per_scale
+from ..formats import QuantizedWeight, Weight
+from ..formats.base import FORMATS
 from ..settings import Options
 from .operation import Operation
-
-_KERNELS = "; kernels "  # starts a key's last field
-_CODE = (".py", ".cu", ".cuh", ".so", ".pyd")
 
 
 def buckets(device: torch.device) -> list[int]:
@@ -34,25 +31,11 @@ def key_of(operation: Operation) -> str:
         operation.backend,
         *operation.key_fields(),
         _name(operation.dtype),
-        *(f"{name} {_matrix(matrix)}" for name, matrix in operation.matrices.items()),
+        *(_matrix(name, matrix) for name, matrix in operation.matrices.items()),
         *(f"{name} {value}" for name, value, default in options if value != default and name != "backend"),
         f"tokens {bucket_of(operation)}",
     ]
-    return "; ".join(fields) + _KERNELS + kernel_version(operation.backend)
-
-
-def without_version(key: str) -> str:
-    return key.partition(_KERNELS)[0]
-
-
-@cache
-def kernel_version(backend: str) -> str:
-    """Changes with torch's version, and with the code of the backend or of its schedules."""
-    package, digest = Path(__file__).parents[1], hashlib.sha256(torch.__version__.encode())
-    for path in sorted([*package.glob(f"*/{backend}.py"), *package.glob(f"backends/{backend}/**/*")]):
-        if path.suffix in _CODE:
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]
+    return "; ".join(fields)
 
 
 def device_name(device: torch.device) -> str:
@@ -70,13 +53,14 @@ def _cpu_model() -> str:
     return platform.processor() or platform.machine()
 
 
-def _matrix(weight: Weight) -> str:
+def _matrix(name: str, weight: Weight) -> str:
+    """Describe a matrix. The shared expert's first has no shape: it follows from its second, and may be in halves."""
     if isinstance(weight, QuantizedWeight):
-        zeros = "" if weight.zero is None else " with zeros"
-        stored, kind = weight.data, f"{weight.format} by {rows_per_scale(weight)}x{weight.group_size}{zeros}"
+        stored, kind = weight.data, f"{weight.format} by {FORMATS[weight.format].grouping(weight)}"
     else:
         stored, kind = weight, _name(weight.dtype)
-    return f"{'x'.join(map(str, weight.shape))} {kind}{'' if stored.stride(-1) == 1 else ' transposed'}"
+    shape = "" if name == "shared_gate_up" else f" {'x'.join(map(str, weight.shape))}"
+    return f"{name}{shape} {kind}{'' if stored.stride(-1) == 1 else ' transposed'}"
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -40,7 +40,7 @@ class Layer(Operation):
             if p.expert_map is not None:
                 first = torch.arange(p.global_experts, device=self.device, dtype=p.expert_map.dtype)
                 own["expert_map"] = first.masked_fill(first >= p.experts, -1)
-        return Layer(self.backend, p._replace(**own))
+        return Layer(self.backend, p.replace(**own))
 
     def with_new_outputs(self) -> "Layer":
         return Layer(self.backend, self.problem, torch.full_like(self.problem.x, torch.nan))
@@ -53,9 +53,8 @@ class Layer(Operation):
         return present(self._out)
 
     def expected(self, tokens: Tensor) -> Tensor:
-        p = self.problem
-        sample = {name: whole[tokens] for name in ("weights", "ids") if (whole := getattr(p, name)) is not None}
-        return reference.layer(p._replace(x=for_reference(p.x[tokens]), **sample))[0]
+        p = self.problem.for_tokens(tokens)
+        return reference.layer(p.replace(x=for_reference(p.x)))[0]
 
 
 def _on_grid(values: Tensor, step: float) -> Tensor:

@@ -1,5 +1,6 @@
 """Which schedule a call takes, and the block in which that is found by timing."""
 
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -11,10 +12,10 @@ from typing import Any
 import torch
 
 from ..formats.weight import tensors_in
-from .keys import bucket_of, key_of, without_version
+from .keys import bucket_of, key_of
 from .operation import Operation
 from .sharing import check_group, share
-from .tables import Entry, shipped, user_cache
+from .tables import Entry, user_cache
 from .trials import Job, Progress, Trial, compile_all, described, run_trial
 
 
@@ -30,6 +31,7 @@ _current: ContextVar["Session | None"] = ContextVar("moefuse_tuning", default=No
 _open: list["Session"] = []  # in any thread
 _listeners: list[Callable[[], None]] = []
 _timing = threading.Lock()
+_FIELD_NAMES = re.compile(r"\w+=|\w+(?=\()")
 
 
 @contextmanager
@@ -58,15 +60,10 @@ def schedule_for(operation: Operation) -> tuple[Any, bool]:
     meets = session in _open and not capturing
     if session is not None and meets:
         session.meet([operation])
-    key = key_of(operation)
     # A call that no block has met is not kept while one is open, or that block would never see its like.
     keep = meets or not _open
-    for entry in filter(None, (user_cache().entries.get(key), shipped().get(without_version(key)))):
-        if entry.schedule is None:
-            break
-        if entry.schedule in (schedules := _schedules(operation)):
-            return schedules[entry.schedule], keep
-    return None, keep
+    entry = user_cache().entries.get(key_of(operation))
+    return _named(operation, entry.schedule) if entry and entry.schedule else None, keep
 
 
 class Session:
@@ -101,9 +98,13 @@ class Session:
         for operation in operations:
             if (key := key_of(operation)) in self._met:
                 continue
-            job, entry = _job(key, operation.with_own_inputs(bucket_of(operation))), user_cache().entries.get(key)
+            job, entry = _job(operation.with_own_inputs(bucket_of(operation))), user_cache().entries.get(key)
             self._met.add(key)
-            if entry is not None and entry.schedule in (None, *job.schedules) and not self._again:
+            if (
+                entry is not None
+                and (entry.schedule is None or _named(job.operation, entry.schedule))
+                and not self._again
+            ):
                 self._known[key] = entry
                 self.counts.hits += 1
             else:
@@ -146,14 +147,14 @@ class Session:
                 self.notes.append(f"{note}. {described(error)}")
 
 
-def _job(key: str, operation: Operation) -> Job:
-    schedules, entry = _schedules(operation), shipped().get(without_version(key))
-    untuned = entry.schedule if entry is not None and entry.schedule in schedules else next(iter(schedules))
-    return Job(operation, schedules, untuned)
+def _job(operation: Operation) -> Job:
+    return Job(operation, {repr(schedule): schedule for schedule in operation.schedules()})
 
 
-def _schedules(operation: Operation) -> dict[str, Any]:
-    return {repr(schedule): schedule for schedule in operation.schedules()}
+def _named(operation: Operation, name: str) -> Any:
+    """Find a schedule by its repr, or return None. Only values count, so a release may rename fields or append some."""
+    values = re.escape(_FIELD_NAMES.sub("", name)).replace(r"\)", r"(, [^()]*)?\)")
+    return next((own for own in operation.schedules() if re.fullmatch(values, _FIELD_NAMES.sub("", repr(own)))), None)
 
 
 def _is_freed(operation: Operation) -> bool:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .. import backends, reference
-from ..backends.staging import Down, Plan, Up
-from ..backends.torch_stages import gemm_input, rows_at
+from ..backends.stages import Down, Plan, Up
+from ..backends.torch.stages import gemm_input, rows_at
+from ..backends.triton.heuristics import token_tile
 from ..formats import Weight
-from ..formats.rows import Rows, empty_rows, to_fp8, to_nvfp4, values_of
-from ..tuning.triton import token_tile
+from ..formats.activation import Rows, empty_rows, to_fp8, to_nvfp4, values_of
 from .operation import Draws, Operation, for_reference
 
 

@@ -1,15 +1,14 @@
-"""The user's cache of choices, and the table that ships with the package. Both are JSON files of one form."""
+"""Keeps the user's tuned choices in a JSON file."""
 
 import json
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..cache import cache_folder, replace_file
-from .keys import without_version
 
-VERSION = 1  # also in the file's name, so that releases do not overwrite each other's
-SHIPPED = Path(__file__).with_name("shipped.json")
+VERSION = 2  # It is also in the file's name, so that releases do not overwrite each other's.
 _LOCK_SECONDS = 30
 
 
@@ -23,10 +22,12 @@ class Cache:
     """One file, read once, and what this process has added to it."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.entries, self.unsaved = path, read(path), dict[str, Entry]()
+        self.path, self.unsaved = path, dict[str, Entry]()
+        self.refresh()
 
     def refresh(self) -> None:
-        self.entries = read(self.path) | self.unsaved
+        earlier = read(self.path.with_name("tuning-v1.json"), 1)
+        self.entries = {_migrated(key): entry for key, entry in earlier.items()} | read(self.path) | self.unsaved
 
     def add(self, entries: dict[str, Entry]) -> None:
         """They hold for this process even if saving raises `OSError`."""
@@ -47,20 +48,14 @@ def user_cache() -> Cache:
     return _cache_at(cache_folder() / f"tuning-v{VERSION}.json")
 
 
-@cache
-def shipped() -> dict[str, Entry]:
-    """By `without_version(key)`: it comes with the kernels that it is for."""
-    return {without_version(key): entry for key, entry in read(SHIPPED).items()}
-
-
-def read(path: Path) -> dict[str, Entry]:
+def read(path: Path, expected: int = VERSION) -> dict[str, Entry]:
     """Leaves out whatever is damaged or of another version."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return {}
     match content:
-        case {"version": version, "entries": dict(entries)} if version == VERSION:
+        case {"version": version, "entries": dict(entries)} if version == expected:
             return {key: entry for key, fields in entries.items() if (entry := _entry(fields))}
     return {}
 
@@ -68,6 +63,11 @@ def read(path: Path) -> dict[str, Entry]:
 def write(path: Path, entries: dict[str, Entry]) -> None:
     content = {"version": VERSION, "entries": {key: entry._asdict() for key, entry in entries.items()}}
     replace_file(path, f"{json.dumps(content, indent=1)}\n".encode())
+
+
+def _migrated(key: str) -> str:
+    """Return today's key for one of version 1, which ended in a hash of the kernels' code."""
+    return re.sub(r"shared_activated \S+", "shared_gate_up", key.partition("; kernels ")[0])
 
 
 def _entry(fields: Any) -> Entry | None:

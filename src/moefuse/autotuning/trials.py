@@ -26,7 +26,6 @@ _MOST_THREADS = 16
 class Job(NamedTuple):
     operation: Operation  # with its own inputs
     schedules: dict[str, Any]  # by repr, the cost model's first
-    untuned: str  # the one to beat
 
 
 class Trial(NamedTuple):
@@ -85,9 +84,9 @@ def run_trial(job: Job) -> Trial:
     if not times:
         return Trial(None, {}, skipped)
     seconds = {name: statistics.median(own) for name, own in times.items()}
-    best = winner(times, job.untuned, clock.noise)
-    stored = None if best == next(iter(job.schedules)) else best
-    return Trial(Entry(stored, seconds.get(job.untuned), seconds[best]), seconds, skipped)
+    untuned = next(iter(job.schedules))
+    best = winner(times, untuned, clock.noise)
+    return Trial(Entry(None if best == untuned else best, seconds.get(untuned), seconds[best]), seconds, skipped)
 
 
 def winner(times: dict[str, list[float]], untuned: str, noise: float) -> str:

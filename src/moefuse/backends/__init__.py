@@ -1,46 +1,80 @@
-"""The backends, and the choice among them. Each is imported when it is first asked."""
+"""Chooses among the backends. Each is imported when it is first asked."""
 
+import logging
 from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
-import torch
+from torch import device as Device  # The name `torch` here is the subpackage's.
 
 from ..problem import Problem
 from ..settings import BACKENDS
-from .base import Backend
+from .backward import Backward
+from .base import Backend, Needs
+
+_MODULES = {"reference": "torch"}  # Any other backend's module has its name.
+_log = logging.getLogger(__name__)
 
 
-class Dispatch(NamedTuple):
-    """The backend that takes a call, and why each one before it declined."""
-
+class _Choice(NamedTuple):
     backend: str
     declined: dict[str, str]
 
+
+class Dispatch(_Choice):
+    """Names the backend that takes a call, and why each one before it declined.
+
+    `slow_path` says why that backend's fastest kernels do not run, or is None. `backward` names the backward's kernels.
+    """
+
+    slow_path: str | None = None
+    backward: str | None = None
+
     def __str__(self) -> str:
-        reasons = "; ".join(f"{name}: {reason}" for name, reason in self.declined.items())
-        return f"{self.backend} ({reasons})" if reasons else self.backend
+        notes = [f"{name}: {reason}" for name, reason in self.declined.items()]
+        notes += [f"{self.backend} runs it {self.slow_path}"] * bool(self.slow_path)
+        notes += [f"backward: {self.backward}"] * (self.backward not in (None, self.backend))
+        return f"{self.backend} ({'; '.join(notes)})" if notes else self.backend
 
 
 @cache
 def load(name: str) -> Backend:
-    return import_module(f".{name}", __name__).backend
+    return import_module(f".{_MODULES.get(name, name)}", __name__).backend
 
 
-def _declines(backend: Backend, problem: Problem) -> str | None:
-    return (
-        "it does not run adapters" if problem.adapted and backend.for_adapters() is None else backend.declines(problem)
-    )
-
-
-def dispatch(forced: str, device: torch.device, problem: Problem | None = None) -> Dispatch:
-    """The first backend that can run `problem`, or without one the first that is available on `device`."""
+def dispatch(forced: str, device: Device, problem: Problem | None = None, needs: Needs | None = None) -> Dispatch:
+    """Find the first backend that is available on `device` and can run `problem`, or that implements `needs`."""
+    needs = needs or (Needs() if problem is None else Needs.of(problem))
     declined: dict[str, str] = {}
     for name in BACKENDS if forced == "auto" else (forced,):
         backend = load(name)
-        reason = backend.unavailable(device) or (None if problem is None else _declines(backend, problem))
-        if reason is None:
-            return Dispatch(name, declined)
+        reason = backend.unavailable(device) or backend.lacks(needs) or (problem and backend.declines(problem))
+        if not reason:
+            choice = Dispatch(name, declined)
+            choice.slow_path = None if problem is None else backend.slow_path(problem)
+            return choice
         declined[name] = reason
     reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
     raise ValueError(f"backend={forced!r} cannot run this call. {reasons}")
+
+
+def backward_for(p: Problem) -> Backward:
+    """Return the first steps that implement the problem. Gradients pass straight through a lower precision."""
+    needs = Needs.of(p)._replace(precision="auto")
+    return load(dispatch(p.options.backend, p.x.device, needs=needs).backend).backward(p.x.device)
+
+
+def explain(p: Problem) -> Dispatch:
+    choice = dispatch(p.options.backend, p.x.device, p)
+    choice.backward = backward_for(p).describe(p)
+    return choice
+
+
+def log_fallback(choice: Dispatch, device: Device) -> None:
+    """Log, once for each reason, that a backend which this device has does not take a call."""
+    for name, reason in choice.declined.items():
+        if not load(name).unavailable(device):
+            _warn_once(f"moefuse runs a call on {choice.backend!r}, since {name!r} declines it: {reason}")
+
+
+_warn_once = cache(_log.warning)

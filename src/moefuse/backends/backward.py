@@ -1,7 +1,7 @@
 """The steps of the backward pass, in plain torch, one expert at a time. A backend overrides those it has kernels for.
 
 Every `Problem` here has `weights` and local int32 `ids`, contiguous, with -1 for a slot that has no expert. It has no
-router and no shared expert: `gradients.py` runs the shared expert as a problem of its own.
+router and no shared expert: `ops/backward.py` runs the shared expert as a problem of its own.
 All steps share one `Plan`, without padding. A tensor *by row* is in its order; rows that no slot owns are unspecified.
 """
 
@@ -12,12 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats.weight import Weight, widened
+from ..formats.weight import Weight, dequantized
 from ..problem import LoRA, Problem, present
 from ..routing import Routing, choose_backward
-from . import torch_stages
 from .layout import dense_as
-from .staging import Plan
+from .stages import Plan, fill_plan
 
 
 class Operand(NamedTuple):
@@ -34,64 +33,68 @@ class LowRank(NamedTuple):
     weight: Tensor  # [E, N, r]
 
 
-class SlotGradients(NamedTuple):
-    grad_projected: Tensor  # [T·k, 2I] by row, in x's dtype: of the pre-activation, in its column order
+class DownGradients(NamedTuple):
+    grad_preact: Tensor  # [T·k, 2I] by row, in x's dtype: of the pre-activation, in its column order
     h: Tensor | None  # [T·k, I] by row, in x's dtype: times the routing weight, unless that is on the input
     grad_weights: Tensor | None  # float32 [T, k]: `h · (grad_y @ down)` before any weight; 0 where there is no expert
-    grad_narrow: Tensor | None  # the `rows` of `Backward.low_rank`, if `down` has an adapter
+    grad_lora: Tensor | None  # the `rows` of `Backward.low_rank`, if `down` has an adapter
 
 
-class InputGradients(NamedTuple):
+class GateUpGradients(NamedTuple):
     grad_x: Tensor  # in its dtype
     grad_weights: Tensor | None  # float32 [T, k], with `weight_on_input`
-    grad_narrow: Tensor | None  # the `rows` of `Backward.low_rank`, if `gate_up` has an adapter
+    grad_lora: Tensor | None  # the `rows` of `Backward.low_rank`, if `gate_up` has an adapter
 
 
 class Backward:
+    def describe(self, p: Problem) -> str:
+        """Name what runs this problem's large GEMMs, and why if that is not the fastest that the device has."""
+        return "torch"
+
     def sort(self, ids: Tensor, experts: int) -> Plan:
         plan = Plan.empty(ids, experts, experts, 128, 1)
-        torch_stages.STAGES.plan(ids, None, plan, 1)
+        fill_plan(ids, None, plan, 1)
         return plan
 
-    def project(self, p: Problem, plan: Plan, out: Tensor) -> None:
-        """Compute `Saved.projected` again, for a forward pass that does not fill it."""
+    def recompute(self, p: Problem, plan: Plan, out: Tensor) -> None:
+        """Compute `Saved.preact` again, for a forward pass that does not fill it."""
         for expert, _, slots in _groups(plan):
-            total = p.x[slots // p.top_k].float() @ widened(p.gate_up[expert], torch.float32).T
+            total = p.x[slots // p.top_k].float() @ dequantized(p.gate_up[expert], torch.float32).T
             if p.weight_on_input:
                 total *= _weights_at(p, slots)
             out[slots] = (total if p.gate_up_bias is None else total + p.gate_up_bias[expert]).to(out.dtype)
 
     # The activations' half.
 
-    def through_down(self, p: Problem, plan: Plan, grad_y: Tensor, projected: Tensor, with_h: bool) -> SlotGradients:
+    def down_dgrad(self, p: Problem, plan: Plan, grad_y: Tensor, preact: Tensor, with_h: bool) -> DownGradients:
         """Gather `grad_y`, multiply by `down` and go back through the activation.
 
-        With `weight_on_input` no routing weight is read, and `grad_weights` is left to `through_gate_up`.
+        With `weight_on_input` no routing weight is read, and `grad_weights` is left to `gate_up_dgrad`.
         """
         low_rank = self.low_rank(Operand(grad_y, p.top_k), p.down_lora, plan)
-        grad_projected = torch.empty_like(projected)
-        weighted = projected.new_empty(len(projected), p.width) if with_h else None
+        grad_preact = torch.empty_like(preact)
+        weighted = preact.new_empty(len(preact), p.width) if with_h else None
         grad_weights = None if p.weight_on_input else torch.zeros_like(present(p.ids), dtype=torch.float32)
         for expert, rows, slots in _groups(plan):
             grad_h = _transposed_product(grad_y[slots // p.top_k], p.down, low_rank, expert, rows)
-            own = projected[slots].float()
+            own = preact[slots].float()
             h = p.activation(own, p.interleaved)
             if grad_weights is not None:
                 grad_weights.view(-1)[slots] = (grad_h * h).sum(1)
                 grad_h, h = grad_h * _weights_at(p, slots), h * _weights_at(p, slots)
-            grad_projected[rows] = p.activation.backward(grad_h, own, p.interleaved)
+            grad_preact[rows] = p.activation.backward(grad_h, own, p.interleaved)
             if weighted is not None:
                 weighted[rows] = h
-        return SlotGradients(grad_projected, weighted, grad_weights, low_rank and low_rank.rows)
+        return DownGradients(grad_preact, weighted, grad_weights, low_rank and low_rank.rows)
 
-    def through_gate_up(self, p: Problem, plan: Plan, grad_projected: Tensor, start: Tensor | None) -> InputGradients:
+    def gate_up_dgrad(self, p: Problem, plan: Plan, grad_preact: Tensor, start: Tensor | None) -> GateUpGradients:
         """Multiply by `gate_up` and add each token's slots, in a fixed order, to `start`, which may be overwritten."""
-        low_rank = self.low_rank(Operand(grad_projected), p.gate_up_lora, plan)
+        low_rank = self.low_rank(Operand(grad_preact), p.gate_up_lora, plan)
         grad_x = torch.zeros_like(p.x, dtype=torch.float32) if start is None else start.float()
         grad_weights = torch.zeros_like(present(p.ids), dtype=torch.float32) if p.weight_on_input else None
         for expert, rows, slots in _groups(plan):
             part, tokens = (
-                _transposed_product(grad_projected[rows], p.gate_up, low_rank, expert, rows),
+                _transposed_product(grad_preact[rows], p.gate_up, low_rank, expert, rows),
                 slots // p.top_k,
             )
             if grad_weights is not None:
@@ -101,11 +104,11 @@ class Backward:
                 grad_x.index_add_(0, tokens, part)
             else:  # there `index_add_` uses atomics, and an id may repeat in a row
                 grad_x.index_put_((tokens,), part, accumulate=True)
-        return InputGradients(grad_x.to(p.x.dtype), grad_weights, low_rank and low_rank.rows)
+        return GateUpGradients(grad_x.to(p.x.dtype), grad_weights, low_rank and low_rank.rows)
 
     # The weights' half.
 
-    def outer(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None = None) -> None:
+    def wgrad(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None = None) -> None:
         """`out[e] = Σ factors[slot] · outer(left, right)` over the expert's slots, in rising order.
 
         `out` is `[E, N, K]`, contiguous, in any float dtype. An expert without slots gets zeros.
@@ -130,17 +133,17 @@ class Backward:
         if lora is None:
             return None
         dtype = grad.rows.dtype
-        rows = self.narrow(grad, self.laid_out(lora.b, dtype).mT, plan, lora.scale, dtype)
+        rows = self.shrink(grad, self.laid_out(lora.b, dtype).mT, plan, lora.scale, dtype)
         return LowRank(rows, self.laid_out(lora.a, dtype).mT)
 
-    def narrow(self, operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
+    def shrink(self, operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
         """`scale · operand @ weight[e].T` by row, for a weight `[E, r, K]` of few rows."""
         out = operand.rows.new_empty(plan.rows, weight.shape[1], dtype=dtype)
         for expert, rows, slots in _groups(plan):
             out[rows] = scale * (_rows_of(operand, rows, slots) @ weight[expert].float().T)
         return out
 
-    def through_routing(
+    def routing_backward(
         self, grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
         """As `routing.choose_backward`, rounded to `dtype`."""
@@ -164,7 +167,7 @@ def _weights_at(p: Problem, slots: Tensor) -> Tensor:
 
 
 def _transposed_product(own: Tensor, weight: Weight, low_rank: LowRank | None, expert: int, rows: slice) -> Tensor:
-    total = own.float() @ widened(weight[expert], torch.float32)
+    total = own.float() @ dequantized(weight[expert], torch.float32)
     return total if low_rank is None else total.addmm_(low_rank.rows[rows].float(), low_rank.weight[expert].float().T)
 
 

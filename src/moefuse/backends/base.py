@@ -1,85 +1,116 @@
-"""What a backend offers."""
+"""Defines what a backend offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..problem import Problem
-from ..routing import Routing
-from . import torch_stages
-from .backward import IN_TORCH, Backward
-from .staging import Stages
+from ..activations import Activation
+from ..formats import QuantizedWeight, Weight
+from ..formats.activation import ACTIVATION_FORMATS
+from ..problem import Problem, Routed, RouterProblem
+from .backward import Backward
+from .stages import Stages
 
-Forward = Callable[..., None]  # (problem, out, routed), and in training a fourth, `saved`: see `Backend.saves`
+Forward = Callable[..., None]  # It takes (problem, out, routed), and in training also `saved`: see `Backend.saves`.
 
-SCRATCH_BYTES = 3 * 2**29  # of one `Forward`; leaves room under 2 GiB for tables and copies of strided inputs
-MOST_TOKENS = 2**22  # their tiles must fit a launch grid's second dimension
+SCRATCH_BYTES = 3 * 2**29  # One `Forward` may take this. It leaves room under 2 GiB for tables and dense copies.
+MOST_TOKENS = 2**22  # Their tiles must fit a launch grid's second dimension.
+
+
+class Needs(NamedTuple):
+    """Holds the choices of a call that a backend must have code for."""
+
+    weights: Sequence[Weight] = ()  # The routed experts' come first.
+    activation: Activation | None = None
+    scoring: str | None = None
+    precision: str = "auto"
+
+    @classmethod
+    def of(cls, p: Problem) -> "Needs":
+        return cls(p.quantized, p.activation, None if p.routing is None else p.routing.scoring, p.options.precision)
+
+
+class Capabilities(NamedTuple):
+    """Lists what a backend's kernels implement. Whatever is not listed is declined, so that nothing new runs wrongly."""
+
+    formats: Collection[str]
+    functions: Collection[str]  # These are values of `Activation.function`.
+    scorings: Collection[str]
+    precisions: Mapping[str, Collection[str]]  # For "a8" and "a4", it gives the routed experts' formats.
 
 
 class Backend(ABC):
     """Computes checked problems of at least one token, outside autograd, on the current device and stream."""
 
+    capabilities: Capabilities | None  # With None it runs the specification, and so implements everything.
+
     @abstractmethod
     def unavailable(self, device: torch.device) -> str | None:
-        """Why nothing can run on this device, or None."""
+        """Return why nothing can run on this device, or None."""
 
-    @abstractmethod
+    def lacks(self, needs: Needs) -> str | None:
+        """Return which of the needs it does not implement, or None."""
+        if (has := self.capabilities) is None:
+            return None
+        formats = [weight.format for weight in needs.weights if isinstance(weight, QuantizedWeight)]
+        missing = [f"the format {format}" for format in formats if format not in has.formats]
+        if needs.activation is not None and needs.activation.function not in has.functions:
+            missing.append(f"the activation {needs.activation.name}")
+        if needs.scoring is not None and needs.scoring not in has.scorings:
+            missing.append(f"the scoring {needs.scoring}")
+        if needs.precision in ACTIVATION_FORMATS:
+            others = [format for format in formats[:2] if format not in has.precisions.get(needs.precision, ())]
+            missing += [f"precision={needs.precision!r} with {format} weights" for format in others]
+        return f"it does not implement {missing[0]}" if missing else None
+
     def declines(self, problem: Problem) -> str | None:
-        """Why this problem, with all of its options, cannot run on a device that is available, or None."""
+        """Return why it cannot run a problem whose needs it implements, for its sizes, layout or options; or None."""
+        return None
+
+    def slow_path(self, problem: Problem) -> str | None:
+        """Return how and why it runs a problem without its own kernels, or None."""
+        return None
 
     def tokens_per_call(self, problem: Problem) -> int:
-        """The most tokens that a `Forward` is given at once."""
+        """Return the most tokens that a `Forward` is given at once."""
         p = problem
         rows = (p.top_k + 1) * p.x.shape[1] + p.top_k * p.width + p.shared_width
-        tables = 16 * p.experts + 32 * p.top_k  # logits in up to four partial sums, and the sort
+        tables = 16 * p.experts + 32 * p.top_k  # These are the logits in up to four split-K parts, and the sort.
         return max(1, min(MOST_TOKENS, SCRATCH_BYTES // (rows * p.x.itemsize + tables)))
 
     def schedules(self, problem: Problem) -> Sequence[Any]:
-        """The ways to run it that are worth timing, the cost model's choice first. Each is known by its `repr`.
+        """Return the ways to run it that are worth timing, the heuristics' choice first.
 
-        Under `batch_invariant` they all give the same bits.
+        Tuning caches know one by its fields' values, in order. Under `batch_invariant` all give the same bits.
         """
         return (None,)
 
     @abstractmethod
     def prepare(self, problem: Problem, schedule: Any = None) -> Forward:
-        """A function for all problems that have this one's options, sizes, strides, dtypes and alignment.
+        """Return a function for all problems that have this one's options, sizes, strides, dtypes and alignment.
 
         It fills `out`, and `routed` if that is given. Both are contiguous and share no memory with an input.
         `schedule` is one of `schedules(problem)`, or None for the first.
         """
 
     def saves(self, problem: Problem) -> bool:
-        """Whether `prepare`'s function takes a `Saved` as an optional fourth argument, and fills it.
+        """Return whether `prepare`'s function takes a `Saved` as an optional fourth argument, and fills it.
 
         It is given one only if gradients are wanted, 16-byte aligned, and `out` must get the same bits as without.
-        Where this is False the function never sees one, and `Backward.project` computes the first GEMM again.
+        Otherwise `Backward.recompute` runs the first GEMM again. A backend that takes adapters saves for them.
         """
         return False
 
+    @abstractmethod
     def backward(self, device: torch.device) -> Backward:
-        """What runs the backward pass on a device that is available: by default the portable kernels.
-
-        To take over one half, subclass `triton.backward.TritonBackward`. `through_down` and `through_gate_up` are the
-        activations' half, and `outer` is the weights'.
-        """
-        from . import triton  # which derives from this class
-
-        return IN_TORCH if triton.backend.unavailable(device) else triton.backend.backward(device)
-
-    def for_adapters(self) -> "Backend | None":
-        """What computes the problems that have a `LoRA`, and `saves` for them. With None, dispatch passes them on."""
-        return None
-
-    def stages(self, device: torch.device) -> Stages:
-        """What runs `moefuse.stages` on a device that is available."""
-        return torch_stages.STAGES
+        """Return what runs the backward pass on a device that is available."""
 
     @abstractmethod
-    def route(
-        self, logits: Tensor, routing: Routing, selection_bias: Tensor | None, batch_invariant: bool
-    ) -> tuple[Tensor, Tensor]:
-        """As `routing.choose`."""
+    def stages(self, device: torch.device) -> Stages:
+        """Return what runs `moefuse.stages` on a device that is available."""
+
+    @abstractmethod
+    def route(self, problem: RouterProblem, routed: Routed) -> None:
+        """Fill `routed` as `routing.choose` does, and its logits if the problem has a router."""

@@ -32,4 +32,4 @@ def not_dense(problem: Problem, names: tuple[str, ...] = VECTORS) -> list[str]:
 
 def with_dense_copies(problem: Problem, names: list[str]) -> Problem:
     copies = {name: getattr(problem, name).clone(memory_format=torch.contiguous_format) for name in names}
-    return problem._replace(**copies)
+    return problem.replace(**copies)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..checks import FLOATS, checked_device
 from ..formats import Weight
-from ..formats.weight import widened
+from ..formats.weight import dequantized
 from .config import text_config
 from .files import Files, Location, read_config, read_json
 from .matrix_parts import StoredMatrix
@@ -109,7 +109,7 @@ class Checkpoint:
         assert self.scheme is not None
         bias = parts.pop(f"{module}.bias", None)  # the schemes allow none, as an expert has none
         reader = QuantizedReader(self.scheme, parts, None, dtype, False)
-        weight = widened(reader.matrix(module, reader.shape(module, 2), False), dtype)
+        weight = dequantized(reader.matrix(module, reader.shape(module, 2), False), dtype)
         if unread := sorted(parts.keys() - reader.used):
             raise ValueError(f"the config's quantization has no use for {unread[0]}")
         return {f"{module}.weight": weight} | ({} if bias is None else {f"{module}.bias": bias.clone()})

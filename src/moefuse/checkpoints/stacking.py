@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..formats import QuantizedWeight
-from ..formats.base import BLOCK
+from ..formats.scaled import BLOCK
 from ..formats.weight import from_parts, rows_per_scale
 from .schemes.base import by_row
 

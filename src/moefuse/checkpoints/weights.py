@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..formats import Weight
-from ..parallel.placement import Placement, held_experts
+from ..placement import Placement, held_experts
 from .readers import DenseReader, QuantizedReader, refuse_scales
 from .schemes import scheme_of
 from .spec import LayerSpec

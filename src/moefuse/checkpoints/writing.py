@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..formats import QuantizedWeight, quantize
-from ..formats.base import BLOCK
+from ..formats.scaled import BLOCK
 from .checkpoint import Checkpoint
 
 _TARGET = r".*\.experts\.\d+\.\w+$"

@@ -11,7 +11,7 @@ import torch
 import typer
 
 from ..autotuning.keys import device_name as device_name
-from ..formats.weight import FORMATS
+from ..formats.base import FORMATS
 from ..settings import BACKENDS
 
 

@@ -1,72 +1,116 @@
-"""What a format offers, and the steps that formats share. A matrix is `[N, K]`, in groups of G along K."""
+"""Defines what a weight format offers. A matrix is `[N, K]`, and is quantized in groups along K."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK = 128  # rows and columns of a block that shares one scale
+from ..tensors import as_bytes, check_part, select
+
+Fields = dict[str, Any]  # These are keyword arguments of a `QuantizedWeight`: some parts, and perhaps `group_size`.
+FORMATS: dict[str, "Format"] = {}
+
+
+class Packed:
+    """Holds the fields of a `QuantizedWeight`. A part that its format lacks is None."""
+
+    format: str
+    group_size: int
+    data: Tensor
+    scale: Any = None
+    global_scale: Tensor | None = None
+    zero: Tensor | None = None
+    input_scale: Tensor | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        """Return the shape of the dequantized weights."""
+        (*leading, stored), spec = self.data.shape, FORMATS[self.format]
+        return torch.Size([*leading, stored // spec.block_bytes * spec.block_columns])
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+
+def parts_of(weight: Packed) -> dict[str, Tensor]:
+    """Return the tensors that a weight has, by name."""
+    return {name: part for name in FORMATS[weight.format].parts if (part := getattr(weight, name)) is not None}
 
 
 class Format(ABC):
-    """A weight is `(value − zero) × (scale × global_scale)`, with those of the four that its format has."""
+    """Owns a format's tensors: their checks, quantization, dequantization, slicing and repacking.
 
-    data_dtype: torch.dtype
-    scale_dtypes: tuple[torch.dtype, ...]
-    per_byte = 1
-    fixed_group: int | None = None
-    default_zero: int | None = None  # None if there are no zero points
-    has_global_scale = False
-    has_coarse_scales = False  # one for a block or a whole matrix, as well as one for a row's group
+    The defaults suit a format whose rows are sequences of blocks, so that each part is `[..., N, blocks × something]`.
+    """
+
+    name: str
+    parts: tuple[str, ...] = ("data",)
+    data_dtype = torch.uint8
+    block_columns = 1  # A row stores this many weights
+    block_bytes = 1  # in this many bytes of `data`.
+    activation_formats: tuple[str, ...] = ("fp8",)  # These may multiply it, besides x's own dtype.
 
     @abstractmethod
-    def quantize(self, matrix: Tensor, group_size: int | None, source: torch.dtype) -> dict[str, Tensor]:
-        """The tensors of a `QuantizedWeight`, for a float32 matrix that was widened from `source`."""
+    def quantize(self, matrix: Tensor, group_size: int, source: torch.dtype) -> dict[str, Tensor]:
+        """Return the parts of a float32 matrix that was upcast from `source`. `group_size` is 0 for the default."""
+
+    @abstractmethod
+    def dequantize(self, matrix: Packed, dtype: torch.dtype) -> Tensor:
+        """Return one matrix's weights in float32 or float64."""
+
+    @property
+    def fixed_group(self) -> int | None:
+        """Return the only group size that the format has, or None if that is free."""
+        return self.block_columns
 
     def default_group(self, columns: int) -> int | None:
-        """The group size that `quantize` takes if it is given none."""
+        """Return the group size that `quantize` takes if it is given none."""
         return self.fixed_group
 
-    def values(self, data: Tensor) -> Tensor:
-        """float32 `[N, K]`."""
-        return data.float()
+    def check(self, w: Packed, group_size: int | None) -> int:
+        """Check the parts besides `data`, and return the group size, which is inferred if it is None."""
+        for name in self.parts[1:]:
+            part = getattr(w, name)
+            shape = (*w.data.shape[:-1], *getattr(part, "shape", ())[-1:])
+            check_part(f"{self.name} {name}", part, (getattr(part, "dtype", self.data_dtype),), w.device, [shape])
+        return self.block_columns
 
-    def scales(self, scale: Tensor) -> Tensor:
-        """As float32 factors."""
-        return scale.float()
+    def select_rows(self, w: Packed, rows: Sequence[int]) -> Fields:
+        """Return the fields that change when those rows of each matrix are kept."""
+        return {name: select(part, -2, rows) for name, part in parts_of(w).items()}
 
+    def select_columns(self, w: Packed, columns: range) -> Fields:
+        """Return the fields that change when those columns are kept. They start and end between blocks."""
+        start, stop, total = columns.start, columns.stop, w.shape[-1]
+        return {
+            name: select(part, -1, range(start * part.shape[-1] // total, stop * part.shape[-1] // total))
+            for name, part in parts_of(w).items()
+        }
 
-def group_maxima(matrix: Tensor, group_size: int) -> Tensor:
-    """Each group's largest magnitude, `[N, ⌈K/G⌉]`."""
-    group_size = min(group_size, matrix.shape[1])
-    return F.pad(matrix.abs(), (0, -matrix.shape[1] % group_size)).unflatten(1, (-1, group_size)).amax(2)
+    def unify(self, stacks: Sequence[Packed]) -> list[Fields]:
+        """Return the changes after which stacks of one `kind` and matrix shape can be concatenated part by part."""
+        return [{} for _ in stacks]
 
+    def repack(self, w: Packed) -> Fields:
+        """Return the changes that lay the same weights out as the kernels read them fastest."""
+        return {name: as_bytes(part).contiguous().view(part.dtype) for name, part in parts_of(w).items()}
 
-def over(tensor: Tensor, divisor: float) -> Tensor:
-    """A true division. Given a Python number, a GPU multiplies by its reciprocal, and gets other bits than a CPU."""
-    return tensor / tensor.new_full((), divisor)
+    def kind(self, w: Packed) -> str:
+        """Describe what weights must have in common to share a stack."""
+        return self.name
 
-
-def spread(per_group: Tensor, group_size: int, columns: int) -> Tensor:
-    """Something that broadcasts to `[N, K]`, from a value for each group."""
-    return per_group if per_group.shape[1] == 1 else per_group.repeat_interleave(group_size, 1)[:, :columns]
-
-
-def divided(matrix: Tensor, scale: Tensor, group_size: int) -> Tensor:
-    """A scale of zero belongs to a group of zeros, which stays as it is."""
-    return matrix / spread(scale.float().masked_fill(scale == 0, 1), group_size, matrix.shape[1])
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """uint8 if its elements are single bytes, since not every device can index or join float8."""
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-
-
-def pack_nibbles(codes: Tensor) -> Tensor:
-    codes = codes.to(torch.uint8)
-    return codes[:, 0::2] | codes[:, 1::2] << 4
+    def grouping(self, w: Packed) -> str:
+        """Describe which weights share a scale. Tuning caches keep this text."""
+        return f"1x{w.group_size}"
 
 
-def unpack_nibbles(data: Tensor) -> Tensor:
-    return torch.stack([data & 15, data >> 4], 2).flatten(1)
+_Format = TypeVar("_Format", bound=type[Format])
+
+
+def register(format: _Format) -> _Format:
+    """Make a format known by its name. It then runs everywhere, on the reference backend at least."""
+    FORMATS[format.name] = format()
+    return format

@@ -1,4 +1,4 @@
-"""A quantised weight as a module holds it."""
+"""Holds a quantized weight as a module's state."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -6,13 +6,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .weight import PARTS, QuantizedWeight, parts_of
+from .base import FORMATS
+from .weight import NAMED_PARTS, QuantizedWeight
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def _buffer(name: str) -> Any:
-    """A call reads each part several times, and `Module.__getattr__` takes ten times as long as this."""
+    """Return a property for a buffer. A call reads it several times, and `Module.__getattr__` is ten times slower."""
 
     def get(module: nn.Module) -> Tensor | None:
         try:
@@ -24,14 +25,15 @@ def _buffer(name: str) -> Any:
 
 
 class HeldWeight(nn.Module, QuantizedWeight):  # type: ignore[misc]
-    """Its tensors are buffers, named as `QuantizedWeight`'s arguments. Their dtypes belong to the format, and stay."""
+    """Holds a weight's parts as buffers of the same names. Their dtypes belong to the format, and survive casts."""
 
-    data, scale, global_scale, zero, input_scale = map(_buffer, PARTS)
+    data, scale, global_scale, zero, input_scale = map(_buffer, NAMED_PARTS)
 
     def __init__(self, weight: QuantizedWeight) -> None:
         super().__init__()
         self.format, self.group_size = weight.format, weight.group_size
-        for name, part in zip(PARTS, parts_of(weight), strict=True):
+        for name in dict.fromkeys((*NAMED_PARTS, *FORMATS[weight.format].parts)):
+            part = getattr(weight, name)
             self.register_buffer(name, None if part is None else part.detach())
 
     __repr__ = QuantizedWeight.__repr__
@@ -45,7 +47,7 @@ class HeldWeight(nn.Module, QuantizedWeight):  # type: ignore[misc]
         return super()._apply(keeping_bits, recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:  # type: ignore[override]
-        """Loads all of its tensors or none. A copy would cast another format's codes, silently."""
+        """Load all of its tensors or none. A copy would cast another format's codes, silently."""
         errors, faults = arguments[-1], []
         for name, held in self.named_buffers():
             given = state_dict.get(prefix + name, held)

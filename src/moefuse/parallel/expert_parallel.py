@@ -11,25 +11,24 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..checks import FLOATS, check_tensor
 from ..formats import QuantizedWeight, Weight
-from ..formats.cutting import in_blocks
+from ..formats.activation import ACTIVATION_FORMATS, shared_activation_format
 from ..formats.module import HeldWeight
-from ..formats.rows import FORMAT_OF_PRECISION, format_for
-from ..functional import fused_experts, fused_moe, route
+from ..formats.scaled import has_block_scales
+from ..functional import fused_experts, route_tokens
 from ..layer import MATRICES, PARAMETERS, MoE
+from ..placement import STACKS, Placement, check_placement, fuse_shared_experts
 from ..problem import Routed
-from ..reference import linear
 from ..routing import Routing, count_tokens
 from ..settings import current_options, options
 from .collectives import Exchange, completing_gradients, sum_over
-from .placement import STACKS, Placement, check_placement, fuse_shared_experts
 from .ranks import agree, gather, ranks_of
-from .shares import share_of
+from .sharding import shard_of
 
 _GATE = Routing(1, scoring="sigmoid")  # a shared expert's gate is a router with one choice
 
 
 class ExpertParallel(nn.Module):
-    """This rank's share of `moe`, with parameters of the same names. Every rank builds it and calls it together.
+    """This rank's shard of `moe`, with parameters of the same names. Every rank builds it and calls it together.
 
     group: a process group, or a DeviceMesh whose dimension "ep" deals out the experts and "tp" cuts their width.
     tokens: "replicated" if every rank passes the same x, or "sharded" if each passes its own.
@@ -75,12 +74,12 @@ class ExpertParallel(nn.Module):
         rows = self._checked_rows(x)
         if self._holders.device != rows.device:
             self._build_tables(rows.device)
-        routed = _decide(rows, self.router, self.routing, self.router_bias, self.selection_bias)
+        routed = route_tokens(rows, self.router, self.routing, self.router_bias, self.selection_bias)
         shared: dict[str, Any] = {}
         if self.shared_gate_up is not None and self.shared_down is not None:
             shared.update(shared_gate_up=self.shared_gate_up, shared_down=self.shared_down)
         if self.shared_gate is not None:
-            shared["score"] = _decide(rows, self.shared_gate[None], _GATE).weights
+            shared["score"] = route_tokens(rows, self.shared_gate[None], _GATE).weights
         run = self._replicated if self.tokens == "replicated" else self._sharded
         y = run(rows, routed, shared).view(x.shape).to(rows.dtype)
         return (y, (*routed, count_tokens(routed.ids, self.placement.experts))) if return_routing else y
@@ -157,9 +156,9 @@ class ExpertParallel(nn.Module):
         x, precision = x[rows], current_options().precision
         ids = x.new_zeros(x.shape[0], 1, dtype=torch.int32)
         weights = torch.ones_like(ids, dtype=torch.float32) if score is None else score[rows]
-        # As in `MoE`, a shared expert that is not in the precision's format keeps x's dtype.
-        other_format = precision in FORMAT_OF_PRECISION and not format_for(precision, shared_gate_up, shared_down)
-        with options(precision="a16") if other_format else nullcontext():
+        # As in `MoE`, a shared expert in another format than the routed ones keeps x's dtype.
+        format = shared_activation_format(precision, (self.gate_up, self.down), shared_gate_up, shared_down)
+        with options(precision="a16") if precision in ACTIVATION_FORMATS and not format else nullcontext():
             return fused_experts(x, shared_gate_up[None], shared_down[None], weights, ids, activation=self.activation)
 
     def _checked_rows(self, x: Tensor) -> Tensor:
@@ -194,20 +193,20 @@ class ExpertParallel(nn.Module):
         return placement
 
     def _adopt(self, moe: MoE) -> dict[str, Any]:
-        """Take this rank's share, and give what the ranks must agree on."""
+        """Take this rank's shard, and give what the ranks must agree on."""
         self.routing, self.activation = moe.routing, moe.activation
         self.interleaved, self.weight_on_input = moe.interleaved, moe.weight_on_input
         settings = {name: getattr(self, name) for name in ("tokens", "routing", "activation", "interleaved")}
         settings |= {"weight_on_input": self.weight_on_input, "the number of ranks along tp": self._ranks.width.size}
-        share = share_of(moe, self.placement, self._ranks.width)
+        shard = shard_of(moe, self.placement, self._ranks.width)
         for name in PARAMETERS:
             whole = getattr(moe, name)
-            if isinstance(share.get(name), QuantizedWeight):
-                self.add_module(name, HeldWeight(share[name]))
+            if isinstance(shard.get(name), QuantizedWeight):
+                self.add_module(name, HeldWeight(shard[name]))
             else:
-                self.register_parameter(name, nn.Parameter(share[name], whole.requires_grad) if name in share else None)
+                self.register_parameter(name, nn.Parameter(shard[name], whole.requires_grad) if name in shard else None)
             settings[name] = _described(whole, self.placement.experts if name in STACKS else None)
-        self.register_buffer("selection_bias", share.get("selection_bias"))
+        self.register_buffer("selection_bias", shard.get("selection_bias"))
         self.train(moe.training)
         settings["selection_bias"] = _described(moe.selection_bias, None)
         return settings | {"placement.owners": self.placement.owners, "placement.shared": self.placement.shared}
@@ -224,20 +223,5 @@ def _described(tensor: Weight | None, experts: int | None) -> str:
         return "absent"
     shape = [experts or tensor.shape[0], *tensor.shape[1:]]
     if isinstance(tensor, QuantizedWeight):
-        return f"{tensor.format} {shape} in {'blocks' if in_blocks(tensor) else 'groups'} of {tensor.group_size}"
+        return f"{tensor.format} {shape} in {'blocks' if has_block_scales(tensor) else 'groups'} of {tensor.group_size}"
     return f"{tensor.dtype} {shape}{'' if tensor.requires_grad else ', frozen'}"
-
-
-def _decide(
-    x: Tensor, router: Tensor, routing: Routing, bias: Tensor | None = None, selection_bias: Tensor | None = None
-) -> Routed:
-    if current_options().batch_invariant:
-        # Torch's GEMM rounds a row according to its batch. A backend's router does not, so run it on idle experts.
-        idle = x.new_zeros(1, 1, x.shape[1]).expand(router.shape[0], -1, -1)
-        layer = {"routing": routing, "router_bias": bias, "selection_bias": selection_bias, "activation": "relu"}
-        forced = current_options().backend  # `hopper` cannot read such experts
-        with options(precision="a16", backend="auto" if forced == "hopper" else forced):
-            return Routed(*fused_moe(x, router, idle, idle.mT, return_routing=True, counts=False, **layer)[1][:3])
-    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-        logits = linear(x, router) if bias is None else linear(x, router) + bias
-    return Routed(logits, *route(logits, routing, selection_bias=selection_bias))

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..activations import Activation, as_activation
-from ..backends.staging import Down, Partition, Plan, Up
+from ..backends.stages import ALIGNMENT, Down, Partition, Plan, Up
+from ..backends.triton.heuristics import INVARIANT_ROWS, token_tile
 from ..checks import (
     FLOATS,
     INTEGERS,
@@ -20,14 +21,13 @@ from ..checks import (
     check_tensor,
     check_weight,
 )
-from ..formats.rows import Rows
+from ..formats.activation import Rows
 from ..formats.weight import Weight
+from ..ops.stages import run_plan, run_stage
 from ..routing import MAX_EXPERTS, MAX_TOP_K
 from ..settings import current_options
 from ..tensors import either
-from ..tuning.triton import INVARIANT_ROWS, token_tile
 from .arguments import check_common, check_no_gradient, device_of, dtypes_beside, layouts_of_h, output, parts_of_h
-from .running import ALIGNMENT, run_down, run_plan, run_up
 
 __all__ = ["gather_gemm_activation", "gemm_finalize", "plan"]
 
@@ -51,7 +51,7 @@ def plan(ids: Tensor, experts: int, *, expert_map: Tensor | None = None) -> Plan
     # Any height of tile is right. A compiled graph serves every T, so it takes the middle one.
     height = INVARIANT_ROWS if torch.compiler.is_compiling() else token_tile(tokens, top_k, spread)
     new = Plan.empty(ids, experts, spread, height, ALIGNMENT)
-    run_plan(ids.contiguous(), _contiguous(expert_map), new, current_options())
+    run_plan(ids.contiguous(), _contiguous(expert_map), current_options().backend, *new)
     return new
 
 
@@ -78,18 +78,18 @@ def gather_gemm_activation(
     """
     activation, device, options = as_activation(activation), device_of(plan), current_options()
     check_weight("gate_up", gate_up, (plan.experts, "N", "H"), FLOATS, device)
-    (_, projected, hidden), halves = gate_up.shape, 2 if activation.gated else 1
-    if projected % halves or not projected or not hidden:
+    (_, preact, hidden), halves = gate_up.shape, 2 if activation.gated else 1
+    if preact % halves or not preact or not hidden:
         expected = "an even number of rows, since it is gated, and none" if activation.gated else "none"
         raise ValueError(f"gate_up has shape {list(gate_up.shape)}; expected {expected} of its sizes 0")
     check_tensor("x", x, (plan.row_of.shape[0], hidden), dtypes_beside(gate_up), device)
     check_global_scales("gate_up", gate_up, activation.gated and not interleaved)
     check_precision(options.precision, "gate_up", gate_up)
     check_flag("interleaved", interleaved)
-    check_common(plan, partition, weights, "gate_up_bias", gate_up_bias, projected)
+    check_common(plan, partition, weights, "gate_up_bias", gate_up_bias, preact)
     check_no_gradient(x=x, weights=weights)
 
-    data, scale = layouts_of_h(plan, projected // halves, x.dtype, out_format, swizzle, global_scale)
+    data, scale = layouts_of_h(plan, preact // halves, x.dtype, out_format, swizzle, global_scale)
     if scale is None and out_scale is not None:
         raise ValueError("out_scale was given; expected None, since there is no out_format")
     inputs = (x, gate_up, gate_up_bias, weights, global_scale)
@@ -98,7 +98,7 @@ def gather_gemm_activation(
     h = Rows(out, out_scale, out_format, global_scale, swizzle)
     bias, weights = _contiguous(gate_up_bias), _contiguous(weights)
     up = Up(x.contiguous(), gate_up, bias, weights, plan, h, activation, interleaved, (partition,), options)
-    run_up(up)
+    run_stage(up)
     return out if out_scale is None else (out, out_scale)
 
 
@@ -141,7 +141,7 @@ def gemm_finalize(
     inputs = (data, scale, down, down_bias, weights, global_scale)
     out = output("out", out, ((plan.row_of.shape[0], down.shape[1]), dtype), device, inputs)
     rows = Rows(data.contiguous(), _contiguous(scale), format, global_scale, swizzle)
-    run_down(Down(rows, down, _contiguous(down_bias), _contiguous(weights), plan, out, (partition,), options))
+    run_stage(Down(rows, down, _contiguous(down_bias), _contiguous(weights), plan, out, (partition,), options))
     return out
 
 

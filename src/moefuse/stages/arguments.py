@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.staging import Plan
+from ..backends.stages import Plan
 from ..checks import FLOATS, check_flag, check_tensor
-from ..formats.rows import GROUPS
+from ..formats.activation import GROUPS
 from ..formats.weight import QuantizedWeight, Weight, tensors_in
+from ..ops.stages import is_traced
 from ..tensors import span_bytes
-from .running import is_traced
 
 _Layout = tuple[tuple[int, ...], torch.dtype]
 

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from ... import reference
 from ...formats import Weight
-from ...formats.rows import FORMAT_OF_PRECISION
+from ...formats.activation import ACTIVATION_FORMATS
 from ...problem import Problem, Routed
-from ...tuning import cpu as tuning
-from ..base import Forward
-from ..reference import ReferenceBackend
-from . import extension, gemm, native
-from .experts import routed_experts
+from ..base import Capabilities, Forward
+from ..torch import ReferenceBackend, gemm
+from ..torch.experts import routed_experts
+from . import extension, heuristics, native
 
 NATIVE_SCRATCH_BYTES = 2**29  # a longer chunk gains nothing
 
@@ -23,16 +22,28 @@ _log = logging.getLogger(__name__)
 
 
 class CpuBackend(ReferenceBackend):
-    """`forward` is the torch path. Only `prepare` gives the kernels."""
+    """Runs the C++ kernels where `prepare` finds that it can. `forward` is the torch path."""
+
+    capabilities = Capabilities(
+        formats=native.VALUE_TYPES,
+        functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
+        scorings=("softmax", "sigmoid", "sqrt_softplus"),
+        precisions={"a8": native.VALUE_TYPES, "a4": ("nvfp4",)},
+    )
 
     def unavailable(self, device: torch.device) -> str | None:
         return None if device.type == "cpu" else f"the tensors are on {device.type}, not on the CPU"
 
     def why_torch(self, problem: Problem) -> str | None:
         """Why the C++ kernels cannot run this problem, or None."""
-        if problem.options.precision in FORMAT_OF_PRECISION:
+        if problem.adapted:
+            return "the kernels do not run adapters"
+        if problem.options.precision in ACTIVATION_FORMATS:
             return f"the kernels do not round activations to precision={problem.options.precision!r}"
         return extension.missing() or native.unreadable(problem)
+
+    def slow_path(self, problem: Problem) -> str | None:
+        return (reason := self.why_torch(problem)) and f"through torch, since {reason}"
 
     def tokens_per_call(self, problem: Problem) -> int:
         p = problem
@@ -41,10 +52,10 @@ class CpuBackend(ReferenceBackend):
         padded = (p.top_k + 2) * (p.x.shape[1] + 64) + p.top_k * (p.width + 64) + p.shared_width + p.experts + 256
         return max(1, NATIVE_SCRATCH_BYTES // (4 * padded))
 
-    def schedules(self, problem: Problem) -> Sequence[tuning.Schedule]:
+    def schedules(self, problem: Problem) -> Sequence[heuristics.Schedule]:
         if self.why_torch(problem):
-            return [tuning.Schedule(through_torch=True)]
-        return tuning.schedules(problem, gemm.HAS_BFLOAT16_UNITS)
+            return [heuristics.Schedule(through_torch=True)]
+        return heuristics.schedules(problem, gemm.HAS_BFLOAT16_UNITS)
 
     def prepare(self, problem: Problem, schedule: Any = None) -> Forward:
         schedule = schedule or self.schedules(problem)[0]

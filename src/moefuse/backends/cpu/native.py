@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from ...formats import QuantizedWeight
-from ...formats.weight import FORMATS, rows_per_scale
+from ...formats.base import FORMATS
+from ...formats.scaled import rows_per_scale
 from ...problem import QUANTIZABLE, Problem, Routed
 from ...tensors import span_bytes
-from ...tuning.cpu import Schedule, typical_rows
 from ..base import Forward
 from ..layout import VECTORS, not_dense, with_dense_copies
 from . import extension
+from .heuristics import Schedule, typical_rows
 
-_VALUE_TYPES = {"fp8": "e4m3", "int8": "int8", "nvfp4": "e2m1", "mxfp4": "e2m1", "int4": "int4"}
+VALUE_TYPES = {"fp8": "e4m3", "int8": "int8", "nvfp4": "e2m1", "mxfp4": "e2m1", "int4": "int4"}
 _SCALE_TYPES = {"nvfp4": "e4m3", "mxfp4": "e8m0"}  # any other is its dtype's
-_MATRICES = (*QUANTIZABLE, "shared_linear")
+_MATRICES = (*QUANTIZABLE, "shared_up")
 _NO_ROUTING = (0, 0, 0)
 
 
@@ -28,7 +29,7 @@ def unreadable(problem: Problem) -> str | None:
     for name in _MATRICES:
         weight = getattr(problem, name)
         if isinstance(weight, QuantizedWeight):
-            word = 4 * FORMATS[weight.format].per_byte
+            word = 4 * FORMATS[weight.format].block_columns
             if weight.group_size % word and weight.group_size < weight.shape[-1]:
                 return f"{name} is in groups of {weight.group_size}, which is no multiple of {word}"
             for part in ("data", "scale", "zero"):
@@ -91,7 +92,7 @@ class _Description:
             self._routing(),
             native.Experts(gate_up, gate_up, down, p.width, bool(p.interleaved), *biases),
             self._shared_expert(),
-            native.Activation(native.Curve[a.curve], a.gated, limit, a.alpha, a.up_offset),
+            native.Activation(native.Curve[a.function], a.gated, limit, a.alpha, a.up_offset),
             *(bool(p.weight_on_input), self.schedule.task_tokens, self.schedule.task_columns),
         )
 
@@ -103,8 +104,8 @@ class _Description:
         return native.Routing(native.Scoring[r.scoring], r.renormalize, best_two, r.groups, r.top_groups, r.scale)
 
     def _shared_expert(self) -> Any:
-        p, whole = self.problem, self.problem.shared_linear is None
-        names = ("shared_activated", "shared_activated" if whole else "shared_linear", "shared_down")
+        p, whole = self.problem, self.problem.shared_up is None
+        names = ("shared_gate_up", "shared_gate_up" if whole else "shared_up", "shared_down")
         matrices, no_bias = (self._matrix(name, p.x.shape[0]) for name in names), self.native.Array()
         return self.native.Experts(*matrices, p.shared_width if whole else 0, False, no_bias, no_bias)
 
@@ -119,7 +120,7 @@ class _Description:
             return native.Matrix(self._array(name), *absent, rows, columns, 0, 1, transposed, streams)
         stacked = weight.data.dim() == 3
         return native.Matrix(
-            self._array(f"{name}.data", _VALUE_TYPES[weight.format]),
+            self._array(f"{name}.data", VALUE_TYPES[weight.format]),
             self._array(f"{name}.scale", _SCALE_TYPES.get(weight.format), stacked),
             self._array(f"{name}.zero"),
             self._array(f"{name}.global_scale", None, stacked),

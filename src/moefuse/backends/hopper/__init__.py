@@ -8,24 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...problem import Problem
+from ...problem import Problem, Routed, RouterProblem
 from ...routing import Routing
-from ...tuning import hopper as tuning
-from .. import reference, triton
+from .. import torch as reference
+from .. import triton
 from ..backward import Backward
-from ..base import SCRATCH_BYTES, Backend, Forward
-from ..staging import Stages
-from . import formats
+from ..base import SCRATCH_BYTES, Backend, Capabilities, Forward
+from ..stages import Stages
+from . import formats, heuristics
 from .adapters import MOST_RANK
 from .limits import unsupported
 from .matrices import transposed_mask
 
 
 class HopperBackend(Backend):
+    capabilities = Capabilities(
+        formats=("fp8", "int8", "nvfp4", "mxfp4", "int4"),
+        functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
+        scorings=("softmax", "sigmoid", "sqrt_softplus"),
+        precisions={"a8": ("fp8",)},
+    )
+
     def unavailable(self, device: torch.device) -> str | None:
         return _unavailable(device)
 
     def declines(self, problem: Problem) -> str | None:
+        if problem.adapted and not find_spec("triton"):
+            return "it needs Triton to lay out an adapter's factors"
         return unsupported(problem)
 
     def tokens_per_call(self, problem: Problem) -> int:
@@ -34,12 +43,12 @@ class HopperBackend(Backend):
         activations = sum(formats.activation_bytes(problem, codings, False)) + narrowed
         return max(1, min(super().tokens_per_call(problem), SCRATCH_BYTES // activations))
 
-    def schedules(self, problem: Problem) -> Sequence[tuning.Schedule]:
+    def schedules(self, problem: Problem) -> Sequence[heuristics.Schedule]:
         fp8_products = formats.has_fp8_products(problem.gate_up, problem.down) and _allows_fp8_products(problem)
-        return tuning.schedules(problem, transposed_mask(problem) != 0, fp8_products)
+        return heuristics.schedules(problem, transposed_mask(problem) != 0, fp8_products)
 
     def prepare(self, problem: Problem, schedule: Any = None) -> Forward:
-        from .layer import Call
+        from .forward import Call
 
         return Call(problem, schedule or self.schedules(problem)[0])
 
@@ -48,20 +57,15 @@ class HopperBackend(Backend):
 
     def backward(self, device: torch.device) -> Backward:
         if triton.backend.unavailable(device):
-            return super().backward(device)
+            return reference.backend.backward(device)
         from .backward import BACKWARD
 
         return BACKWARD
 
-    def for_adapters(self) -> Backend | None:
-        return self if find_spec("triton") else None  # which lays their factors out
-
     # Routing from given logits and the stages take the portable kernels.
 
-    def route(
-        self, logits: Tensor, routing: Routing, selection_bias: Tensor | None, batch_invariant: bool
-    ) -> tuple[Tensor, Tensor]:
-        return _portable(logits.device).route(logits, routing, selection_bias, batch_invariant)
+    def route(self, problem: RouterProblem, routed: Routed) -> None:
+        _portable(problem.x.device).route(problem, routed)
 
     def stages(self, device: torch.device) -> Stages:
         return _portable(device).stages(device)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...problem import LoRA, Problem, Saved
-from ...tuning.hopper import Schedule
 from ..layout import dense_as
 from .formats import C_TYPES
+from .heuristics import Schedule
 
 MOST_RANK = 64  # one line of a stage
 _RANK_STEP = 16

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ...activations import Activation
 from ...problem import LoRA, Problem, present
-from ..backward import InputGradients, Operand, SlotGradients
+from ..backward import DownGradients, GateUpGradients, Operand
 from ..layout import dense_as, is_dense
-from ..staging import Plan
+from ..stages import Plan
 from ..triton.backward import TritonBackward
-from . import outer
-from .layer import one_gemm
+from . import wgrad
+from .forward import one_gemm
 from .limits import MOST_ELEMENTS, unsupported
 from .source import Role
 
@@ -20,33 +20,36 @@ _CONSUMER_OUTPUTS = 128
 
 
 class HopperBackward(TritonBackward):
-    def through_down(self, p: Problem, plan: Plan, grad_y: Tensor, projected: Tensor, with_h: bool) -> SlotGradients:
+    def describe(self, p: Problem) -> str:
+        return "triton" if p.quantized or unsupported(p) else "hopper"
+
+    def down_dgrad(self, p: Problem, plan: Plan, grad_y: Tensor, preact: Tensor, with_h: bool) -> DownGradients:
         mirrored = mirrored_down(p)
         if mirrored is None:
-            return super().through_down(p, plan, grad_y, projected, with_h)
-        grad_projected = projected.new_empty(projected.shape)
-        h = projected.new_empty(len(projected), p.width) if with_h else None
+            return super().down_dgrad(p, plan, grad_y, preact, with_h)
+        grad_preact = preact.new_empty(preact.shape)
+        h = preact.new_empty(len(preact), p.width) if with_h else None
         shape = (-(-p.width // _CONSUMER_OUTPUTS), *plan.row_of.shape)
-        partials = None if p.weight_on_input else projected.new_zeros(shape, dtype=torch.float32)
-        tensors = {"x": grad_y, "weights": p.weights, "saved": dense_as(projected)}
-        tensors |= {"grad_saved": grad_projected, "h": h, "grad_weights": partials}
-        grad_narrow = one_gemm(mirrored, plan, Role(first_only=True), tensors, p.activation)
-        return SlotGradients(grad_projected, h, None if partials is None else partials.sum(0), grad_narrow)
+        partials = None if p.weight_on_input else preact.new_zeros(shape, dtype=torch.float32)
+        tensors = {"x": grad_y, "weights": p.weights, "saved": dense_as(preact)}
+        tensors |= {"grad_saved": grad_preact, "h": h, "grad_weights": partials}
+        grad_lora = one_gemm(mirrored, plan, Role(first_only=True), tensors, p.activation)
+        return DownGradients(grad_preact, h, None if partials is None else partials.sum(0), grad_lora)
 
-    def through_gate_up(self, p: Problem, plan: Plan, grad_projected: Tensor, start: Tensor | None) -> InputGradients:
+    def gate_up_dgrad(self, p: Problem, plan: Plan, grad_preact: Tensor, start: Tensor | None) -> GateUpGradients:
         mirrored = mirrored_gate_up(p)
-        if mirrored is None or not all(t is None or is_dense(t) for t in (grad_projected, start)):
-            return super().through_gate_up(p, plan, grad_projected, start)
+        if mirrored is None or not all(t is None or is_dense(t) for t in (grad_preact, start)):
+            return super().gate_up_dgrad(p, plan, grad_preact, start)
         out = torch.empty_like(p.x) if start is None else start
-        tensors = {"out": out, "h": grad_projected, "parts": out.new_empty(len(grad_projected), out.shape[1])}
-        grad_narrow = one_gemm(mirrored, plan, Role(second_only=True, adds_to_out=start is not None), tensors)
-        return InputGradients(out, None, grad_narrow)
+        tensors = {"out": out, "h": grad_preact, "parts": out.new_empty(len(grad_preact), out.shape[1])}
+        grad_lora = one_gemm(mirrored, plan, Role(second_only=True, adds_to_out=start is not None), tensors)
+        return GateUpGradients(out, None, grad_lora)
 
-    def outer(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None = None) -> None:
-        if factors is None and outer.takes(left, right, plan, out):
-            outer.grouped_outer(left, right, plan, out)
+    def wgrad(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None = None) -> None:
+        if factors is None and wgrad.takes(left, right, plan, out):
+            wgrad.grouped_wgrad(left, right, plan, out)
         else:
-            super().outer(left, right, plan, out, factors)
+            super().wgrad(left, right, plan, out, factors)
 
 
 def mirrored_down(p: Problem) -> Problem | None:
@@ -66,7 +69,9 @@ def mirrored_gate_up(p: Problem) -> Problem | None:
 
 
 def _ungated_layer(p: Problem, up: Tensor, **fields: Any) -> Problem | None:
-    layer = Problem(p.x, up, up.mT, weights=p.weights, ids=p.ids, activation=Activation("relu"), **fields)
+    layer = Problem(
+        x=p.x, gate_up=up, down=up.mT, weights=p.weights, ids=p.ids, activation=Activation("relu"), **fields
+    )
     fits = 0 < present(p.ids).numel() * max(up.shape[1:]) < MOST_ELEMENTS
     return layer if fits and not unsupported(layer) else None
 

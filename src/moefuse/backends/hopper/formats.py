@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...formats import QuantizedWeight, Weight
-from ...formats.weight import FORMATS, has_two_global_scales, rows_per_scale
+from ...formats.base import FORMATS
+from ...formats.scaled import has_two_global_scales, rows_per_scale
 from ...problem import QUANTIZABLE, Problem
 
 INPUT_GROUP = 128  # FP8 activations to a scale
@@ -41,7 +42,7 @@ class Coding(NamedTuple):
     grids: tuple[Grid, ...] = (Grid(), Grid(), Grid())
 
     @property
-    def widened(self) -> bool:
+    def dequantized(self) -> bool:
         return self.input_bits in (4, 8)
 
     def input_row_bytes(self, depth: int) -> int:
@@ -114,7 +115,7 @@ def _coding(w: Weight, fp8_products: bool) -> Coding:
     sides = ("scale" if group else None, None if w.zero is None else "zero", factor)
     sharing = {"scale": rows_per_scale(w), "zero": 1, "global_scale": rows // 2 if has_two_global_scales(w) else rows}
     grids = (Grid() if side is None else _grid(getattr(w, side), w.data.dim() == 3, sharing[side]) for side in sides)
-    return Coding(format, 0 if fp8_products else 8 // FORMATS[w.format].per_byte, sides, tuple(grids))
+    return Coding(format, 0 if fp8_products else 8 // FORMATS[w.format].block_columns, sides, tuple(grids))
 
 
 def _grid(part: Tensor, stacked: bool, rows_sharing: int) -> Grid:

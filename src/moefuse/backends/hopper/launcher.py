@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...problem import QUANTIZABLE, Problem
+from ...problem import QUANTIZABLE
 from ...torch_compat import raw_stream
 from ..streams import on_forked_streams
 from . import driver, source
@@ -23,7 +23,7 @@ _GIVEN = (
     *("x", "gate_up_bias", "down_bias", "weights", "ids", "expert_map"),
     *("router", "router_bias", "selection_bias", "shared_gate"),
 )
-GIVEN_FIELDS = tuple(map(Problem._fields.index, _GIVEN))
+GIVEN_FIELDS = _GIVEN
 POINTERS = (  # `Arguments` of arguments.cuh, between the weights and the adapters
     *("out", *_GIVEN, "kept_logits", "kept_weights", "kept_ids", "saved", "shared_saved"),
     *("bounds", "grad_saved", "grad_weights"),

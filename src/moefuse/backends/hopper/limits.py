@@ -3,7 +3,7 @@
 import torch
 
 from ...formats import QuantizedWeight
-from ...problem import QUANTIZABLE, Problem, present
+from ...problem import QUANTIZABLE, Problem
 from . import formats
 from .adapters import MOST_RANK
 from .matrices import matrices_of
@@ -14,8 +14,6 @@ MOST_ELEMENTS = 8 * 2**31  # in a buffer: the kernels count its pieces of 8 in a
 
 
 def unsupported(p: Problem) -> str | None:
-    if p.options.precision == "a4":
-        return "it has no FP4 activations"
     if p.options.precision == "a8" and not formats.has_fp8_products(p.gate_up, p.down):
         return "precision='a8' needs one scale for each row, or 128 x 128 blocks and a width that is a multiple of 64"
     if p.x.dtype == torch.float32:
@@ -27,7 +25,7 @@ def unsupported(p: Problem) -> str | None:
         return f"the hidden size or an expert's width is no multiple of {step}"
     if p.experts > MOST_EXPERTS or p.top_k > WARP or (p.routing is not None and p.routing.groups > WARP):
         return f"it takes at most {MOST_EXPERTS} experts, {WARP} groups and top-{WARP}"
-    if any(a is not None and a.shape[1] > MOST_RANK for a in p.factors[::2]):
+    if any(lora is not None and lora.a.shape[1] > MOST_RANK for lora in (p.gate_up_lora, p.down_lora)):
         return f"it takes adapters of rank {MOST_RANK} at most"
     if p.adapted and p.options.partitions > 1:
         return "it does not run adapters in partitions"
@@ -36,8 +34,8 @@ def unsupported(p: Problem) -> str | None:
             return f"{name} {reason}"
     matrices = matrices_of(p)
     for matrix in matrices:
-        if matrix.unreadable(present(p.tensors[matrix.field])):
-            return f"{Problem._fields[matrix.field]} is not dense along one dimension with 16-byte-aligned rows"
+        if matrix.unreadable(getattr(p, matrix.field)):
+            return f"{matrix.field} is not dense along one dimension with 16-byte-aligned rows"
     if p.shared_down is not None and matrices[3].transposed != matrices[4].transposed:
         return "only one of the shared expert's gate and up is transposed"
     return None

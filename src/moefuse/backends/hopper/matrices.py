@@ -11,7 +11,7 @@ from ...problem import Problem
 class Matrix(NamedTuple):
     """A stack `[experts, rows, depth]` within one of a problem's tensors. All is in units of 16 bits, packed or not."""
 
-    field: int  # of Problem
+    field: str  # of Problem
     offset: int
     shape: tuple[int, int, int]
     strides: tuple[int, int, int]
@@ -42,9 +42,9 @@ def matrices_of(p: Problem) -> tuple[Matrix, ...]:
     routed = *_halves(p, "gate_up", bool(p.interleaved)), _whole(p, "down")
     if p.shared_down is None:
         return routed
-    if p.shared_linear is None:
-        return *routed, *_halves(p, "shared_activated", False), _whole(p, "shared_down")
-    return *routed, *(_whole(p, name) for name in ("shared_activated", "shared_linear", "shared_down"))
+    if p.shared_up is None:
+        return *routed, *_halves(p, "shared_gate_up", False), _whole(p, "shared_down")
+    return *routed, *(_whole(p, name) for name in ("shared_gate_up", "shared_up", "shared_down"))
 
 
 def transposed_mask(p: Problem) -> int:
@@ -69,4 +69,4 @@ def _whole(p: Problem, name: str) -> Matrix:
     if tensor.itemsize == 1:  # rows that are not dense, or start on an odd byte, get a stride that is `unreadable`
         per_expert, per_row = (0 if step % 2 or per_k != 1 else step // 2 for step in (per_expert, per_row))
         depth, per_k = depth // 2, 1
-    return Matrix(Problem._fields.index(name), 0, (experts, rows, depth), (per_expert, per_row, per_k))
+    return Matrix(name, 0, (experts, rows, depth), (per_expert, per_row, per_k))

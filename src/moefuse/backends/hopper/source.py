@@ -9,9 +9,9 @@ from torch import Tensor
 from ...activations import Activation
 from ...problem import Problem
 from ...routing import Routing
-from ...tuning.hopper import ROUTER_TILE, Schedule, few_token_splits
 from . import adapters
 from .formats import C_TYPES, Coding, codings_of
+from .heuristics import ROUTER_TILE, Schedule, few_token_splits
 from .matrices import matrices_of, transposed_mask
 from .wgmma import wgmma_in
 
@@ -127,8 +127,8 @@ def variant_of(
         "FORMATS": ", ".join(coding.format for coding in codings),
         "GRIDS": ", ".join(_braced(coding.grids) for coding in codings),
         "SCORING": routing.scoring,
-        "CURVE": activation.curve,
-        "SLOPE": f"{activation.curve}_slope",
+        "CURVE": activation.function,
+        "SLOPE": f"{activation.function}_slope",
         "FACTORS": ", ".join(adapters.factor_types(p)) if schedule.streams else "",
     }
     declarations = (

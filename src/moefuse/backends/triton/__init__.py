@@ -8,21 +8,27 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ...formats.rows import FORMAT_OF_PRECISION
-from ...problem import Problem
+from ...formats.activation import ACTIVATION_FORMATS
+from ...problem import Problem, Routed, RouterProblem
 from ...routing import Routing
-from ...tuning.triton import Schedule, schedules
 from ..backward import Backward
-from ..base import Backend, Forward
-from ..staging import Stages
+from ..base import Backend, Capabilities, Forward
+from ..stages import Stages
+from .heuristics import Schedule, schedules
+
+_FORMATS = ("fp8", "int8", "nvfp4", "mxfp4", "int4")
 
 
 class TritonBackend(Backend):
+    capabilities = Capabilities(
+        formats=_FORMATS,
+        functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
+        scorings=("softmax", "sigmoid", "sqrt_softplus"),
+        precisions={"a8": _FORMATS, "a4": ("nvfp4",)},
+    )
+
     def unavailable(self, device: torch.device) -> str | None:
         return _unavailable(device)
-
-    def declines(self, problem: Problem) -> str | None:
-        return None
 
     def schedules(self, problem: Problem) -> Sequence[Schedule]:
         from .device import target_of
@@ -31,7 +37,7 @@ class TritonBackend(Backend):
 
     def prepare(self, problem: Problem, schedule: Schedule | None = None) -> Forward:
         from .device import target_of
-        from .layer import forward
+        from .forward import forward
 
         return partial(forward, tiles=schedule or next(schedules(problem, target_of(problem.x.device).gpu)))
 
@@ -40,24 +46,19 @@ class TritonBackend(Backend):
 
         return STAGES
 
-    def route(
-        self, logits: Tensor, routing: Routing, selection_bias: Tensor | None, batch_invariant: bool
-    ) -> tuple[Tensor, Tensor]:
+    def route(self, problem: RouterProblem, routed: Routed) -> None:
         from .router import route
 
-        return route(logits, routing, selection_bias)
+        route(problem, routed)
 
     def saves(self, problem: Problem) -> bool:
         """Gradients pass straight through rounded activations, so they need the product of the unrounded ones."""
-        return problem.options.precision not in FORMAT_OF_PRECISION
+        return problem.options.precision not in ACTIVATION_FORMATS
 
     def backward(self, device: torch.device) -> Backward:
         from .backward import BACKWARD
 
         return BACKWARD
-
-    def for_adapters(self) -> Backend:
-        return self
 
 
 @cache

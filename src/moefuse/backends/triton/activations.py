@@ -5,17 +5,17 @@ import triton.language as tl
 
 
 @triton.jit
-def activate(projected, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr):
+def activate(preact, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr):
     """`[rows, columns]` to `[rows, columns / 2]` if gated, with gate and up alternating or in two halves."""
-    rows: tl.constexpr = projected.shape[0]
-    half: tl.constexpr = projected.shape[1] // 2
+    rows: tl.constexpr = preact.shape[0]
+    half: tl.constexpr = preact.shape[1] // 2
     if not ACTIVATION.gated:
-        return _curve(projected, ACTIVATION)
+        return _curve(preact, ACTIVATION)
     else:
         if INTERLEAVED:
-            gate, up = projected.reshape(rows, half, 2).split()
+            gate, up = preact.reshape(rows, half, 2).split()
         else:
-            gate, up = projected.reshape(rows, 2, half).permute(0, 2, 1).split()
+            gate, up = preact.reshape(rows, 2, half).permute(0, 2, 1).split()
         return _curve(gate, ACTIVATION) * _factor(up, ACTIVATION)
 
 
@@ -44,15 +44,15 @@ def _factor(up, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _slope(g, ACTIVATION: tl.constexpr):
-    if ACTIVATION.curve == "silu":
+    if ACTIVATION.function == "silu":
         share = tl.sigmoid(ACTIVATION.alpha * g)
         slope = share * (1 + ACTIVATION.alpha * g * (1 - share))
-    elif ACTIVATION.curve == "gelu":
+    elif ACTIVATION.function == "gelu":
         slope = 0.5 + 0.5 * tl.erf(0.7071067811865476 * g) + 0.3989422804014327 * g * tl.exp(-0.5 * g * g)
-    elif ACTIVATION.curve == "gelu_tanh":
+    elif ACTIVATION.function == "gelu_tanh":
         share = tl.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
         slope = share * (1 + (1 - share) * g * 1.5957691216057308 * (1 + 3 * 0.044715 * g * g))
-    elif ACTIVATION.curve == "relu":
+    elif ACTIVATION.function == "relu":
         slope = tl.where(g > 0, 1.0, 0.0)
     else:
         slope = tl.where(g < 0, 0.0, 2 * g)
@@ -65,14 +65,14 @@ def _slope(g, ACTIVATION: tl.constexpr):
 def _curve(g, ACTIVATION: tl.constexpr):
     if ACTIVATION.limit is not None:
         g = tl.where(g > ACTIVATION.limit, ACTIVATION.limit, g)
-    if ACTIVATION.curve == "silu":
+    if ACTIVATION.function == "silu":
         g *= tl.sigmoid(ACTIVATION.alpha * g)
-    elif ACTIVATION.curve == "gelu":
+    elif ACTIVATION.function == "gelu":
         g *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * g)
-    elif ACTIVATION.curve == "gelu_tanh":  # (1 + tanh z) / 2 is sigmoid(2z)
+    elif ACTIVATION.function == "gelu_tanh":  # (1 + tanh z) / 2 is sigmoid(2z)
         g *= tl.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
     else:
         g = tl.where(g < 0, 0.0, g)
-        if ACTIVATION.curve == "relu2":
+        if ACTIVATION.function == "relu2":
             g *= g
     return g

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats.rows import Rows
-from ...tuning.triton_backward import copy_block, narrow_tile
+from ...formats.activation import Rows
 from ..backward import Operand
 from ..layout import is_dense
-from ..staging import Plan
+from ..stages import Plan
+from .backward_heuristics import copy_block, narrow_tile
 from .device import await_inputs, store_rounded, target_of
 from .gemm import grouped_gemm
 from .projection import Projection
@@ -55,7 +55,7 @@ def dense_factor(factor: Tensor, dtype: torch.dtype, shape: tuple[int, ...] | No
     return out
 
 
-def narrow(operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
+def shrink(operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
     """As `Backward.narrow`."""
     rows, rank, target = operand.rows, weight.shape[1], target_of(weight.device)
     out = rows.new_empty(plan.rows, rank, dtype=dtype)

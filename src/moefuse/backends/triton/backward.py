@@ -4,27 +4,30 @@ import torch
 from torch import Tensor
 
 from ...formats import QuantizedWeight
-from ...formats.rows import Rows
+from ...formats.activation import Rows
 from ...problem import Problem
 from ...routing import Routing
-from ...tuning.triton import Gemm, stage_tile, token_tile
-from ..backward import Backward, InputGradients, Operand, SlotGradients
+from ..backward import Backward, DownGradients, GateUpGradients, Operand
 from ..layout import dense_as
-from ..staging import Plan
-from . import adapters, outer, router, transposed
+from ..stages import Plan
+from . import adapters, dgrad, router, wgrad
 from .device import target_of
 from .gemm import grouped_gemm
+from .heuristics import Gemm, stage_tile, token_tile
 from .plan import fill_plan
 from .projection import Projection
 
 
 class TritonBackward(Backward):
+    def describe(self, p: Problem) -> str:
+        return "triton"
+
     def sort(self, ids: Tensor, experts: int) -> Plan:
         plan = Plan.empty(ids, experts, experts, token_tile(len(ids), ids.shape[1], experts), 1)
         fill_plan(ids, None, plan, 1)
         return plan
 
-    def project(self, p: Problem, plan: Plan, out: Tensor) -> None:
+    def recompute(self, p: Problem, plan: Plan, out: Tensor) -> None:
         target, bias = target_of(out.device), None if p.gate_up_bias is None else dense_as(p.gate_up_bias)
         gemm = Gemm([(None, p.gate_up)], out.itemsize, isinstance(p.gate_up, QuantizedWeight))
         grouped_gemm(
@@ -35,27 +38,27 @@ class TritonBackward(Backward):
             before_bias=p.weights if p.weight_on_input else None,
         )
 
-    def through_down(self, p: Problem, plan: Plan, grad_y: Tensor, projected: Tensor, with_h: bool) -> SlotGradients:
+    def down_dgrad(self, p: Problem, plan: Plan, grad_y: Tensor, preact: Tensor, with_h: bool) -> DownGradients:
         low_rank = self.low_rank(Operand(grad_y, p.top_k), p.down_lora, plan)
-        return transposed.through_down(p, plan, grad_y, dense_as(projected), low_rank, with_h)
+        return dgrad.down_dgrad(p, plan, grad_y, dense_as(preact), low_rank, with_h)
 
-    def through_gate_up(self, p: Problem, plan: Plan, grad_projected: Tensor, start: Tensor | None) -> InputGradients:
-        low_rank = self.low_rank(Operand(grad_projected), p.gate_up_lora, plan)
-        return transposed.through_gate_up(p, plan, grad_projected, low_rank, start)
+    def gate_up_dgrad(self, p: Problem, plan: Plan, grad_preact: Tensor, start: Tensor | None) -> GateUpGradients:
+        low_rank = self.low_rank(Operand(grad_preact), p.gate_up_lora, plan)
+        return dgrad.gate_up_dgrad(p, plan, grad_preact, low_rank, start)
 
-    def outer(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None = None) -> None:
-        outer.grouped_outer(left, right, plan, out, factors)
+    def wgrad(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None = None) -> None:
+        wgrad.grouped_wgrad(left, right, plan, out, factors)
 
     def laid_out(self, factor: Tensor, dtype: torch.dtype) -> Tensor:
         return adapters.dense_factor(factor, dtype)
 
-    def narrow(self, operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
-        return adapters.narrow(operand, weight, plan, scale, dtype)
+    def shrink(self, operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
+        return adapters.shrink(operand, weight, plan, scale, dtype)
 
-    def through_routing(
+    def routing_backward(
         self, grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
-        return router.through_routing(grad_weights, logits, ids, routing, dtype)
+        return router.routing_backward(grad_weights, logits, ids, routing, dtype)
 
 
 BACKWARD = TritonBackward()

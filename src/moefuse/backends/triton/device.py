@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...tuning.triton import Gpu
+from .heuristics import Gpu
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 

@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats.weight import FORMATS, QuantizedWeight, has_two_global_scales, rows_per_scale
+from ...formats import QuantizedWeight
+from ...formats.base import FORMATS
+from ...formats.scaled import has_two_global_scales, rows_per_scale
 from .device import target_of
 
 
@@ -54,7 +56,7 @@ class Packed(NamedTuple):
         *stack, rows, columns = w.shape
         grids: list[Any] = [Grid.of(part, bool(stack)) for part in (w.data, w.scale, w.global_scale, w.zero)]
         sharing = (w.group_size, rows_per_scale(w), rows // 2 if has_two_global_scales(w) else rows)
-        constants = (w.format, FORMATS[w.format].per_byte, rows, columns, *sharing, target_of(w.device).gpu.fp8)
+        constants = (w.format, FORMATS[w.format].block_columns, rows, columns, *sharing, target_of(w.device).gpu.fp8)
         return cls(*grids, *map(tl.constexpr, constants))
 
 

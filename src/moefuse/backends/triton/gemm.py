@@ -5,10 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ...activations import Activation
-from ...tuning.triton import Tile
-from ..staging import Plan
+from ..stages import Plan
 from .activations import activate
 from .device import Target, await_inputs, store_rounded
+from .heuristics import Tile
 from .multiply import plus_low_rank, product
 from .projection import Projection, bias_of, rows_of, save, window
 from .rows import store_rows

@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ...activations import Activation
-from ...formats.rows import Rows
+from ...formats.activation import Rows
 from ...problem import LoRA
-from ...tuning.triton import Tile
-from ...tuning.triton_backward import narrow_streaming_tile
 from ..backward import LowRank
 from .activations import activate
+from .backward_heuristics import narrow_streaming_tile
 from .device import accumulator, await_inputs, store_rounded, target_of
 from .formats import load_at, load_tile
+from .heuristics import Tile
 from .plan import Choice, expert_of
 from .projection import Projection, bias_of, rows_of, save, weight_rows
 
@@ -70,11 +70,11 @@ def _low_rank(p, experts, slots, column_tile, TILE: tl.constexpr, CHAINED: tl.co
 
 
 @triton.jit
-def _store_activated(p, projected, row, column_tile, ACTIVATION: tl.constexpr):
+def _store_activated(p, preact, row, column_tile, ACTIVATION: tl.constexpr):
     if p.saved is not None:
-        index, exists = rows_of(p, column_tile, projected.shape[0])
-        save(p, projected, row, index, exists)
-    h = activate(projected[None, :], ACTIVATION, not p.split)
+        index, exists = rows_of(p, column_tile, preact.shape[0])
+        save(p, preact, row, index, exists)
+    h = activate(preact[None, :], ACTIVATION, not p.split)
     column = column_tile * h.shape[1] + tl.arange(0, h.shape[1])[None, :]
     store_rounded(p.out + row * p.N + column, h, column < p.N)
 
@@ -94,9 +94,9 @@ def _up_kernel(
     if SHARED:
         shared_tiles = tl.cdiv(shared.halves * shared.N, TILE.columns)
         if program < shared_tiles:  # needs only x, so it runs while the top-k does
-            projected = _project(shared, tl.cast(0, tl.int32), program, token, TILE)
+            preact = _project(shared, tl.cast(0, tl.int32), program, token, TILE)
             await_inputs(CHAINED)
-            _store_activated(shared, projected, token, program, ACTIVATION)
+            _store_activated(shared, preact, token, program, ACTIVATION)
             return
         program -= shared_tiles
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..staging import Plan
+from ..stages import Plan
 from .device import await_inputs, target_of
 
 CHUNK = tl.constexpr(128)  # slots that one program ranks at a time, each against all the others

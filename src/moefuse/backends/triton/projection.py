@@ -9,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...formats import QuantizedWeight, Weight
-from ...formats.rows import Rows
-from ...tuning.triton import all_fp8
+from ...formats.activation import Rows
 from ..backward import LowRank
-from ..staging import Partition, columns_of
+from ..stages import Partition, columns_of
 from .device import store_rounded, target_of
 from .formats import Grid, Packed, as_bytes
+from .heuristics import all_fp8
 from .rows import Scales
 
 
@@ -75,7 +75,7 @@ class Projection(NamedTuple):
             packed = Packed.of(weight)
         else:
             if split and up_weight is None:
-                up_weight = weight[:, width:]
+                up_weight = weight[..., width:, :]
             if up_weight is not None and up_weight.stride() != weight.stride():
                 weight, up_weight = weight.contiguous(), up_weight.contiguous()
             dense, strides = weight, [0, *weight.stride()][-3:]
@@ -146,8 +146,8 @@ def weight_rows(p, expert, tile, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def save(p, projected, slot, index, mask):
-    store_rounded(p.saved + slot.to(tl.int64) * (p.halves * p.N) + index, projected, mask)
+def save(p, preact, slot, index, mask):
+    store_rounded(p.saved + slot.to(tl.int64) * (p.halves * p.N) + index, preact, mask)
 
 
 @triton.jit

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...problem import Problem, Routed, present
+from ...problem import Problem, Routed, RouterProblem, present
 from ...routing import Routing
-from ...tuning.triton import Tile
 from ..layout import dense_as
 from .device import accumulator, await_inputs, dot, store_rounded, target_of
+from .heuristics import router_tile
 
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 EXCLUDED = tl.constexpr(-(2**31))  # ranks below every key of `_ordered`
@@ -170,34 +170,40 @@ def _warps_for(experts: int) -> int:
     return 1 if experts <= 512 else 8
 
 
-def through_routing(grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
+def routing_backward(grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
     (tokens, experts), out = logits.shape, logits.new_empty(logits.shape, dtype=dtype)
     launch = target_of(out.device).launch(_warps_for(experts))
     _routing_gradient_kernel[(tokens,)](*map(dense_as, (grad_weights, logits, ids)), out, experts, routing, **launch)
     return out
 
 
-def route_tokens(p: Problem, tile: Tile, routed: Routed | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Weights, ids and the shared expert's scores, if it has a gate. Fills `routed` if that is given."""
-    assert p.routing is not None
+def route_tokens(p: Problem, routed: Routed | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return weights, ids and the shared expert's scores, if it has a gate. Fill `routed` if that is given."""
+    partials, routing = _partial_logits(p), present(p.routing)
+    outputs = (None, *_empty_choice(partials, routing)) if routed is None else routed
+    scores = None if p.shared_gate is None else partials.new_empty(len(partials))
+    _select(partials, routing, p.router_bias, p.selection_bias, outputs, p.x, p.shared_gate, scores)
+    return outputs[1], outputs[2], scores
+
+
+def route(p: RouterProblem, routed: Routed) -> None:
+    x, router_bias, selection_bias = (t if t is None else dense_as(t) for t in (p.x, p.router_bias, p.selection_bias))
+    if p.router is None:
+        _select(present(x)[:, None], p.routing, None, selection_bias, (None, routed.weights, routed.ids))
+    else:
+        _select(_partial_logits(p._replace(x=present(x))), p.routing, router_bias, selection_bias, routed)
+
+
+def _partial_logits(p: Problem | RouterProblem) -> Tensor:
     (tokens, hidden), router, target = p.x.shape, present(p.router), target_of(p.x.device)
+    tile = router_tile(p, target.gpu)
     partials = p.x.new_empty(tokens, tile.splits, p.experts, dtype=torch.float32)
     grid = (triton.cdiv(tokens, tile.rows) * triton.cdiv(p.experts, tile.columns), tile.splits)
     launch = target.launch(tile.warps, tile.stages)
     _logits_kernel[grid](
         p.x, router, partials, tokens, p.experts, hidden, router.stride(), tile, target.nvidia, **launch
     )
-    outputs = (None, *_empty_choice(partials, p.routing)) if routed is None else routed
-    scores = None if p.shared_gate is None else partials.new_empty(tokens)
-    _select(partials, p.routing, p.router_bias, p.selection_bias, outputs, p.x, p.shared_gate, scores)
-    return outputs[1], outputs[2], scores
-
-
-def route(logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    choice = _empty_choice(logits, routing)
-    bias = None if selection_bias is None else selection_bias.contiguous()
-    _select(logits.contiguous()[:, None], routing, None, bias, (None, *choice))
-    return choice
+    return partials
 
 
 def _empty_choice(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

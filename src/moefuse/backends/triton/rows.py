@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats.base import BLOCK
-from ...formats.rows import Rows, empty_rows
+from ...formats.activation import Rows, empty_rows
+from ...formats.scaled import BLOCK
 from .device import await_inputs, target_of
 from .formats import Grid, as_bytes, e2m1_over_2_14, e4m3, spread
 

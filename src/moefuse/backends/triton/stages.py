@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from ...formats import QuantizedWeight, Weight
-from ...formats.rows import Rows, format_for
+from ...formats.activation import Rows, activation_format
 from ...problem import LoRA, Saved
 from ...settings import Options
-from ...tuning.triton import Gemm, Tile, stage_tiles
 from ..backward import LowRank, Operand
-from ..staging import Down, Partition, Plan, Stages, Up, columns_of
+from ..stages import Down, Partition, Plan, Stages, Up, columns_of
 from ..streams import on_forked_streams
-from .adapters import dense_factor, narrow
+from .adapters import dense_factor, shrink
 from .device import Target, target_of
 from .gemm import grouped_gemm, sum_slots
+from .heuristics import Gemm, Tile, stage_tiles
 from .plan import fill_plan
 from .projection import Projection
 from .rows import to_fp8
@@ -35,7 +35,7 @@ class Shared(NamedTuple):
 def gather_gemm_activation(
     up: Up, tile: Tile | None = None, shared: Shared | None = None, lora: LoRA | None = None, saved: Saved | None = None
 ) -> None:
-    gated, format = up.activation.gated, format_for(up.options.precision, up.gate_up)
+    gated, format = up.activation.gated, activation_format(up.options.precision, up.gate_up)
     tile = tile or next(_tiles(up))
     x = _rounded(up.x, format, up.gate_up)
     routed, common = Projection.of(x, up.h, up.gate_up, None, up.bias, gated, up.interleaved), None
@@ -43,11 +43,9 @@ def gather_gemm_activation(
         own = x if shared.h.format == "fp8" else _rounded(up.x, shared.h.format, shared.activated)
         common = Projection.of(own, shared.h, shared.activated, shared.linear, gated=gated)
     if lora is not None:
-        routed = routed.plus(
-            _low_rank(Operand(up.x, up.plan.row_of.shape[1]), lora, up.plan, saved and saved.narrowed_x)
-        )
+        routed = routed.plus(_low_rank(Operand(up.x, up.plan.row_of.shape[1]), lora, up.plan, saved and saved.lora_x))
     if saved is not None:
-        routed, common = routed._replace(saved=saved.projected), common and common._replace(saved=saved.shared)
+        routed, common = routed._replace(saved=saved.preact), common and common._replace(saved=saved.shared)
 
     def launch(partition: Partition, target: Target, most_programs: int | None) -> None:
         grouped_gemm(
@@ -71,12 +69,12 @@ def gemm_finalize(
 ) -> None:
     out, plan, h = down.out, down.plan, down.h
     if h.format is None:
-        h = _rounded(h.data, format_for(down.options.precision, down.down), down.down)
+        h = _rounded(h.data, activation_format(down.options.precision, down.down), down.down)
     tile = tile or next(_tiles(down))
     parts = out.new_empty(plan.row_of.numel(), out.shape[1])
     routed = Projection.of(h, Rows(parts), down.down, bias=down.bias)
     if lora is not None:
-        routed = routed.plus(_low_rank(Operand(h.data), lora, plan, saved and saved.narrowed_h))
+        routed = routed.plus(_low_rank(Operand(h.data), lora, plan, saved and saved.lora_h))
     common, scores = (
         (None, None) if shared is None else (Projection.of(shared.h, Rows(out), shared.down), shared.scores)
     )
@@ -97,7 +95,7 @@ def gemm_finalize(
 
 def _low_rank(operand: Operand, lora: LoRA, plan: Plan, kept: Tensor | None) -> LowRank:
     a, b = (dense_factor(factor, operand.rows.dtype) for factor in (lora.a, lora.b))
-    rows = narrow(operand, a, plan, lora.scale, a.dtype)
+    rows = shrink(operand, a, plan, lora.scale, a.dtype)
     if kept is not None:
         torch.index_select(rows, 0, plan.row_of.flatten().clamp(min=0), out=kept)
     return LowRank(rows, b)
@@ -116,7 +114,7 @@ def _tiles(stage: Up | Down) -> Iterator[Tile]:
         like, weight, format, epilogue = stage.x, stage.gate_up, None, (stage.h.format, stage.activation.gated)
     else:
         like, weight, format, epilogue = stage.out, stage.down, stage.h.format, (None, False)
-    operands = [(format or format_for(stage.options.precision, weight), weight)]
+    operands = [(format or activation_format(stage.options.precision, weight), weight)]
     gemm = Gemm(operands, like.itemsize, isinstance(weight, QuantizedWeight), *epilogue)
     return stage_tiles(stage.plan.tile_rows, gemm, target_of(like.device).gpu, stage.options.batch_invariant)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...checks import FLOATS
 from ...formats import QuantizedWeight
-from ...formats.base import pack_nibbles
+from ...formats.scaled import pack_nibbles
 from ..matrix_parts import StoredMatrix
 from .base import Scheme, Size, block_grid, fields_of, int4
 from .section import Section

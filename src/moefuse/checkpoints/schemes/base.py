@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...formats import QuantizedWeight
-from ...formats.base import BLOCK, unpack_nibbles
+from ...formats.scaled import BLOCK, unpack_nibbles
 from ..matrix_parts import StoredMatrix
 from .section import Section
 

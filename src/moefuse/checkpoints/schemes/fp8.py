@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...checks import FLOATS
 from ...formats import QuantizedWeight
-from ...formats.base import BLOCK
+from ...formats.scaled import BLOCK
 from ..matrix_parts import StoredMatrix
 from .base import Scheme, Size, block_grid, fp8_in_blocks
 from .section import Section

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...checkpoints.schemes.base import block_grid, by_row
 from ...formats import QuantizedWeight
-from ...formats.base import BLOCK
+from ...formats.scaled import BLOCK
 
 
 class Fp8Stack(QuantizedWeight):

@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ...formats import QuantizedWeight, Weight
-from ...formats.rows import Rows
+from ...formats.activation import Rows
 from ...problem import Problem, present
-from ...tuning import triton_backward as tuning
-from ..backward import InputGradients, LowRank, SlotGradients
-from ..staging import Plan
+from ..backward import DownGradients, GateUpGradients, LowRank
+from ..stages import Plan
+from . import backward_heuristics as heuristics
 from .activations import value_and_gradient
 from .device import accumulator, await_inputs, dot, store_rounded, target_of, tensor_map
 from .gemm import locate, sum_slots
@@ -25,8 +25,8 @@ PART = tl.constexpr(32)  # columns that an epilogue takes at a time: each needs 
 class Activated(NamedTuple):
     """What the epilogue after `down` reads and writes, but for h. `Any` marks a constexpr."""
 
-    projected: Tensor
-    grad_projected: Tensor
+    preact: Tensor
+    grad_preact: Tensor
     weights: Tensor | None
     grad_weights: Tensor | None  # [T·k, column tiles]: still to be summed
     interleaved: Any
@@ -74,7 +74,7 @@ def _through_activation(p, a, grad_h, first, row, slot, live, weight, ACTIVATION
     else:
         width: tl.constexpr = 2 * p.N if ACTIVATION.gated else p.N
         column = first + tl.arange(0, COLUMNS)[None, :]
-        source, target, mask = a.projected + slot * width, a.grad_projected + row * width, live & (column < p.N)
+        source, target, mask = a.preact + slot * width, a.grad_preact + row * width, live & (column < p.N)
         if a.interleaved:
             pair = 2 * first + tl.arange(0, 2 * COLUMNS)[None, :]
             gate, up = tl.load(source + pair, live & (pair < width), 0.0).reshape(ROWS, COLUMNS, 2).split()
@@ -160,35 +160,35 @@ def _weighted_input_kernel(
     tl.store(grad_weights + slot, tl.sum(products))
 
 
-def through_down(
-    p: Problem, plan: Plan, grad_y: Tensor, projected: Tensor, low_rank: LowRank | None, with_h: bool
-) -> SlotGradients:
-    tile = tuning.down_tile(plan.tile_rows, p.down, grad_y.itemsize, target_of(grad_y.device).gpu)
-    grad_projected, weights, partials = torch.empty_like(projected), None, None
-    h = projected.new_empty(len(projected), p.width) if with_h else None
+def down_dgrad(
+    p: Problem, plan: Plan, grad_y: Tensor, preact: Tensor, low_rank: LowRank | None, with_h: bool
+) -> DownGradients:
+    tile = heuristics.down_tile(plan.tile_rows, p.down, grad_y.itemsize, target_of(grad_y.device).gpu)
+    grad_preact, weights, partials = torch.empty_like(preact), None, None
+    h = preact.new_empty(len(preact), p.width) if with_h else None
     if not p.weight_on_input:
         shape = (*plan.row_of.shape, triton.cdiv(p.width, tile.columns))
-        weights, partials = p.weights, projected.new_zeros(shape, dtype=torch.float32)
+        weights, partials = p.weights, preact.new_zeros(shape, dtype=torch.float32)
     flags = map(tl.constexpr, (p.interleaved and p.activation.gated, with_h))
-    epilogue = Activated(projected, grad_projected, weights, partials, *flags)
-    _launch(p, grad_y, grad_projected[:, : p.width] if h is None else h, p.down, low_rank, epilogue, plan, tile)
-    return SlotGradients(grad_projected, h, None if partials is None else partials.sum(2), low_rank and low_rank.rows)
+    epilogue = Activated(preact, grad_preact, weights, partials, *flags)
+    _launch(p, grad_y, grad_preact[:, : p.width] if h is None else h, p.down, low_rank, epilogue, plan, tile)
+    return DownGradients(grad_preact, h, None if partials is None else partials.sum(2), low_rank and low_rank.rows)
 
 
-def through_gate_up(
-    p: Problem, plan: Plan, grad_projected: Tensor, low_rank: LowRank | None, start: Tensor | None
-) -> InputGradients:
+def gate_up_dgrad(
+    p: Problem, plan: Plan, grad_preact: Tensor, low_rank: LowRank | None, start: Tensor | None
+) -> GateUpGradients:
     hidden, target, grad_weights = p.x.shape[1], target_of(p.x.device), None
-    tile = tuning.gate_up_tile(plan.tile_rows, p.gate_up, p.x.itemsize, target.gpu)
+    tile = heuristics.gate_up_tile(plan.tile_rows, p.gate_up, p.x.itemsize, target.gpu)
     parts, grad_x = p.x.new_empty(plan.row_of.numel(), hidden), torch.empty_like(p.x) if start is None else start
-    _launch(p, grad_projected, parts, p.gate_up, low_rank, None, plan, tile)
+    _launch(p, grad_preact, parts, p.gate_up, low_rank, None, plan, tile)
     if p.weight_on_input:
         grad_weights = torch.empty_like(present(p.weights), dtype=torch.float32)
         _weighted_input_kernel[(len(parts),)](
             parts, plan.row_of, p.x, p.weights, grad_weights, hidden, p.top_k, **target.launch(warps=4)
         )
     sum_slots(parts, plan, grad_x, range(hidden), target, shared=start is not None, shared_scores=None)
-    return InputGradients(grad_x, grad_weights, low_rank and low_rank.rows)
+    return GateUpGradients(grad_x, grad_weights, low_rank and low_rank.rows)
 
 
 def _launch(
@@ -199,7 +199,7 @@ def _launch(
     low_rank: LowRank | None,
     epilogue: Activated | None,
     plan: Plan,
-    tile: tuning.BackwardTile,
+    tile: heuristics.BackwardTile,
 ) -> None:
     target, rows_map, weight_map = target_of(rows.device), None, None
     if isinstance(weight, QuantizedWeight):

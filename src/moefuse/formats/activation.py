@@ -1,4 +1,4 @@
-"""Activations in 8 or 4 bits. A row's codes depend on that row alone."""
+"""Quantizes activations to 8 or 4 bits. A row's codes depend on that row alone."""
 
 from typing import NamedTuple
 
@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from . import e2m1, fp8
-from .base import BLOCK, group_maxima, over, spread
+from .base import FORMATS
+from .scaled import BLOCK, divide, expand_groups, group_maxima
 from .weight import QuantizedWeight, Weight
 
-FORMAT_OF_PRECISION = {"a8": "fp8", "a4": "nvfp4"}
-GROUPS = {"fp8": BLOCK, "nvfp4": 16}  # columns that share a scale
+ACTIVATION_FORMATS = {"a8": "fp8", "a4": "nvfp4"}
+GROUPS = {"fp8": BLOCK, "nvfp4": 16}  # This many columns share a scale.
 
 
 class Rows(NamedTuple):
-    """`[M, K]` activations: plain, or `data × scale × global_scale` in a format."""
+    """Holds `[M, K]` activations: plain, or `data × scale × global_scale` in a format."""
 
     data: Tensor  # fp8: float8_e4m3fn [M, K]. nvfp4: uint8 [M, K/2]
     scale: Tensor | None = None  # [M, ⌈K/group⌉]. fp8: float32. nvfp4: float8_e4m3fn, or bfloat16 if unbounded
@@ -42,57 +43,62 @@ def empty_rows(
 
 
 def swizzled_offsets(row: Tensor, group: Tensor, groups: int) -> Tensor:
-    """Where scales lie in tiles of 128 rows by 4, as Blackwell's tensor cores read them. 4 divides `groups`."""
+    """Locate scales in tiles of 128 rows by 4, as Blackwell's tensor cores read them. 4 divides `groups`."""
     return (row // 128 * (groups // 4) + group // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + group % 4
 
 
-def format_for(precision: str, *weights: Weight | None) -> str | None:
-    """The format of an expert's activations: the precision's, if all of its weights have that too."""
-    if (format := FORMAT_OF_PRECISION.get(precision)) is None:
-        return None
-    return format if all(isinstance(w, QuantizedWeight) and w.format == format for w in weights) else None
+def activation_format(precision: str, *weights: Weight | None) -> str | None:
+    """Return the format of an expert's activations: the precision's, if all of its weights can multiply that."""
+    format = ACTIVATION_FORMATS.get(precision)
+    fits = all(isinstance(w, QuantizedWeight) and format in FORMATS[w.format].activation_formats for w in weights)
+    return format if fits else None
+
+
+def shared_activation_format(precision: str, routed: tuple[Weight, ...], *shared: Weight | None) -> str | None:
+    """Return a shared expert's. One that is held in other formats than the routed experts keeps x's dtype."""
+    held = [getattr(weight, "format", None) for weight in routed]
+    return activation_format(precision, *shared) if all(getattr(w, "format", None) in held for w in shared) else None
 
 
 def to_fp8(rows: Tensor) -> Rows:
-    scale = over(group_maxima(rows, BLOCK).clamp(min=1e-10), fp8.LARGEST)
-    data = (rows / spread(scale, BLOCK, rows.shape[1])).clamp(-fp8.LARGEST, fp8.LARGEST)
+    scale = divide(group_maxima(rows, BLOCK).clamp(min=1e-10), fp8.LARGEST)
+    data = (rows / expand_groups(scale, BLOCK, rows.shape[1])).clamp(-fp8.LARGEST, fp8.LARGEST)
     return Rows(data.to(torch.float8_e4m3fn), scale, "fp8")
 
 
 def to_nvfp4(rows: Tensor, global_scale: Tensor | None) -> Rows:
-    """`global_scale` is one matrix's. Without one, the block scales have e4m3's four significant bits at any exponent.
+    """Quantize with one matrix's global scale. Without one, block scales have four significant bits at any exponent.
 
     That is what the best power of two would give, and unlike the batch's largest value it ties no token to another.
     """
-    scale = over(group_maxima(rows, GROUPS["nvfp4"]), e2m1.LARGEST)
+    scale = divide(group_maxima(rows, GROUPS["nvfp4"]), e2m1.LARGEST)
     scale = scale.masked_fill(scale.isinf(), torch.nan)  # e2m1 has no code for what is not finite
     if global_scale is None:
         mantissa, exponent = scale.clamp(min=2.0**-120).frexp()
         scale = ((mantissa * 16).round() / 16).ldexp(exponent).bfloat16()
     else:
         scale = (scale / _factor(global_scale)).clamp(2**-9, fp8.LARGEST).to(torch.float8_e4m3fn)
-    steps = spread(scale.float() * _factor(global_scale), GROUPS["nvfp4"], rows.shape[1])
+    steps = expand_groups(scale.float() * _factor(global_scale), GROUPS["nvfp4"], rows.shape[1])
     return Rows(e2m1.encode((rows / steps).nan_to_num()), scale, "nvfp4", global_scale)
 
 
 def values_of(rows: Rows) -> Tensor:
-    """float32 `[M, K]`, from row-major scales and one matrix's global scale."""
+    """Return float32 `[M, K]`, from row-major scales and one matrix's global scale."""
     if rows.format is None or rows.scale is None:
         return rows.data.float()
     values = e2m1.decode(rows.data) if rows.format == "nvfp4" else rows.data.float()
-    return values * spread(rows.scale.float() * _factor(rows.global_scale), GROUPS[rows.format], values.shape[1])
+    return values * expand_groups(rows.scale.float() * _factor(rows.global_scale), GROUPS[rows.format], values.shape[1])
 
 
-def rounded_for(rows: Tensor, weight: Weight) -> Tensor:
-    """In float32 or wider, rounded to the format of one fp8 or nvfp4 matrix. The gradient passes straight through."""
-    assert isinstance(weight, QuantizedWeight)
+def fake_quantize(rows: Tensor, format: str, weight: Weight) -> Tensor:
+    """Round one matrix's input to `format`, in float32 or wider. The gradient passes straight through."""
     given = rows.detach().float()
-    quantized = to_fp8(given) if weight.format == "fp8" else to_nvfp4(given, weight.input_scale)
+    quantized = to_fp8(given) if format == "fp8" else to_nvfp4(given, getattr(weight, "input_scale", None))
     return values_of(quantized) + (rows - rows.detach())
 
 
 def _factor(global_scale: Tensor | None) -> Tensor | float:
-    """Gate and up read the same rows, so the larger of a pair serves both. Zero is an expert never calibrated."""
+    """Return the larger of a pair, since gate and up read the same rows. Zero is an expert never calibrated."""
     if global_scale is None:
         return 1.0
     largest = global_scale.max()

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from ..formats import QuantizedWeight, Weight
-from ..formats.base import BLOCK
-from ..formats.rows import format_for
-from ..problem import Problem, present
+from ...formats import QuantizedWeight, Weight
+from ...formats.scaled import BLOCK
+from ...problem import Problem, RouterProblem, present
 
 INVARIANT_ROWS = 64  # the one token tile of `batch_invariant`: other heights use other MMA instructions
 
@@ -129,7 +128,7 @@ def stage_tile(rows: int, gemm: Gemm, gpu: Gpu) -> Tile:
     return fitted(tile, size, _pipeline_bytes(gemm, gpu))
 
 
-def router_tile(problem: Problem, gpu: Gpu) -> Tile:
+def router_tile(problem: Problem | RouterProblem, gpu: Gpu) -> Tile:
     tokens, hidden = problem.x.shape
     columns = max(16, 1 << (problem.experts - 1).bit_length())
     if problem.options.batch_invariant or 64 < tokens <= 2048:
@@ -145,8 +144,8 @@ def router_tile(problem: Problem, gpu: Gpu) -> Tile:
 def _gemms_of(p: Problem) -> tuple[Gemm, Gemm]:
     experts = [(p.gate_up, p.down)]
     if p.shared_down is not None:
-        experts.append((present(p.shared_activated), p.shared_down))
-    formats = [format_for(p.options.precision, *pair) for pair in experts]
+        experts.append((present(p.shared_gate_up), p.shared_down))
+    formats = p.activation_formats[: len(experts)]
     ups, downs = (list(zip(formats, weights, strict=True)) for weights in zip(*experts, strict=True))
     size, widens = p.x.itemsize, bool(p.quantized)
     return Gemm(ups, size, widens, formats[0], p.activation.gated), Gemm(downs, size, widens)

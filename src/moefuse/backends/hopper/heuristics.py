@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from ..formats.weight import FORMATS, QuantizedWeight
-from ..problem import Problem
+from ...formats import QuantizedWeight
+from ...formats.base import FORMATS
+from ...problem import Problem
 
 FEW_TOKENS = 16  # up to here each block of the second kernel routes for itself, a warp a token
 ROUTER_TILE = 128
@@ -43,7 +44,7 @@ FP8_PRODUCTS = PREFILL._replace(warmed_mib=24, cluster=1, tile_tokens=128, fp8_p
 FP8_PREFILL = FP8_PRODUCTS._replace(cluster=2, group_tiles=16)  # spares L2, which is as busy as the tensor cores
 
 # Each with the most rows of an average expert that it is the default for.
-DENSE_LADDER = {BATCH: 144, PREFILL: float("inf")}
+DENSE_LADDER = {BATCH: 136, PREFILL: float("inf")}
 PACKED_LADDER = {PACKED_NARROW: 12, PACKED_BATCH: 40, PACKED_MEDIUM: 144, PACKED_PREFILL: float("inf")}
 FP8_ROWS = 2  # up to here FP8 products gain nothing, so "auto" keeps the activations' 16 bits
 
@@ -79,7 +80,9 @@ def for_many_tokens(p: Problem) -> list[Schedule]:
 
 
 def _weight_bits(p: Problem) -> int:
-    return min(8 // FORMATS[w.format].per_byte if isinstance(w, QuantizedWeight) else 16 for w in (p.gate_up, p.down))
+    return min(
+        8 // FORMATS[w.format].block_columns if isinstance(w, QuantizedWeight) else 16 for w in (p.gate_up, p.down)
+    )
 
 
 def _average_rows(p: Problem) -> float:

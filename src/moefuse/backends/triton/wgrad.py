@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
-from ...tuning import triton_backward as tuning
 from ..backward import Operand
-from ..staging import Plan
+from ..stages import Plan
+from . import backward_heuristics as heuristics
 from .device import accumulator, await_inputs, dot, fits_tma, rounded, store_rounded, target_of, tensor_map
 from .gemm import locate
 
@@ -70,9 +70,9 @@ def _outer_kernel(
             store_rounded(out + (expert.to(tl.int64) * N + ns) * K + ks, total, (ns < N) & (ks < K))
 
 
-def grouped_outer(left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None) -> None:
+def grouped_wgrad(left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None) -> None:
     (experts, n, k), target = out.shape, target_of(out.device)
-    tile = tuning.outer_tile(plan.rows / experts, n, k, left.rows.itemsize, out.itemsize, target.gpu)
+    tile = heuristics.outer_tile(plan.rows / experts, n, k, left.rows.itemsize, out.itemsize, target.gpu)
 
     def ragged_map(operand: Operand, block: int):
         usable = tile.tma and operand.sharing is None and plan.rows < MOST_RAGGED_ROWS and fits_tma(operand.rows)

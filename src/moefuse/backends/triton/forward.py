@@ -2,13 +2,12 @@
 
 from torch import Tensor
 
-from ...formats.rows import Rows, format_for
+from ...formats.activation import Rows
 from ...problem import Problem, Routed, Saved, present
-from ...tuning.triton import Schedule, router_tile
 from ..layout import not_dense, with_dense_copies
-from ..staging import Plan, activations_for, stages_of
-from .device import target_of
+from ..stages import Plan, activations_for, stages_of
 from .gemv import stream_down, stream_low_rank, stream_up
+from .heuristics import Schedule
 from .plan import Choice, fill_plan
 from .projection import Projection
 from .router import route_tokens
@@ -22,12 +21,11 @@ def forward(
     if p.routing is None:
         weights, ids, scores = present(p.weights), present(p.ids), None
     else:
-        weights, ids, scores = route_tokens(p, router_tile(p, target_of(out.device).gpu), routed)
+        weights, ids, scores = route_tokens(p, routed)
     shared = None
     if p.shared_down is not None:
-        format = format_for(p.options.precision, p.shared_activated, p.shared_down)
-        h = activations_for(p.shared_down, format, p.x, len(out))
-        shared = Shared(present(p.shared_activated), p.shared_linear, p.shared_down, h, scores)
+        h = activations_for(p.shared_down, p.activation_formats[1], p.x, len(out))
+        shared = Shared(present(p.shared_gate_up), p.shared_up, p.shared_down, h, scores)
     (_in_stages if tiles.sorts else _streamed)(p, weights, ids, shared, out, saved, tiles)
 
 
@@ -54,10 +52,10 @@ def _streamed(
     choice = Choice.of(ids, p.expert_map, p.experts)
     on_input, on_output = (weights, None) if p.weight_on_input else (None, weights)
     if saved is not None:
-        up, shared_up = up._replace(saved=saved.projected), shared_up and shared_up._replace(saved=saved.shared)
+        up, shared_up = up._replace(saved=saved.preact), shared_up and shared_up._replace(saved=saved.shared)
     if p.gate_up_lora is not None:
-        up = up.plus(stream_low_rank(p.x, p.gate_up_lora, choice, saved and saved.narrowed_x))
+        up = up.plus(stream_low_rank(p.x, p.gate_up_lora, choice, saved and saved.lora_x))
     stream_up(up, shared_up, choice, tiles.up, on_input, p.activation)
     if p.down_lora is not None:
-        down = down.plus(stream_low_rank(h.data, p.down_lora, choice, saved and saved.narrowed_h))
+        down = down.plus(stream_low_rank(h.data, p.down_lora, choice, saved and saved.lora_h))
     stream_down(down, shared_down, choice, tiles.down, on_output, scores)

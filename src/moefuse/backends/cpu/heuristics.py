@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..problem import Problem
+from ...problem import Problem
 
 STREAM_ROWS = 6  # up to this many rows for an average expert, dot products beat widening a panel
 # A CPU's bfloat16 units, which only torch uses, must have this much to do to make up for torch's steps between GEMMs.

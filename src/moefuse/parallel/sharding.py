@@ -1,4 +1,4 @@
-"""Cut one rank's share out of a layer's weights."""
+"""Cut one rank's shard out of a layer's weights."""
 
 from collections.abc import Sequence
 from math import lcm
@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from ..formats import QuantizedWeight, Weight
-from ..formats.cutting import columns_of, copied, in_blocks, joined, kind_of, rows_of
-from ..formats.weight import FORMATS
+from ..formats.base import FORMATS
+from ..formats.scaled import has_block_scales
+from ..formats.slicing import clone, concatenate, kind_of, select_columns, select_rows
 from ..layer import PARAMETERS, MoE
-from .placement import STACKS, Placement, held_experts
+from ..placement import STACKS, Placement, held_experts
 from .ranks import Axis
 
 ALIGNMENT = 8  # columns: 16 bytes of 16-bit weights, which a GPU loads at once
@@ -18,67 +19,68 @@ SMALL_GROUP = 32  # columns: below this, the float32 scales of split groups add 
 
 
 @torch.no_grad()
-def share_of(moe: MoE, placement: Placement, width: Axis) -> dict[str, Any]:
-    """By name. They are copies, so that `moe` can be freed, except for stacks that are this rank's share already."""
-    held, share = held_experts(placement), dict[str, Any]()
+def shard_of(moe: MoE, placement: Placement, width: Axis) -> dict[str, Any]:
+    """By name. They are copies, so that `moe` can be freed, except for stacks that are this rank's shard already."""
+    held, shard = held_experts(placement), dict[str, Any]()
     for name in (*PARAMETERS, "selection_bias"):
         if (whole := getattr(moe, name)) is None:
             continue
         whole = whole if isinstance(whole, QuantizedWeight) else whole.detach()
         if name in STACKS:
-            share[name] = whole if moe.placement else whole[held]
+            shard[name] = whole if moe.placement else whole[held]
         else:
-            share[name] = copied(whole) if isinstance(whole, QuantizedWeight) else whole.clone()
+            shard[name] = clone(whole)
     if placement.shared:
-        _append_shared(share, moe, placement.shared)
+        _append_shared(shard, moe, placement.shared)
     if width.size > 1:
-        _cut_width(share, moe, width)
-    return share
+        _cut_width(shard, moe, width)
+    return shard
 
 
-def _append_shared(share: dict[str, Any], moe: MoE, count: int) -> None:
+def _append_shared(shard: dict[str, Any], moe: MoE, count: int) -> None:
     width, shared_width = moe.down.shape[2], 0 if moe.shared_down is None else moe.shared_down.shape[1]
     if shared_width != count * width:
         raise ValueError(
             f"the placement has shared={count}, and the shared expert's width is {shared_width}; "
             f"expected {count} times the routed experts' {width}"
         )
-    if "gate_up_bias" in share or "down_bias" in share or (moe.weight_on_input and "shared_gate" in share):
+    if "gate_up_bias" in shard or "down_bias" in shard or (moe.weight_on_input and "shared_gate" in shard):
         raise ValueError(
             f"the placement has shared={count}; expected 0, since with expert biases, or with both weight_on_input "
             "and shared_gate, the shared expert is not computed as the routed ones are"
         )
     for name in ("gate_up", "down"):
-        if (routed := _kind(share[name])) != (shared := _kind(share[f"shared_{name}"])):
+        if (routed := kind_of(shard[name])) != (shared := kind_of(shard[f"shared_{name}"])):
             raise ValueError(
                 f"the placement has shared={count}; expected 0, since {name} is {routed} and shared_{name} is "
                 f"{shared}, which cannot share a stack"
             )
-    gate_up, down = share.pop("shared_gate_up"), share.pop("shared_down")
-    gate_ups, downs = [share["gate_up"]], [share["down"]]
+    gate_up, down = shard.pop("shared_gate_up"), shard.pop("shared_down")
+    gate_ups, downs = [shard["gate_up"]], [shard["down"]]
     for first in range(0, shared_width, width):
         columns = range(first, first + width)
         rows: Sequence[int] = columns
         if moe.activation.gated:
             pairs = [(column, column + shared_width) for column in columns]
             rows = [row for group in (pairs if moe.interleaved else zip(*pairs, strict=True)) for row in group]
-        gate_ups.append(_rows(gate_up[None], rows))
-        downs.append(_columns(down[None], columns))
-    share.update(gate_up=_joined(gate_ups), down=_joined(downs))
+        gate_ups.append(select_rows(gate_up[None], rows))
+        downs.append(select_columns(down[None], columns))
+    shard.update(gate_up=concatenate(gate_ups), down=concatenate(downs))
 
 
-def _cut_width(share: dict[str, Any], moe: MoE, axis: Axis) -> None:
-    width, step = moe.down.shape[2], _step(share["down"], axis.size)
+def _cut_width(shard: dict[str, Any], moe: MoE, axis: Axis) -> None:
+    width, step = moe.down.shape[2], _step(shard["down"], axis.size)
     each, extra = divmod(-(-width // step), axis.size)
     start, stop = (min(width, step * (rank * each + min(rank, extra))) for rank in (axis.rank, axis.rank + 1))
     rows: Sequence[int] = range(start, stop)
     if moe.activation.gated:
         rows = range(2 * start, 2 * stop) if moe.interleaved else [*rows, *range(width + start, width + stop)]
-    share["down"] = _columns(share["down"], range(start, stop))
-    for name in {"gate_up", "gate_up_bias"} & share.keys():
-        share[name] = _rows(share[name], rows)
+    shard["down"] = select_columns(shard["down"], range(start, stop))
+    shard["gate_up"] = select_rows(shard["gate_up"], rows)
+    if "gate_up_bias" in shard:
+        shard["gate_up_bias"] = shard["gate_up_bias"][:, list(rows)]
     if axis.rank:
-        share.pop("down_bias", None)  # it must enter the sum once
+        shard.pop("down_bias", None)  # it must enter the sum once
 
 
 def _step(down: Weight, ranks: int) -> int:
@@ -86,8 +88,8 @@ def _step(down: Weight, ranks: int) -> int:
     width, least, preferred = down.shape[2], 1, []
     if isinstance(down, QuantizedWeight):
         spec = FORMATS[down.format]
-        least = spec.fixed_group or spec.per_byte
-        if in_blocks(down):  # whole blocks could leave one rank twice the work of another
+        least = spec.fixed_group or spec.block_columns
+        if has_block_scales(down):  # whole blocks could leave one rank twice the work of another
             preferred = [SMALL_GROUP]
         elif down.group_size < width:
             preferred = [down.group_size, SMALL_GROUP]
@@ -96,23 +98,3 @@ def _step(down: Weight, ranks: int) -> int:
             return step
     each = f"{least} columns of {down.format} for each of " if isinstance(down, QuantizedWeight) and least > 1 else ""
     raise ValueError(f"the experts' width is {width}; expected at least {each}the {ranks} ranks that cut it")
-
-
-def _kind(weight: Weight) -> str:
-    return kind_of(weight) if isinstance(weight, QuantizedWeight) else "not quantised"
-
-
-def _rows(stack: Weight, rows: Sequence[int]) -> Weight:
-    if isinstance(stack, QuantizedWeight):
-        return rows_of(stack, rows)
-    return stack.index_select(1, torch.tensor(rows, device=stack.device))
-
-
-def _columns(stack: Weight, columns: range) -> Weight:
-    if isinstance(stack, QuantizedWeight):
-        return columns_of(stack, columns)
-    return stack.index_select(2, torch.tensor(columns, device=stack.device))
-
-
-def _joined(stacks: list[Any]) -> Weight:
-    return joined(stacks) if isinstance(stacks[0], QuantizedWeight) else torch.cat(stacks)

@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, dataclass
 
-from ..formats import QuantizedWeight, Weight
-from .triton import Gemm, Gpu, Tile, fitted, narrowed, stage_tile
+from ...formats import QuantizedWeight, Weight
+from .heuristics import Gemm, Gpu, Tile, fitted, narrowed, stage_tile
 
 
 @dataclass(frozen=True)

@@ -5,30 +5,24 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .. import reference
-from ..formats import QuantizedWeight, Weight
-from ..formats.base import BLOCK, as_bytes
-from ..formats.cutting import rows_of
-from ..formats.rows import GROUPS, Rows, format_for, rounded_for, swizzled_offsets, to_fp8, to_nvfp4, values_of
-from ..problem import Problem, present
-from ..settings import Options
-from .staging import Down, Partition, Plan, Stages, Up, columns_of, stages_of
-
-
-def fill_plan(ids: Tensor, expert_map: Tensor | None, plan: Plan, alignment: int) -> None:
-    groups = dict(reference.slots_by_expert(reference.local_ids(ids, expert_map, plan.experts)))
-    plan.row_of.fill_(-1)
-    ends, tiles = [0], []
-    for expert in range(plan.experts):
-        start = end = ends[-1] + -ends[-1] % alignment
-        if (slots := groups.get(expert)) is not None:
-            end += len(slots)
-            plan.slots[start:end] = slots
-            plan.row_of.view(-1)[slots] = torch.arange(start, end, dtype=torch.int32, device=ids.device)
-        tiles += [(expert, row, min(end, row + plan.tile_rows)) for row in range(start, end, plan.tile_rows)]
-        ends.append(end)
-    plan.bounds.copy_(torch.tensor([*ends, len(tiles)]))
-    plan.tiles[: len(tiles)] = torch.tensor(tiles).view(-1, 3)
+from ... import reference
+from ...formats import Weight
+from ...formats.activation import (
+    GROUPS,
+    Rows,
+    activation_format,
+    fake_quantize,
+    swizzled_offsets,
+    to_fp8,
+    to_nvfp4,
+    values_of,
+)
+from ...formats.scaled import BLOCK
+from ...formats.slicing import select_rows
+from ...problem import Problem, present
+from ...settings import Options
+from ...tensors import as_bytes
+from ..stages import Down, Partition, Plan, Stages, Up, columns_of, fill_plan, stages_of
 
 
 def gather_gemm_activation(up: Up, schedule: None = None) -> None:
@@ -41,12 +35,12 @@ def gather_gemm_activation(up: Up, schedule: None = None) -> None:
             if up.activation.gated:
                 step, offset = (2, 1) if up.interleaved else (1, width)
                 index = [step * column + half for half in (0, offset) for column in block]
-            projected = _product(x, matrix, index)
+            preact = _product(x, matrix, index)
             if up.weights is not None:
-                projected *= up.weights.view(-1, 1)[slots]
+                preact *= up.weights.view(-1, 1)[slots]
             if up.bias is not None:
-                projected += up.bias[expert, index]
-            _store(up.h, expert, rows, owned, _within(up.activation(projected), block, owned))
+                preact += up.bias[expert, index]
+            _store(up.h, expert, rows, owned, _within(up.activation(preact), block, owned))
 
 
 def gemm_finalize(down: Down, schedule: None = None) -> None:
@@ -103,12 +97,12 @@ def _within(values: Tensor, block: range, owned: range) -> Tensor:
 def gemm_input(rows: Rows, matrix: Weight, options: Options) -> Tensor:
     if rows.format is not None:
         return values_of(rows)
-    return rounded_for(rows.data, matrix) if format_for(options.precision, matrix) else rows.data
+    format = activation_format(options.precision, matrix)
+    return rows.data if format is None else fake_quantize(rows.data, format, matrix)
 
 
 def _product(rows: Tensor, matrix: Weight, index: list[int]) -> Tensor:
-    chosen = rows_of(matrix, index) if isinstance(matrix, QuantizedWeight) else matrix[index]
-    return reference.linear(reference.in_whole_tiles(rows), chosen)[: len(rows)]
+    return reference.linear(reference.in_whole_tiles(rows), select_rows(matrix, index))[: len(rows)]
 
 
 def _store(h: Rows, expert: int, rows: Tensor, columns: range, values: Tensor) -> None:

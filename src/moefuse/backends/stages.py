@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import reference
 from ..activations import Activation
 from ..formats import Weight
-from ..formats.rows import GROUPS, Rows, empty_rows, format_for
+from ..formats.activation import GROUPS, Rows, empty_rows
 from ..problem import Problem
 from ..settings import Options
 
-Partition = tuple[int, int]  # share p of n
+Partition = tuple[int, int]  # partition p of n
+ALIGNMENT = 128  # The public plan starts each expert's rows on this: a tile of swizzled scales then has one expert.
 
 
 class Plan(NamedTuple):
@@ -49,6 +51,23 @@ class Plan(NamedTuple):
         shapes = (ids.shape, alignment * most_tiles(alignment), experts + 2, (most_tiles(tile_rows), 3))
         row_of, slots, bounds, tiles = (ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
         return cls(row_of, slots, bounds, tiles, tile_rows, global_experts)
+
+
+def fill_plan(ids: Tensor, expert_map: Tensor | None, plan: Plan, alignment: int) -> None:
+    """Sort in plain torch, which waits for the device."""
+    groups = dict(reference.slots_by_expert(reference.local_ids(ids, expert_map, plan.experts)))
+    plan.row_of.fill_(-1)
+    ends, tiles = [0], []
+    for expert in range(plan.experts):
+        start = end = ends[-1] + -ends[-1] % alignment
+        if (slots := groups.get(expert)) is not None:
+            end += len(slots)
+            plan.slots[start:end] = slots
+            plan.row_of.view(-1)[slots] = torch.arange(start, end, dtype=torch.int32, device=ids.device)
+        tiles += [(expert, row, min(end, row + plan.tile_rows)) for row in range(start, end, plan.tile_rows)]
+        ends.append(end)
+    plan.bounds.copy_(torch.tensor([*ends, len(tiles)]))
+    plan.tiles[: len(tiles)] = torch.tensor(tiles).view(-1, 3)
 
 
 class Up(NamedTuple):
@@ -90,7 +109,7 @@ class Stages(NamedTuple):
 
 def stages_of(p: Problem, weights: Tensor, plan: Plan, out: Tensor) -> tuple[Up, Down]:
     """A layer's routed experts, with a new buffer between the two stages."""
-    h = activations_for(p.down, format_for(p.options.precision, p.gate_up, p.down), p.x, plan.rows)
+    h = activations_for(p.down, p.activation_formats[0], p.x, plan.rows)
     on_input, on_output = (weights, None) if p.weight_on_input else (None, weights)
     shares = tuple((share, p.options.partitions) for share in range(p.options.partitions))
     return (

@@ -47,12 +47,12 @@ def _batches(ordered: Tensor) -> Iterator[tuple[slice, dict[int, int]]]:
 
 def _terms(p: Problem, x: Tensor, ids: Tensor, weights: Tensor, product: Callable[[Tensor, Weight], Tensor]) -> Tensor:
     """Each row's weighted float32 output. `product` multiplies each row by its own expert of a stack."""
-    projected = product(x, p.gate_up).float()
+    preact = product(x, p.gate_up).float()
     if p.weight_on_input:
-        projected *= weights
+        preact *= weights
     if p.gate_up_bias is not None:
-        projected += p.gate_up_bias[ids]
-    terms = product(p.activation(projected, p.interleaved).to(x.dtype), p.down).float()
+        preact += p.gate_up_bias[ids]
+    terms = product(p.activation(preact, p.interleaved).to(x.dtype), p.down).float()
     if p.down_bias is not None:
         terms += p.down_bias[ids]
     return terms if p.weight_on_input else terms.mul_(weights)

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ...activations import Activation
 from ...problem import QUANTIZABLE, Problem, Routed, Saved, present
-from ...tuning import hopper as tuning
 from ..layout import VECTORS, not_dense, with_dense_copies
-from ..staging import Plan
-from . import source
+from ..stages import Plan
+from . import heuristics, source
 from .adapters import adapters_of, arguments_of, partial_sum_bytes, save_padded
 from .formats import INPUT_GROUP, activation_bytes
 from .launcher import GIVEN_FIELDS, MATRICES, NO_ADAPTERS, NO_SIDES, POINTERS, SIDES, THREADS, Launcher, launcher_for
@@ -22,13 +21,13 @@ from .matrices import data_of, matrices_of
 class Call:
     """Computes the problems that have this one's sizes, strides and dtypes. Keeps none of its tensors."""
 
-    def __init__(self, p: Problem, schedule: tuning.Schedule) -> None:
+    def __init__(self, p: Problem, schedule: heuristics.Schedule) -> None:
         matrices, all_processors = matrices_of(p), torch.cuda.get_device_properties(p.x.device).multi_processor_count
         processors = min(all_processors, p.options.max_sms or all_processors)
         self.variant = variant = source.variant_of(p, schedule, processors)
         self.matrices, self.device = matrices, p.x.device.index
         self.sides = [  # the place in `Weights::sides`, the field of the problem, and the part
-            (MATRICES + SIDES * tensor + index, Problem._fields.index(name), part)
+            (MATRICES + SIDES * tensor + index, name, part)
             for tensor, (name, coding) in enumerate(zip(QUANTIZABLE, variant.codings, strict=True))
             for index, part in enumerate(coding.sides)
             if part is not None and getattr(p, name) is not None
@@ -36,19 +35,19 @@ class Call:
         self.starts = [(matrix.field, 2 * matrix.offset) for matrix in (matrices * 2)[:MATRICES]]
         self.copied, self.adapted = not_dense(p, (*VECTORS, "router")), p.adapted
 
-        (tokens, hidden), logits, side = p.x.shape, source.logit_count(p), tuning.ROUTER_TILE
+        (tokens, hidden), logits, side = p.x.shape, source.logit_count(p), heuristics.ROUTER_TILE
         slots, row_bytes = tokens * p.top_k, activation_bytes(p, variant.codings, schedule.streams)
         copying_blocks = -(-tokens * -(-hidden // INPUT_GROUP) // 64) if any(row_bytes[:2]) else 0  # of `copy_tokens`
         if p.routing is None:
             splits, self.grids = 0, [(max(1, copying_blocks), 1, 1, 256)]
         elif schedule.few_tokens:
-            splits = tuning.few_token_splits(hidden, logits)
+            splits = heuristics.few_token_splits(hidden, logits)
             self.grids = [(-(-logits // 8) + -(-copying_blocks // splits), splits, 1, 256)]
         else:
-            splits = tuning.router_splits(tokens, hidden, logits, all_processors, p.options.batch_invariant)
+            splits = heuristics.router_splits(tokens, hidden, logits, all_processors, p.options.batch_invariant)
             self.grids = [(-(-logits // side), -(-tokens // side), splits, 256)]
         if not schedule.few_tokens:
-            warps = tuning.select_warps(tokens, all_processors)
+            warps = heuristics.select_warps(tokens, all_processors)
             self.grids += [(-(-tokens // warps), 1, 1, 32 * warps), (-(-slots // THREADS), 1, 1, THREADS)]
         self.grids.append((processors // schedule.cluster * schedule.cluster, 1, 1, THREADS))
 
@@ -71,7 +70,7 @@ class Call:
         return launcher_for(self.variant._replace(role=source.Role(saves=True)), self.matrices, self.device)
 
     def __call__(self, problem: Problem, out: Tensor, routed: Routed | None, saved: Saved | None = None) -> None:
-        tensors: tuple = with_dense_copies(problem, self.copied) if self.copied else problem
+        tensors = vars(with_dense_copies(problem, self.copied) if self.copied else problem)
         aligned = out if out.data_ptr() % 16 == 0 else torch.empty_like(out)
         scratch = out.new_empty(self.scratch_elements)
         base = scratch.data_ptr()
@@ -82,7 +81,7 @@ class Call:
             aligned.data_ptr(),
             *[0 if tensors[field] is None else tensors[field].data_ptr() for field in GIVEN_FIELDS],
             *((0, 0, 0) if routed is None else [part.data_ptr() for part in routed]),
-            *((0, 0) if saved is None else (saved.projected.data_ptr(), saved.shared.data_ptr())),
+            *((0, 0) if saved is None else (saved.preact.data_ptr(), saved.shared.data_ptr())),
             *(0, 0, 0),  # the backward pass's
             *[base + offset for offset in self.offsets],
             *(NO_ADAPTERS if adapters is None else arguments_of(problem, adapters)),
@@ -104,14 +103,14 @@ def one_gemm(
 
     Gives the input's product with that GEMM's `a`, by row, if it has an adapter.
     """
-    schedule, matrices, device = tuning.for_many_tokens(p)[0], matrices_of(p), p.x.device
+    schedule, matrices, device = heuristics.for_many_tokens(p)[0], matrices_of(p), p.x.device
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     (counter_words, group_words), adapters = _table_words(p, schedule), adapters_of(p, schedule)
     tables = {"counters": counter_words, "groups": group_words, "group_count": 1}
     tensors = {**given, "bounds": plan.bounds, "experts": present(p.ids), "slots": plan.slots}
     tensors |= {name: plan.slots.new_empty(words) for name, words in tables.items()}
     arguments = [
-        *[p.tensors[matrix.field].data_ptr() for matrix in matrices * 2],
+        *[getattr(p, matrix.field).data_ptr() for matrix in matrices * 2],
         *NO_SIDES,
         *[0 if tensor is None else tensor.data_ptr() for tensor in map(tensors.get, POINTERS)],
         *arguments_of(p, adapters),
@@ -124,7 +123,7 @@ def one_gemm(
     return None if adapter is None else adapter.narrowed[:, : present(lora).a.shape[1]].contiguous()
 
 
-def _table_words(p: Problem, schedule: tuning.Schedule) -> tuple[int, int]:
+def _table_words(p: Problem, schedule: heuristics.Schedule) -> tuple[int, int]:
     """Of `Counters`, and of as many `Group`s as there can be."""
     tokens, slots = p.x.shape[0], p.x.shape[0] * p.top_k
     groups = min(slots, p.experts) + (slots + tokens) // (schedule.group_tiles * schedule.tile_tokens) + 2

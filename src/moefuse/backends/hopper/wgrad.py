@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backward import Operand
 from ..layout import is_dense
-from ..staging import Plan
+from ..stages import Plan
 from . import driver, source
 from .compiler import cached_binary
 from .formats import C_TYPES
@@ -53,7 +53,7 @@ def takes(left: Operand, right: Operand, plan: Plan, out: Tensor) -> bool:
     )
 
 
-def grouped_outer(left: Operand, right: Operand, plan: Plan, out: Tensor) -> None:
+def grouped_wgrad(left: Operand, right: Operand, plan: Plan, out: Tensor) -> None:
     """As `Backward.outer`, for operands that `takes` accepts."""
     (by_token, sharing), (by_row, _) = (left, right) if right.sharing is None else (right, left)
     assert sharing is not None

@@ -5,7 +5,7 @@ import torch
 from support import FORMATS, normal
 
 from moefuse import QuantizedWeight, quantize
-from moefuse.formats.cutting import columns_of, joined, kind_of, rows_of
+from moefuse.formats.slicing import concatenate, kind_of, select_columns, select_rows
 
 WIDTH = 384
 LAYOUTS = (*FORMATS, "fp8 by row", "fp8 by matrix", "two global scales", "zero points")
@@ -38,25 +38,25 @@ def test_cuts_and_joins(layout):
     expected = values(whole)
     for start, stop in ((0, 128), (128, 384), (0, 192), (192, 384), (160, 192), (96, 288)):
         rows = [*range(start, stop), *range(WIDTH + start, WIDTH + stop)]
-        assert torch.equal(values(rows_of(whole, rows)), expected[:, rows])
-        assert torch.equal(values(columns_of(whole, range(start, stop))), expected[..., start:stop])
+        assert torch.equal(values(select_rows(whole, rows)), expected[:, rows])
+        assert torch.equal(values(select_columns(whole, range(start, stop))), expected[..., start:stop])
     for width in (96, 128, 192):
-        pieces = [columns_of(whole, range(first, first + width)) for first in range(0, WIDTH, width)]
-        assert torch.equal(values(joined(pieces)), torch.cat(expected.split(width, 2)))
+        pieces = [select_columns(whole, range(first, first + width)) for first in range(0, WIDTH, width)]
+        assert torch.equal(values(concatenate(pieces)), torch.cat(expected.split(width, 2)))
 
 
 def test_blocks_stay_blocks_where_cut_on_their_edges():
     whole = stack("fp8")
-    assert rows_of(whole, [*range(128, 256), *range(512, 640)]).scale.shape == (2, 2, 3)
-    assert columns_of(whole, range(128, 384)).scale.shape == (2, 6, 2)
-    assert joined([whole, whole]).scale.shape == (4, 6, 3)
+    assert select_rows(whole, [*range(128, 256), *range(512, 640)]).scale.shape == (2, 2, 3)
+    assert select_columns(whole, range(128, 384)).scale.shape == (2, 6, 2)
+    assert concatenate([whole, whole]).scale.shape == (4, 6, 3)
 
 
 def test_fp8_scales_of_every_layout_share_a_stack():
     by_matrix = stack("fp8 by matrix")
     stacks = [stack("fp8"), stack("fp8 by row"), QuantizedWeight("fp8", by_matrix.data, by_matrix.scale)]
     assert len(set(map(kind_of, stacks))) == 1
-    assert torch.equal(values(joined(stacks)), torch.cat([values(weight) for weight in stacks]))
+    assert torch.equal(values(concatenate(stacks)), torch.cat([values(weight) for weight in stacks]))
 
 
 def test_what_cannot_share_a_stack_is_of_another_kind():

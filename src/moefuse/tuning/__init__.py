@@ -1,1 +1,0 @@
-"""Schedules and tile sizes, as pure functions of a problem's shape and the device."""
