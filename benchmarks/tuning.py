@@ -1,6 +1,6 @@
 """Tune layers from an empty cache: how long that takes, what it gains, and that a second process tunes nothing.
 
-python benchmarks/tuning.py [LAYER[:FORMAT] ...] [--formats bf16,fp8,int4/128] [--buckets 1,16] [--ship FILE]
+python benchmarks/tuning.py [LAYER[:FORMAT] ...] [--formats bf16,fp8,int4/128] [--buckets 1,16]
 """
 
 import argparse
@@ -10,14 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 
 import moefuse
 from moefuse import MoE, Routing
-from moefuse.autotuning import tables
-from moefuse.autotuning.keys import buckets, device_name, key_of, without_version
+from moefuse.autotuning.keys import buckets, device_name, key_of
 from moefuse.autotuning.session import Session
 from moefuse.cli.common import use_device
 from moefuse.cli.tune import bucket_calls, quantized_layer
@@ -42,7 +40,6 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--given-ids", action="store_true", help="tune fused_experts, not the whole layer")
-    parser.add_argument("--ship", type=Path, help="write the shipped table here, with this run's choices merged in")
     parser.add_argument("--second", help=argparse.SUPPRESS)  # the first process's cache
     given = parser.parse_args()
     if unknown := {name.partition(":")[0] for name in given.layers} - LAYERS.keys():
@@ -82,13 +79,6 @@ def tune(name: str, format: str, given: argparse.Namespace, device: torch.device
     return ratios
 
 
-def ship(path: Path) -> None:
-    """Only where the cost model lost. Entries for other keys are kept, from `path` if it exists."""
-    both = tables.read(path if path.exists() else tables.SHIPPED) | tables.user_cache().entries
-    entries = {without_version(key): entry for key, entry in both.items()}
-    tables.write(path, {key: entry for key, entry in entries.items() if entry.schedule is not None})
-
-
 @torch.no_grad()
 def main() -> None:
     given, device, ratios = arguments(), use_device("auto"), []
@@ -103,8 +93,6 @@ def main() -> None:
                     ratios += tune(name, format, given, device)
                 except ValueError as error:
                     print(f"{name} {format}: {error}\n")
-                if given.ship and not given.second:
-                    ship(given.ship)
         if ratios:
             mean = statistics.geometric_mean(ratios)
             print(f"Untuned over tuned, in {len(ratios)} buckets: {mean:.3f}, at worst {max(ratios):.3f}\n", flush=True)

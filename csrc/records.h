@@ -25,7 +25,7 @@ struct Matrix {
   Array global_scale;  // its "rows" are the two halves of the matrix
   Size rows = 0, columns = 0;
   Size group = 0, rows_per_scale = 1;
-  bool transposed = false;  // a column is contiguous, where otherwise a row is; never if quantised
+  bool transposed = false;  // a column is contiguous, where otherwise a row is; never if quantized
   bool streams = false;     // which of the two kernels multiplies by it
 };
 

@@ -23,6 +23,7 @@ ON_GPU = [pytest.param(Target(name, "cuda"), id=name, marks=pytest.mark.gpu) for
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "declines(*reasons): parts of the messages with which a backend may decline")
     config.addinivalue_line("markers", "xdist_group(name): one worker runs the group, under `--dist loadgroup`")
     config.addinivalue_line("markers", "sample(*id_parts): not `slow` under Triton's interpreter, as other cases are")
 
@@ -43,11 +44,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Hopper alone may decline a problem: the other backends take every one."""
+    """Skip a case that a backend declines for a reason that its test expects. Any other decline fails."""
     try:
         return (yield)
     except ValueError as error:
-        if str(error).startswith("backend='hopper' cannot run"):
+        expected = [reason for marker in item.iter_markers("declines") for reason in marker.args]
+        if "cannot run this call" in str(error) and any(reason in str(error) for reason in expected):
             pytest.skip(str(error))
         raise
 

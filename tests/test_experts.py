@@ -7,6 +7,7 @@ import torch
 from support import GPT_OSS, assert_right, assert_same_bits, exact, experts_case, for_tokens, poison, run
 
 from moefuse import Activation
+from moefuse.activations import ACTIVATIONS, as_activation
 
 # Each activation once, paired with the other features so that a GPU compiles few kernels.
 VARIANTS = {
@@ -20,6 +21,8 @@ VARIANTS = {
     "silu-limit": {"activation": Activation("silu", limit=1.0, alpha=0.5)},
     "float32-ragged": {"dtype": torch.float32, "hidden": 47, "width": 33},
 }
+_PAIRED = {as_activation(variant.get("activation", "swiglu")).name for variant in VARIANTS.values()}
+VARIANTS |= {name: {"activation": name} for name in ACTIVATIONS if name not in _PAIRED}
 
 
 @pytest.mark.parametrize("many", [False, True], ids=["few", "many"])

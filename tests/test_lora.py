@@ -24,8 +24,7 @@ from support import (
 from test_experts import VARIANTS
 
 import moefuse
-from moefuse import LoRA, backends
-from moefuse.backends.base import Backend
+from moefuse import LoRA
 
 FACTORS = ["gate_up_a", "gate_up_b", "down_a", "down_b"]
 CASES = {
@@ -95,13 +94,6 @@ def test_a_module_compiles_whole():
     actual = gradients(lambda case: compiled(*(case[name] for name in names)), case, names=names)
     for name, expected in gradients(run, case, names=names).items():
         assert_same_bits(actual[name], expected)
-
-
-def test_a_backend_without_adapters_declines(monkeypatch):
-    cpu = backends.load("cpu")
-    monkeypatch.setattr(cpu, "for_adapters", lambda: Backend.for_adapters(cpu))
-    with moefuse.options(backend="cpu"), pytest.raises(ValueError, match="cpu: it does not run adapters"):
-        run(CASES["both"](CPU, 4))
 
 
 A, B = torch.zeros(4, 2, 128), torch.zeros(4, 128, 2)

@@ -118,7 +118,7 @@ def test_one_expert_takes_every_token(target):
 
 @pytest.mark.sample("fp8", "0.01")
 @pytest.mark.parametrize(("format", "global_scale"), [("fp8", None), ("nvfp4", None), ("nvfp4", 0.01)])
-def test_h_is_requantised_and_multiplied_as_it_stands(target, format, global_scale):
+def test_h_is_requantized_and_multiplied_as_it_stands(target, format, global_scale):
     case = quantized(experts_case(target, **WIDE), format)
     case["x"][1] = 0
     scaled = {} if global_scale is None else {"global_scale": torch.tensor(global_scale, device=target.device)}

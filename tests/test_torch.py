@@ -20,6 +20,7 @@ from support import (
 from test_experts import VARIANTS
 from test_layer import GROUPED, MODELS
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from moefuse import Routing, route
@@ -102,12 +103,11 @@ class OperatorCalls(TorchDispatchMode):
 def test_opcheck():
     with OperatorCalls() as calls:
         gradients(run, layer_case(CPU, dtype=torch.float32, **MODELS["qwen"]))
-        run(layer_case(CPU, dtype=torch.float32))
         route(normal(5, 16), GROUPED, selection_bias=normal(16))
-    assert len(calls.arguments) == 4
+    assert len(calls.arguments) == 3
     for operator, arguments in calls.arguments.items():
-        differentiable = operator.name() in ("moefuse::trainable_layer", "moefuse::route")
-        leaves = [value.detach().requires_grad_(differentiable) if is_float(value) else value for value in arguments]
+        differentiable = operator.name() in ("moefuse::moe", "moefuse::router")
+        leaves = tree_map(lambda t, on=differentiable: t.detach().requires_grad_(on) if is_float(t) else t, arguments)
         assert set(torch.library.opcheck(operator, tuple(leaves)).values()) == {"SUCCESS"}
 
 
@@ -164,6 +164,12 @@ def test_checkpointing_keeps_the_gradients_bits(target, reentrant):
 def test_vmap():
     case, inputs = layer_case(CPU), normal(3, 4, 128).bfloat16()
     assert_same_bits(torch.vmap(lambda x: run(case, x=x))(inputs), torch.stack([run(case, x=x) for x in inputs]))
+
+
+def test_batched_gradients():
+    (case, leaves), grads = trainable(layer_case(CPU)), normal(3, 4, 128).bfloat16()
+    (batched,) = torch.autograd.grad(run(case), leaves["down"], grads, is_grads_batched=True)
+    assert_same_bits(batched, torch.stack([gradients(run, case, grad)["down"] for grad in grads]))
 
 
 def test_a_second_derivative_is_refused():

@@ -81,8 +81,8 @@ WITHOUT_PRIVATE_NAMES = """
 import operator, torch, torch._dynamo
 from unittest import mock
 
-def missing(path, real=operator.attrgetter):
-    return real("renamed" if "._" in "." + path else path)
+def missing(*paths, real=operator.attrgetter):
+    return real(*("renamed" if "._" in "." + path else path for path in paths))
 
 with mock.patch("operator.attrgetter", missing), mock.patch("torch._C._dynamo.eval_frame._FrameAction", None):
     import moefuse

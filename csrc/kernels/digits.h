@@ -1,4 +1,4 @@
-// Streaming steps in integers. Widening a quantised weight to float32 takes longer than reading it from memory, and
+// Streaming steps in integers. Widening a quantized weight to float32 takes longer than reading it from memory, and
 // integer products need fewer instructions. So a lane's columns become integers under one exponent, and are summed
 // exactly.
 #pragma once

@@ -24,7 +24,7 @@ PARAMETERS = (
     *("router", "gate_up", "down", "router_bias", "gate_up_bias", "down_bias"),
     *("shared_gate_up", "shared_down", "shared_gate"),
 )
-MATRICES = ("down", "gate_up", "shared_down", "shared_gate_up")  # those that may be quantised
+MATRICES = ("down", "gate_up", "shared_down", "shared_gate_up")  # those that may be quantized
 
 
 class MoE(nn.Module):
@@ -178,7 +178,7 @@ class MoE(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draw weights of unit gain, and zero the biases. Quantised weights stay as they are."""
+        """Draw weights of unit gain, and zero the biases. Quantized weights stay as they are."""
         for name, tensor in (*self.named_parameters(), *self.named_buffers(recurse=False)):
             if name.endswith("bias"):
                 tensor.zero_()
@@ -193,7 +193,7 @@ class MoE(nn.Module):
         gate_up_lora: LoRA | None = None,
         down_lora: LoRA | None = None,
     ) -> Any:
-        """Return y `[..., H]`, and with `return_routing` also the flattened tokens' `(logits, weights, ids, counts)`."""
+        """Return y `[..., H]`, with `return_routing` also the flattened tokens' `(logits, weights, ids, counts)`."""
         if self.placement is not None and self.placement.ranks > 1:
             raise ValueError(
                 f"this layer holds the experts of one rank in {self.placement.ranks}; "

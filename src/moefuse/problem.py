@@ -65,8 +65,8 @@ class Problem:
     @property
     def factors(self) -> dict[str, Tensor]:
         """Return the adapters' tensors by their paths, such as `down_lora.a`."""
-        given = [(name, lora) for name in ADAPTERS if (lora := getattr(self, name)) is not None]
-        return {f"{name}.{factor}": getattr(lora, factor) for name, lora in given for factor in "ab"}
+        given = [name for name in ADAPTERS if getattr(self, name) is not None]
+        return {f"{name}.{factor}": getattr(getattr(self, name), factor) for name in given for factor in "ab"}
 
     @property
     def trainable(self) -> dict[str, Tensor]:

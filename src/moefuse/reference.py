@@ -1,7 +1,7 @@
 """The specification, in plain differentiable torch, for any device.
 
 Sums are in float32 (float64 if x is). Between the two GEMMs the activation is rounded to x's dtype.
-Quantised weights are widened to the dtype of the sums, one expert at a time.
+Quantized weights are widened to the dtype of the sums, one expert at a time.
 Under a8 and a4 each GEMM's input is rounded to its weight's format instead, the activation straight from float32.
 """
 

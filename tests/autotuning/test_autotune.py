@@ -62,7 +62,7 @@ def test_an_output_argument_does_not_enter_the_key(toy):
 
 def test_there_are_as_many_keys_as_buckets():
     given, router = Problem(**small_experts(4096)), small_layer()
-    routed = given._replace(weights=None, ids=None, router=router["router"], routing=router["routing"])
+    routed = given.replace(weights=None, ids=None, router=router["router"], routing=router["routing"])
     keys = [{key_of(Layer("cpu", p.for_tokens(slice(tokens)))) for tokens in range(1, 4097)} for p in (given, routed)]
     assert len(keys[0]) == len(keys[1]) == len(buckets(given.x.device)) and not keys[0] & keys[1]
 

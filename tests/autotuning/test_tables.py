@@ -1,7 +1,6 @@
-"""The user's cache and the shipped table."""
+"""The user's cache of tuned choices."""
 
 import json
-import shutil
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ from support import CPU, layer_case, run
 from toy_schedules import forget, toy  # noqa: F401
 
 from moefuse import autotune
-from moefuse.autotuning import keys, tables
+from moefuse.autotuning import tables
 
 # ruff: noqa: F811 (a fixture's name is imported, then taken as an argument)
 
@@ -35,12 +34,11 @@ def taken_by_a_new_process(toy):
         lambda text: "\udcff",
         lambda text: "[" * 100_000,
         lambda text: "[]",
-        lambda text: '{"version": 1, "entries": []}',
-        lambda text: text.replace('"version": 1', '"version": 2'),
+        lambda text: '{"version": 2, "entries": []}',
+        lambda text: text.replace('"version": 2', '"version": 3'),
         lambda text: text.replace('"seconds": 1.0', '"seconds": NaN'),
         lambda text: text.replace("\"'quick'\"", "[1]"),
         lambda text: text.replace("quick", "retired"),
-        lambda text: text.replace("kernels ", "kernels 0"),
         lambda text: text.replace("thread", "other device"),
     ],
 )
@@ -59,22 +57,6 @@ def test_a_damaged_entry_spares_its_neighbours(toy):
     content["entries"]["other"] = 7
     toy.file.write_text(json.dumps(content))
     assert taken_by_a_new_process(toy) == "quick"
-
-
-def test_the_order_is_the_cache_then_the_shipped_table_then_the_cost_model(toy, monkeypatch):
-    tuned()
-    shutil.move(toy.file, toy.shipped)
-    monkeypatch.setattr(keys, "kernel_version", lambda backend: "later")
-    assert taken_by_a_new_process(toy) == "quick"
-    toy.seconds["plain"] = 0.99  # no gain on the shipped choice
-    assert tuned() == (1, 0) and taken_by_a_new_process(toy) == "quick"
-    toy.file.unlink()
-    toy.seconds["plain"] = 0.5
-    assert tuned() == (1, 0) and taken_by_a_new_process(toy) == "plain"
-
-
-def test_every_shipped_entry_can_be_read():
-    assert tables.read(tables.SHIPPED).keys() == json.loads(tables.SHIPPED.read_text())["entries"].keys()
 
 
 def test_a_cache_that_cannot_be_written_still_serves_the_process(toy):

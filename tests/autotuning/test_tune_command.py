@@ -80,7 +80,7 @@ def test_ctrl_c_gives_one_line_and_keeps_the_finished_buckets(toy, tune, capsys,
     assert tune() == 130
     assert capsys.readouterr().err == "moefuse: interrupted\n"
     assert len(tables.read(toy.file)) == 2
-    assert {path.name for path in toy.file.parent.iterdir()} <= {toy.file.name, "tuning-v1.lock"}
+    assert {path.name for path in toy.file.parent.iterdir()} <= {toy.file.name, "tuning-v2.lock"}
 
 
 def test_what_goes_wrong_is_named(toy, tune, capsys):

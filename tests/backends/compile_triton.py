@@ -118,7 +118,7 @@ def launch_every_format():
 
 
 def launch_every_precision():
-    """Each main loop and epilogue for quantised activations, and a capped grid."""
+    """Each main loop and epilogue for quantized activations, and a capped grid."""
     dense = moefuse.MoE(1088, 192, 4, routing=moefuse.Routing(2), shared_width=128, dtype=torch.bfloat16)._arguments()
 
     def layer_in(format, *more):

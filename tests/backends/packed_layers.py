@@ -1,4 +1,4 @@
-"""Quantised layers that between them take every path of the Hopper kernels' formats. Few sizes fill a tile.
+"""Quantized layers that between them take every path of the Hopper kernels' formats. Few sizes fill a tile.
 
 `python packed_layers.py BACKEND NAME` checks one.
 """

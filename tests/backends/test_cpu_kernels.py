@@ -64,7 +64,7 @@ def test_dense_weights(kernel, dtype, transposed, hidden, width):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("hidden", "width"), [(32, 96), (544, 288)])
-def test_quantised_weights_to_float32_accuracy(kernel, format, hidden, width):
+def test_quantized_weights_to_float32_accuracy(kernel, format, hidden, width):
     assert_right(
         CPU, quantized(layer_case(CPU, 13, hidden=hidden, width=width, dtype=torch.float32, **EVERYTHING), format)
     )

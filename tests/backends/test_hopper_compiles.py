@@ -65,13 +65,13 @@ def assert_pipelined(binary, report):
 @pytest.mark.parametrize("name", [*LAYERS, "given ids"])
 @pytest.mark.parametrize("schedule", ["STREAM", "DECODE", "BATCH", "PREFILL"])
 def test_dense_weights_compile(name, schedule):
-    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(tuning, schedule))
+    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(heuristics, schedule))
 
 
 @pytest.mark.parametrize("name", packed_layers.LAYERS)
 @pytest.mark.parametrize("schedule", ["STREAM", "PACKED_DECODE"])
 def test_every_format_compiles(name, schedule):
-    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(tuning, schedule))
+    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(heuristics, schedule))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_every_format_compiles(name, schedule):
     ],
 )
 def test_wide_tiles_of_packed_weights_compile(name, schedule):
-    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(tuning, schedule))
+    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(heuristics, schedule))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_wide_tiles_of_packed_weights_compile(name, schedule):
     [("ungated", "STREAM"), ("gpt-oss", "DECODE"), ("deepseek", "PREFILL"), ("mxfp4_as_gpt_oss", "PACKED_DECODE")],
 )
 def test_saving_compiles(name, schedule):
-    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(tuning, schedule), source.Role(saves=True))
+    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(heuristics, schedule), source.Role(saves=True))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_saving_compiles(name, schedule):
 )
 def test_adapters_compile(name, schedule, ranks):
     problem = with_adapters(problem_of(name), torch.float32, **ranks)
-    assert_compiles_with_a_pipelined_main_loop(problem, getattr(tuning, schedule))
+    assert_compiles_with_a_pipelined_main_loop(problem, getattr(heuristics, schedule))
 
 
 @pytest.mark.parametrize(
@@ -118,8 +118,8 @@ def test_adapters_compile(name, schedule, ranks):
     [(GPT_OSS, "PREFILL"), *((Activation(name), "DECODE") for name in ("geglu", "geglu_tanh", "reglu", "relu2"))],
 )
 def test_the_gradient_of_the_pre_activations_compiles(activation, schedule):
-    problem = mirrored_down(with_adapters(problem_of("given ids"), down=16)._replace(interleaved=True))
-    schedule = getattr(tuning, schedule)._replace(few_tokens=False)
+    problem = mirrored_down(with_adapters(problem_of("given ids"), down=16).replace(interleaved=True))
+    schedule = getattr(heuristics, schedule)._replace(few_tokens=False)
     assert_compiles_with_a_pipelined_main_loop(problem, schedule, source.Role(first_only=True), activation)
 
 
@@ -132,7 +132,7 @@ def test_the_gradient_of_x_compiles():
 
 @pytest.mark.parametrize(("gathers_left", "dtype"), [(False, torch.bfloat16), (True, torch.float16)])
 def test_the_weights_gradient_compiles(gathers_left, dtype):
-    assert_pipelined(*compiler.build(wgrad.Variant(12, 328, 520, 3, gathers_left, dtype).headers(), "wgrad.cu"))
+    assert_pipelined(*compiler.build(wgrad.Variant(12, 328, 520, 3, gathers_left, dtype).headers(), "outer.cu"))
 
 
 @pytest.mark.parametrize(
@@ -140,12 +140,12 @@ def test_the_weights_gradient_compiles(gathers_left, dtype):
     [("deepseek", "PREFILL"), ("fp8_blocks", "FP8_PREFILL"), ("mxfp4_as_gpt_oss", "PACKED_NARROW")],
 )
 def test_no_wide_multiply_runs_beside_the_layers_products(name, schedule, tmp_path):
-    binary, _ = compiler.build(source.variant_of(problem_of(name), getattr(tuning, schedule), 132).headers())
+    binary, _ = compiler.build(source.variant_of(problem_of(name), getattr(heuristics, schedule), 132).headers())
     assert_main_loops_have_no_wide_multiply(innermost_loops(binary, "experts", tmp_path))
 
 
 def test_no_wide_multiply_runs_beside_the_gradients_products(tmp_path):
-    binary, _ = compiler.build(wgrad.Variant(12, 328, 520, 4, False, torch.bfloat16).headers(), "wgrad.cu")
+    binary, _ = compiler.build(wgrad.Variant(12, 328, 520, 4, False, torch.bfloat16).headers(), "outer.cu")
     assert_main_loops_have_no_wide_multiply(innermost_loops(binary, "outer", tmp_path))
 
 

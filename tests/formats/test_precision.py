@@ -91,6 +91,12 @@ def test_ragged_layers(target, precision, tokens):
     assert_rounds_as_specified(precision, case)
 
 
+@pytest.mark.sample("int4")
+@pytest.mark.parametrize("format", ["int8", "int4", "mxfp4", "nvfp4"])
+def test_fp8_activations_meet_weights_of_any_format(target, format):
+    assert_rounds_as_specified("a8", quantized(layer_case(target, shared_width=128), format))
+
+
 @pytest.mark.sample("a8")
 @both_precisions
 def test_beside_a_dense_shared_expert_with_every_option(target, precision):
@@ -181,7 +187,7 @@ def test_auto_keeps_xs_dtype(target):
 
 
 def test_a_precision_needs_weights_in_its_format():
-    with pytest.raises(ValueError, match=r"gate_up is torch\.bfloat16; expected fp8, for precision='a8'"):
+    with pytest.raises(ValueError, match=r"gate_up is torch\.bfloat16; expected fp8 or int4 .*, for precision='a8'"):
         run_in("a8", experts_case(CPU))
     with pytest.raises(ValueError, match="down is mxfp4; expected nvfp4, for precision='a4'"):
         run_in("a4", quantized(experts_case(CPU), "nvfp4", down="mxfp4"))

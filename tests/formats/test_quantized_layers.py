@@ -1,4 +1,4 @@
-"""Every backend on quantised weights. A GPU compiles for each format, so the tests share a few shapes."""
+"""Every backend on quantized weights. A GPU compiles for each format, so the tests share a few shapes."""
 
 import pytest
 import torch
@@ -71,7 +71,7 @@ def test_each_matrix_in_its_own_format(target, tokens):
 
 @pytest.mark.sample("one")
 @both_schedules
-def test_dense_beside_quantised_and_ungated_in_float16(target, tokens):
+def test_dense_beside_quantized_and_ungated_in_float16(target, tokens):
     case = layer_case(target, tokens, shared_width=64, activation="relu2", dtype=torch.float16, weight_on_input=True)
     assert_right(target, quantized(case, gate_up="int4", shared_down="nvfp4"))
 

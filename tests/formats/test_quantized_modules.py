@@ -1,4 +1,4 @@
-"""Quantised weights in a module, and under torch's compilers."""
+"""Quantized weights in a module, and under torch's compilers."""
 
 import copy
 import io

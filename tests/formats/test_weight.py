@@ -15,7 +15,7 @@ def empty(*shape, dtype=torch.float32, device=None):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_experts_are_quantised_and_indexed_alone(format):
+def test_experts_are_quantized_and_indexed_alone(format):
     weight = normal(3, 130, 160) * torch.tensor([1e-3, 1, 1e3])[:, None, None]
     q = quantize(weight, format)
     whole = q.dequantize(torch.float32)
@@ -38,7 +38,7 @@ def test_the_group_size_is_inferred(columns, groups, size):
 NIBBLES, BYTES = empty(2, 4, 96, dtype=BYTE), empty(2, 4, 192, dtype=E4M3)
 HALVES, BLOCKS = empty(2, 4, 6, dtype=torch.float16), empty(2, 4, 12, dtype=E4M3)
 REFUSALS = {
-    "format is 'fp4'; expected one of fp8, int8": lambda: QuantizedWeight("fp4", NIBBLES, BLOCKS),
+    "format is 'fp4'; expected one of fp8, int4": lambda: QuantizedWeight("fp4", NIBBLES, BLOCKS),
     "fp8 data has dtype torch.uint8; expected torch.float8_e4m3fn": lambda: QuantizedWeight("fp8", NIBBLES, empty(2)),
     "mxfp4 scale has dtype torch.float8_e4m3fn": lambda: QuantizedWeight("mxfp4", NIBBLES, BLOCKS),
     "data has shape .96.; expected a stack": lambda: QuantizedWeight("int4", NIBBLES[0, 0], HALVES),
@@ -50,7 +50,7 @@ REFUSALS = {
     "global_scale is a NoneType": lambda: QuantizedWeight("nvfp4", NIBBLES, BLOCKS),
     "global_scale has shape .3.; expected .2. or .2, 2.": lambda: QuantizedWeight("nvfp4", NIBBLES, BLOCKS, empty(3)),
     "since int4 has none": lambda: QuantizedWeight("int4", NIBBLES, HALVES, empty(2)),
-    "fp8 has no zero points": lambda: QuantizedWeight("fp8", BYTES, empty(2), zero=NIBBLES),
+    "zero was given; expected None, since fp8 has none": lambda: QuantizedWeight("fp8", BYTES, empty(2), zero=NIBBLES),
     "zero has shape .2, 4, 96.; expected .2, 4, 6.": lambda: QuantizedWeight("int4", NIBBLES, HALVES, zero=NIBBLES),
     "input_scale has shape .5.": lambda: QuantizedWeight("fp8", BYTES, empty(2), input_scale=empty(5)),
     "scale is on meta; expected cpu": lambda: QuantizedWeight("fp8", BYTES, empty(2, device="meta")),

@@ -1,4 +1,4 @@
-"""What every rank checks of quantised weights, for any number of ranks."""
+"""What every rank checks of quantized weights, for any number of ranks."""
 
 import re
 
@@ -55,18 +55,18 @@ def check_fewer_groups_than_ranks(_):
         ExpertParallel(module_of(quantized(small_case(width=32), down="mxfp4")), mesh)
 
 
-def check_fused_quantised_shared_experts(_):
+def check_fused_quantized_shared_experts(_):
     for index, format in enumerate(FORMATS):
         case = quantized(roomy_case(shared_width=192, shared_gate=True, interleaved=bool(index % 2)), format)
         layer = assert_like_one_process(case, "replicated", placement=placed(shared=2))
         assert layer.shared_down is None and layer.down.shape[0] == len(placed().local_experts) + 2
-    for other, named in (("int8", "int8 with"), (None, "not quantised")):
+    for other, named in (("int8", "int8 with"), (None, "not quantized")):
         moe = module_of(quantized(roomy_case(shared_width=96), "fp8", shared_down=other))
         with pytest.raises(ValueError, match=f"expected 0, since down is fp8 with .* and shared_down is {named}"):
             ExpertParallel(moe, placement=placed(shared=1))
 
 
-def check_a_quantised_layer_that_holds_only_its_experts(_):
+def check_a_quantized_layer_that_holds_only_its_experts(_):
     case, placement = quantized(roomy_case(), **MIXED), placed(owners="round_robin")
     own = {name: case[name][placement.local_experts] for name in ("gate_up", "down")}
     for mode in MODES:
@@ -78,7 +78,7 @@ def check_a_quantised_layer_that_holds_only_its_experts(_):
             assert_same_bits(layer(case["x"][5]), layer(case["x"])[5])
 
 
-def check_a_quantised_share_loads_into_a_meta_layer(_):
+def check_a_quantized_share_loads_into_a_meta_layer(_):
     case, mesh = quantized(roomy_case(), **MIXED), cutting_mesh()
     built, layer = ExpertParallel(module_of(case), mesh), ExpertParallel(module_of(case).to("meta"), mesh)
     layer.to_empty(device="cpu").load_state_dict(built.state_dict())
@@ -97,7 +97,7 @@ def check_ranks_that_disagree_on_a_format(_):
             ExpertParallel(moe)
 
 
-def check_the_dtype_of_x_beside_quantised_weights(_):
+def check_the_dtype_of_x_beside_quantized_weights(_):
     case, last = roomy_case(), dist.get_world_size() - 1
     layer = ExpertParallel(module_of(quantized(case, "int8")), tokens="sharded")
     with pytest.raises(TypeError, match=f"x has dtype torch.bfloat16 on rank 0 and torch.float16 on rank {last}"):

@@ -49,7 +49,7 @@ def test_batch_invariant(target, case):
 
 
 @torch.no_grad()
-def test_quantised_weights(target, case):
+def test_quantized_weights(target, case):
     case = quantized(case, "fp8")
     assert_right(target, case, ExpertParallel(module_of(case), tokens="sharded")(case["x"]))
 

@@ -78,7 +78,7 @@ def test_transposed_stacks_with_biases(tmp_path):
         ),
     ],
 )
-def test_other_ranks_quantised_shards_are_not_opened(tmp_path, format, quantization, stored_as):
+def test_other_ranks_quantized_shards_are_not_opened(tmp_path, format, quantization, stored_as):
     shards = {"router.safetensors": {"gate.weight": torch.randn(E, 32)}}
     for expert, matrix in product(range(E), ("gate_proj", "up_proj", "down_proj")):
         weight = moefuse.quantize(torch.randn(32, 32), format)
@@ -92,7 +92,7 @@ def test_other_ranks_quantised_shards_are_not_opened(tmp_path, format, quantizat
     assert_holds_its_share(tmp_path, whole)
 
 
-def test_quantised_stacks_with_biases(tmp_path):
+def test_quantized_stacks_with_biases(tmp_path):
     tensors = {"router.weight": torch.randn(E, 32), "router.bias": torch.randn(E)}
     for name, rows in (("experts.gate_up_proj", 64), ("experts.down_proj", 32)):
         weight = moefuse.quantize(torch.randn(E, rows, 32), "mxfp4")

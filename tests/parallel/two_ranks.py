@@ -74,7 +74,7 @@ def check_fsdp2_beside_expert_parallelism(_):
             fully_shard(ExpertParallel(module_of(case), tokens=mode), mesh=mesh)
 
 
-def check_data_parallelism_leaves_quantised_experts_alone(_):
+def check_data_parallelism_leaves_quantized_experts_alone(_):
     case = quantized(small_case(experts=4, shared_width=8), "fp8")  # equal shares, which a broadcast would overwrite
     rows, mesh = own_rows(23, "sharded"), init_device_mesh("cpu", (2,))
 

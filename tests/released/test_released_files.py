@@ -1,6 +1,8 @@
 """What users stored with a released commit opens whole, and gives the results that it gave then."""
 
+import json
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from support import CPU, allowance, assert_close
 from write_files import FORMATS, TOKEN_IDS, layer
 
 import moefuse
+from moefuse.autotuning import Layer, keys, schedule_for
 
 V1 = Path(__file__).with_name("v1")
 RESULTS = torch.load(V1 / "results.pt")
@@ -66,3 +69,20 @@ def test_the_wrapper_that_pickled_peft_models_name():
     found = pickle.loads(b"cmoefuse.integrations.transformers.wrapper\nParamWrapper\n.")
     model = moefuse.load(V1 / "model-int4", adapter=V1 / "adapter")
     assert found in map(type, model.modules())
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+@pytest.mark.parametrize("backend", ["cpu", "triton", "hopper"])
+def test_a_tuning_cache(backend, format, monkeypatch):
+    if backend == "triton" and torch.cuda.is_available():
+        pytest.skip("Triton's schedules for CPU tensors need its interpreter")
+    monkeypatch.setenv("MOEFUSE_CACHE_DIR", str(V1 / "tuning"))
+    monkeypatch.setattr(keys, "device_name", lambda device: "any device")
+    call = Layer(backend, layer(format).bfloat16()._problem(64))
+    stored = json.loads((V1 / "tuning/tuning-v1.json").read_text())["entries"]
+    (name,) = [e["schedule"] for key, e in stored.items() if f"; {backend};" in key and ("int4" in key) == bool(format)]
+    chosen = schedule_for(call)[0]
+    assert chosen != call.schedules()[0]
+    assert re.findall(r"=(\d+|True|False)", repr(chosen))[: name.count("=") - name.count("=Tile")] == re.findall(
+        r"=(\d+|True|False)", name
+    )

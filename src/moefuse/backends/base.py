@@ -33,7 +33,7 @@ class Needs(NamedTuple):
 
 
 class Capabilities(NamedTuple):
-    """Lists what a backend's kernels implement. Whatever is not listed is declined, so that nothing new runs wrongly."""
+    """Lists what a backend's kernels implement. Whatever is not listed is declined, so nothing new runs wrongly."""
 
     formats: Collection[str]
     functions: Collection[str]  # These are values of `Activation.function`.

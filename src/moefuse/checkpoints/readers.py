@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..checks import FLOATS, check_tensor
 from ..formats import QuantizedWeight, Weight
-from ..formats.weight import from_parts, parts_of
+from ..formats.slicing import repack
+from ..formats.weight import map_parts
 from .matrix_parts import Shape, StoredMatrix, get_checked
 from .schemes.base import Scheme
 from .stacking import layout_of, stack_matrices
@@ -107,9 +108,8 @@ class QuantizedReader(DenseReader):
         if (stored := self._quantized(matrix, transposed)) is None:
             return super().matrix(matrix, shape, transposed, only)
         stack = self._scheme.read(stored, _as_stored(shape, stored))
-        parts = parts_of(stack if only is None else stack[only])
-        placed = (None if part is None else part.to(device=self._device, copy=self._copy) for part in parts)
-        return from_parts(stack.format, stack.group_size, *placed)
+        stack = stack if only is None else stack[only]
+        return map_parts(repack(stack) if self._copy else stack, lambda part: part.to(self._device, copy=self._copy))
 
     def stack(self, experts: Sequence[Sequence[str]], shape: tuple[int, int], transposed: bool) -> Weight:
         found = {matrix: self._quantized(matrix, transposed) for matrices in experts for matrix in matrices}

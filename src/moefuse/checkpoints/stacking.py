@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from ..formats import QuantizedWeight
-from ..formats.scaled import BLOCK
-from ..formats.weight import from_parts, rows_per_scale
+from ..formats.base import parts_of
+from ..formats.scaled import BLOCK, rows_per_scale
+from ..formats.weight import replace
 from .schemes.base import by_row
 
 
@@ -20,19 +21,14 @@ def stack_matrices(matrices: Sequence[QuantizedWeight], experts: int, device: An
     if halves > 1 and (first.scale.dim() == 0 or (covered == BLOCK and rows % BLOCK)):
         scales = [by_row(scale.reshape(1, 1) if scale.dim() == 0 else scale, covered, rows) for scale in scales]
 
-    def joined(parts: Sequence[Any]) -> Tensor | None:
-        if parts[0] is None:
-            return None
+    def joined(parts: Sequence[Any]) -> Tensor:
         stack = parts[0].new_empty(len(parts), *parts[0].shape, device=device)
         for slot, part in zip(stack, parts, strict=True):
             slot.copy_(part)
         return stack if halves == 1 else stack.view(experts, -1, *parts[0].shape[1:])
 
-    data, global_scale, zero, input_scale = (
-        joined([getattr(matrix, part) for matrix in matrices])
-        for part in ("data", "global_scale", "zero", "input_scale")
-    )
-    return from_parts(first.format, first.group_size, data, joined(scales), global_scale, zero, input_scale)
+    parts = {name: [getattr(matrix, name) for matrix in matrices] for name in parts_of(first)} | {"scale": scales}
+    return replace(first, **{name: joined(each) for name, each in parts.items()})
 
 
 def layout_of(matrix: QuantizedWeight) -> str:

@@ -1,6 +1,6 @@
 """`moefuse tune` autotunes one layer ahead of time."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
@@ -100,13 +100,9 @@ def bucket_calls(moe: MoE, dtype: torch.dtype, edges: list[int], given_ids: bool
         def blank(columns: int, dtype: torch.dtype) -> torch.Tensor:
             return whole.x.new_empty(columns, dtype=dtype).expand(tokens, -1)
 
-        problem = whole._replace(x=blank(whole.x.shape[1], dtype))
-        if not given_ids:
-            return problem
-        absent: dict[str, Any] = {name: None for name in Problem._fields if name.startswith(("rout", "sel", "shared"))}
-        return problem._replace(
-            **absent, weights=blank(whole.top_k, torch.float32), ids=blank(whole.top_k, torch.int32)
-        )
+        problem = whole.replace(x=blank(whole.x.shape[1], dtype))
+        choices = blank(whole.top_k, torch.float32), blank(whole.top_k, torch.int32)
+        return problem.routed_experts(*choices) if given_ids else problem
 
     check_problem(first := call(1))
     name = backends.dispatch(first.options.backend, first.x.device, first).backend

@@ -109,7 +109,7 @@ def _fake_gradients(*arguments: Any) -> tuple[Tensor, ...]:
 layer_operator = define("moe", _layer, _fake_layer, f"{SCHEMA}, bool training", 1 + len(Routed._fields + Saved._fields))
 layer_operator.register_autograd(_backward, setup_context=_setup_context)
 
-# Autograd batches gradients (`is_grads_batched`) only through operators without a `Tensor[]` among arguments or results.
+# Autograd batches gradients (`is_grads_batched`) only through an operator whose schema has no `Tensor[]`.
 _backward_operator = define(
     f"moe_backward_{len(TRAINABLE)}",
     _gradients,

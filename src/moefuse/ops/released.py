@@ -42,7 +42,7 @@ _TRAINABLE = (
 _STAGE = (
     "Tensor{} h, Tensor{}? h_scale, str? h_format, Tensor? h_global_scale, bool swizzled, Tensor row_of, Tensor slots, "
     "Tensor bounds, Tensor tiles, int tile_rows, int global_experts, str? format, SymInt group_size, "
-    f"{', '.join(f'Tensor? {part}' for part in _PARTS)}, Tensor? bias, Tensor? weights, int share, int shares, {_OPTIONS}"
+    f"Tensor? {', Tensor? '.join(_PARTS)}, Tensor? bias, Tensor? weights, int share, int shares, {_OPTIONS}"
 )
 _library = torch.library.Library("moefuse", "FRAGMENT")
 

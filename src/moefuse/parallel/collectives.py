@@ -67,7 +67,7 @@ class Exchange:
     """One call's journey: each token goes once to each rank that `wanted` `[T, ranks]` marks, and a row comes back.
 
     Building it waits for the device, to read the sizes. `trains` says whether this rank's tokens need gradients.
-    Every rank raises unless all send the same `dtype`, which quantised weights do not settle.
+    Every rank raises unless all send the same `dtype`, which quantized weights do not settle.
     """
 
     def __init__(self, axis: Axis, wanted: Tensor, trains: bool, dtype: torch.dtype) -> None:

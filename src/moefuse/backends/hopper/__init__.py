@@ -6,10 +6,8 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...problem import Problem, Routed, RouterProblem
-from ...routing import Routing
 from .. import torch as reference
 from .. import triton
 from ..backward import Backward

@@ -12,7 +12,7 @@ from ...formats.scaled import has_two_global_scales, rows_per_scale
 from ...problem import QUANTIZABLE, Problem
 
 INPUT_GROUP = 128  # FP8 activations to a scale
-SIZE_STEP = 32  # the sizes of a layer with quantised weights are multiples of it
+SIZE_STEP = 32  # the sizes of a layer with quantized weights are multiples of it
 
 C_TYPES = {
     torch.bfloat16: "Bfloat16",
@@ -42,7 +42,7 @@ class Coding(NamedTuple):
     grids: tuple[Grid, ...] = (Grid(), Grid(), Grid())
 
     @property
-    def dequantized(self) -> bool:
+    def widened(self) -> bool:
         return self.input_bits in (4, 8)
 
     def input_row_bytes(self, depth: int) -> int:

@@ -6,11 +6,9 @@ from functools import cache, partial
 from importlib.util import find_spec
 
 import torch
-from torch import Tensor
 
 from ...formats.activation import ACTIVATION_FORMATS
 from ...problem import Problem, Routed, RouterProblem
-from ...routing import Routing
 from ..backward import Backward
 from ..base import Backend, Capabilities, Forward
 from ..stages import Stages

@@ -1,4 +1,4 @@
-"""How a tile of a quantised weight loads: packed bytes and one scale a group in, float32 registers out."""
+"""How a tile of a quantized weight loads: packed bytes and one scale a group in, float32 registers out."""
 
 from typing import Any, NamedTuple
 

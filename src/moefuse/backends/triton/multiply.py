@@ -98,7 +98,7 @@ def _fp8_product(p, expert, column_tile, sources, live, TILE: tl.constexpr):
 
 @triton.jit
 def _widened_product(p, expert, column_tile, sources, live, TILE: tl.constexpr):
-    """Quantised rows that no tensor core takes. In float32, since a rounding here would flip codes in the epilogue."""
+    """Quantized rows that no tensor core takes. In float32, since a rounding here would flip codes in the epilogue."""
     total = accumulator(TILE.columns, TILE.rows)
     for done in range(0, p.K, TILE.depth):
         if p.weight is not None:

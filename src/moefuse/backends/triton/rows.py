@@ -56,7 +56,7 @@ def load_rows(
 
 @triton.jit
 def store_rows(data, scales, expert, row, live, first, last, values, N: tl.constexpr, FORMAT: tl.constexpr):
-    """Quantise a tile whose columns start at `first`, on the edge of a group, and store those before `last`."""
+    """Quantize a tile whose columns start at `first`, on the edge of a group, and store those before `last`."""
     COLUMNS: tl.constexpr = values.shape[1]
     row, live = row.to(tl.int64)[:, None], live[:, None]
     column = first + tl.arange(0, COLUMNS)[None, :]

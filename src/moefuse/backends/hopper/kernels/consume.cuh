@@ -20,7 +20,7 @@ __forceinline__ void consume_tile(const Arguments& a, Pipeline& pipeline, const 
     multiply_tile<Format>(a, tile, sums, pipeline, stage, consumer);
     terms.apply(sums, tile, tables, slots, pipeline, consumer);
     if (DOWNS && (!UPS || tile.down)) store_parts(a, tile, slots, sums, pipeline, consumer);
-    else store_requantised<Format>(a, tile, sums, pipeline, consumer);
+    else store_requantized<Format>(a, tile, sums, pipeline, consumer);
   } else {
     const auto terms_of = [&](int block, int half) {
       return RowTerms<Format>(a, tile, own_line(consumer, block, half));

@@ -138,7 +138,7 @@ inline void store_parts(const Arguments& a, const Tile& tile, const int* slots, 
 
 // The activation, rounded to FP8 in groups of 128. With a gate, each consumer has half of a group.
 template <class Format>
-void store_requantised(const Arguments& a, const Tile& tile, Sums& sums, Pipeline& pipeline, int consumer) {
+void store_requantized(const Arguments& a, const Tile& tile, Sums& sums, Pipeline& pipeline, int consumer) {
   constexpr int RESULTS = GATED ? 32 : 64;
   const int outputs = tile.outputs(), first = tile.first_output(consumer), quarter = lane_id() % 4;
   float most[2][2] = {};

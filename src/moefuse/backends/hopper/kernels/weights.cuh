@@ -35,7 +35,7 @@ constexpr i64 run_stride(Matrix matrix) {
   return strides[matrix];
 }
 
-// The small tensors beside a quantised one, which hold a format's `Scale`, `Zero` and `Factor`.
+// The small tensors beside a quantized one, which hold a format's `Scale`, `Zero` and `Factor`.
 enum Side { SCALE_SIDE, ZERO_SIDE, FACTOR_SIDE, SIDES };
 
 // Sizes are in bytes. `rows_sharing` neighbouring weight rows have the same entries.
