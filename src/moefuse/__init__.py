@@ -1,4 +1,4 @@
-"""The Mixture-of-Experts layer of language models, fused."""
+"""Computes the Mixture-of-Experts layer of language models, fused and deterministic."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -39,7 +39,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Transformers is optional and takes seconds to import, so it waits for the first use."""
+    """Import Transformers at its first use, since it is optional and takes seconds."""
     if name not in ("enable", "disable", "load"):
         raise AttributeError(f"module 'moefuse' has no attribute {name!r}")
     try:

@@ -1,4 +1,4 @@
-"""Files that can be made again, in `$MOEFUSE_CACHE_DIR`. A missing, damaged or read-only cache only costs time."""
+"""Keeps files that can be made again in `$MOEFUSE_CACHE_DIR`. A damaged or read-only cache only costs time."""
 
 import hashlib
 import os
@@ -32,7 +32,7 @@ def write_cached(name: str, content: bytes) -> None:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """A reader finds the old file or the whole new one."""
+    """Write a file atomically: a reader finds the old one or the whole new one."""
     draft = path.with_name(f".moefuse-{uuid.uuid4().hex}")
     try:
         with draft.open("wb") as file:

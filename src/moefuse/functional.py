@@ -14,6 +14,7 @@ from .routing import Routing, balance_of, count_tokens
 from .settings import current_options
 from .torch_compat import any_autocast_enabled
 
+_NOT_KEYWORDS = frozenset(("weights", "ids", "expert_map", "shared_up", "options"))  # Any other field of a problem is.
 _GEMM_OPERANDS = ("x", "shared_up", *QUANTIZABLE)
 
 
@@ -42,8 +43,7 @@ def route_tokens(
 def load_balancing_loss(logits: Tensor, counts: Tensor, routing: Routing) -> Tensor:
     """Return `E · Σ_e (e's fraction of the slots) · (e's mean fraction of a token's scores)`, which is 1 when balanced.
 
-    It is a float32 scalar.
-    `logits` `[T, E]` and `counts` `[E]` are those of `return_routing`. Its gradient is through the logits alone.
+    `logits` `[T, E]` and `counts` `[E]` are those of `return_routing`. The float32 result has the logits' gradient.
     """
     check_tensor("logits", logits, ("T", "E"), FLOATS, None)
     check_routing(routing, logits.shape[1], None, logits.device)
@@ -110,7 +110,7 @@ def fused_moe(
     With `return_routing`, gives `y, (logits, weights, ids, counts)` over the flattened tokens.
     `counts=False` puts None in the last place, and saves its launches.
     """
-    problem = _layer_problem(x, router, gate_up, down, **layer)
+    problem = _layer_problem(x, router=router, gate_up=gate_up, down=down, **layer)
     y, routed = run_layer(problem, return_routing)
     y = y if x.dim() == 2 else y.view(x.shape)
     return y if routed is None else (y, (*routed, count_tokens(routed.ids, problem.experts) if counts else None))
@@ -124,57 +124,26 @@ def layer_problem(x: Tensor, **layer: Any) -> Problem:
 
 
 def _layer_problem(
-    x: Tensor,
-    router: Tensor,
-    gate_up: Weight,
-    down: Weight,
-    *,
-    routing: Routing,
-    router_bias: Tensor | None = None,
-    selection_bias: Tensor | None = None,
-    shared_gate_up: Weight | tuple[Tensor, Tensor] | None = None,
-    shared_down: Weight | None = None,
-    shared_gate: Tensor | None = None,
-    activation: str | Activation = "swiglu",
-    interleaved: bool = False,
-    gate_up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    weight_on_input: bool = False,
-    gate_up_lora: LoRA | None = None,
-    down_lora: LoRA | None = None,
+    x: Tensor, *, routing: Routing, activation: str | Activation = "swiglu", shared_gate_up: Any = None, **layer: Any
 ) -> Problem:
     if routing is None:
         raise TypeError("routing is None; expected a Routing")
+    if not _NOT_KEYWORDS.isdisjoint(layer):
+        raise TypeError(f"fused_moe() got an unexpected keyword argument {min(_NOT_KEYWORDS & layer.keys())!r}")
     if isinstance(x, Tensor) and x.dim() != 2:
-        check_weight("down", down, ("E", "H", "I"), FLOATS, None)
+        check_weight("down", down := layer["down"], ("E", "H", "I"), FLOATS, None)
         if x.dim() == 0 or x.shape[-1] != down.shape[1]:
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {down.shape[1]}]")
         x = x.flatten(0, -2) if x.dim() > 2 else x[None]
-    halves: tuple[Any, ...] = shared_gate_up if isinstance(shared_gate_up, tuple) else (shared_gate_up, None)
-    if len(halves) != 2:
-        raise ValueError(f"shared_gate_up is a tuple of {len(halves)}; expected a tensor or a pair (gate, up)")
+    if isinstance(shared_gate_up, tuple):
+        if len(shared_gate_up) != 2:
+            raise ValueError(
+                f"shared_gate_up is a tuple of {len(shared_gate_up)}; expected a tensor or a pair (gate, up)"
+            )
+        shared_gate_up, layer["shared_up"] = shared_gate_up
+    activation, options = as_activation(activation), current_options()
     return _autocast(
-        Problem(
-            x=x,
-            gate_up=gate_up,
-            down=down,
-            gate_up_bias=gate_up_bias,
-            down_bias=down_bias,
-            router=router,
-            router_bias=router_bias,
-            selection_bias=selection_bias,
-            shared_gate_up=halves[0],
-            shared_up=halves[1],
-            shared_down=shared_down,
-            shared_gate=shared_gate,
-            interleaved=interleaved,
-            weight_on_input=weight_on_input,
-            activation=as_activation(activation),
-            routing=routing,
-            options=current_options(),
-            gate_up_lora=gate_up_lora,
-            down_lora=down_lora,
-        )
+        Problem(x=x, routing=routing, activation=activation, shared_gate_up=shared_gate_up, options=options, **layer)
     )
 
 

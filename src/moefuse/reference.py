@@ -1,8 +1,8 @@
-"""The specification, in plain differentiable torch, for any device.
+"""Specifies the layer, in plain differentiable torch, for any device.
 
-Sums are in float32 (float64 if x is). Between the two GEMMs the activation is rounded to x's dtype.
-Quantized weights are widened to the dtype of the sums, one expert at a time.
-Under a8 and a4 each GEMM's input is rounded to its weight's format instead, the activation straight from float32.
+Accumulators are float32 (float64 if x is), and weights are dequantized to that, one expert at a time.
+Between the two GEMMs the activation is rounded to x's dtype.
+Under a8 and a4 each GEMM's input is quantized instead, the activation straight from float32.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,9 +21,9 @@ RoutedExperts = Callable[[Problem, Tensor, Tensor], Tensor]
 
 
 def linear(rows: Tensor, weight: Weight) -> Tensor:
-    """`rows @ weight.T` in float32 or wider."""
+    """Return `rows @ weight.T` in float32 or wider."""
     wide = torch.promote_types(rows.dtype, torch.float32)
-    # Always a copy: BLAS rounds differently according to its operands' alignment.
+    # The rows are always copied, since BLAS rounds differently according to its operands' alignment.
     return rows.to(wide, copy=True, memory_format=torch.contiguous_format) @ dequantized(weight, wide).T
 
 
@@ -32,17 +32,17 @@ def router_logits(x: Tensor, router: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def gemm_input(rows: Tensor, weight: Weight, format: str | None, dtype: torch.dtype) -> Tensor:
-    """As the GEMM with one matrix takes them: in `format`, or without one in `dtype`."""
+    """Round rows as the GEMM with one matrix takes them: to `format`, or without one to `dtype`."""
     return rows.to(dtype) if format is None else fake_quantize(rows, format, weight)
 
 
 def in_whole_tiles(rows: Tensor) -> Tensor:
-    """Padded with zeros. BLAS rounds a ragged last tile differently, tying a row's bits to the size of its group."""
+    """Pad rows with zeros. BLAS rounds a ragged last tile differently, which ties a row's bits to its group's size."""
     return F.pad(rows, (0, 0, 0, -rows.shape[0] % 4))
 
 
 def local_ids(ids: Tensor, expert_map: Tensor | None, experts: int) -> Tensor:
-    """Each slot's index into the stack of experts, or -1 where it contributes nothing."""
+    """Return each slot's index into the stack of experts, or -1 where it contributes nothing."""
     if expert_map is not None:
         known = (ids >= 0) & (ids < len(expert_map))
         ids = expert_map[ids.masked_fill(~known, 0)].masked_fill(~known, -1)
@@ -50,7 +50,7 @@ def local_ids(ids: Tensor, expert_map: Tensor | None, experts: int) -> Tensor:
 
 
 def slots_by_expert(ids: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Each expert that has work, in rising order, with its positions in the flattened local `ids`."""
+    """Yield each expert that has work, in rising order, with its positions in the flattened local `ids`."""
     ordered, slots = ids.flatten().sort(stable=True)
     experts, counts = ordered.unique_consecutive(return_counts=True)
     groups = zip(experts.tolist(), slots.split(counts.tolist()), strict=True) if len(slots) else ()
@@ -58,7 +58,7 @@ def slots_by_expert(ids: Tensor) -> Iterator[tuple[int, Tensor]]:
 
 
 def routed_experts(p: Problem, weights: Tensor, ids: Tensor, saved: Saved | None = None) -> Tensor:
-    """The weighted sum in float32 or wider, given local ids."""
+    """Return the weighted sum in float32 or wider, given local ids."""
     (tokens, top_k), wide = ids.shape, torch.promote_types(p.x.dtype, torch.float32)
     weights = weights.reshape(-1, 1).to(wide)
     parts = p.x.new_zeros(tokens * top_k, p.x.shape[1], dtype=wide)
@@ -84,14 +84,14 @@ def routed_experts(p: Problem, weights: Tensor, ids: Tensor, saved: Saved | None
 def _adapted(
     rows: Tensor, weight: Weight, lora: LoRA | None, expert: int, slots: Tensor, kept: Tensor | None
 ) -> Tensor:
-    """The rows between an adapter's two products are scaled, rounded to x's dtype, and put in their slots of `kept`."""
+    """Run one GEMM. Its adapter's shrink is scaled, rounded to x's dtype, and put in its slots of `kept`."""
     rows = in_whole_tiles(rows)
     total = linear(rows, weight)
     if lora is not None:
-        between = (lora.scale * linear(rows, lora.a[expert])).to(rows.dtype)
-        total = total + linear(between, lora.b[expert])
+        shrunk = (lora.scale * linear(rows, lora.a[expert])).to(rows.dtype)
+        total = total + linear(shrunk, lora.b[expert])
         if kept is not None:
-            kept[slots] = between[: len(slots)]
+            kept[slots] = shrunk[: len(slots)]
     return total[: len(slots)]
 
 
@@ -101,7 +101,7 @@ def layer(
     shared_linear: Linear = linear,
     saved: Saved | None = None,
 ) -> tuple[Tensor, Routed | None]:
-    """The output in x's dtype, and the router's decisions if the problem has a router."""
+    """Return the output in x's dtype, and the router's decisions if the problem has a router."""
     routed = None
     if p.routing is None:
         y = routed_experts(p, present(p.weights), local_ids(present(p.ids), p.expert_map, p.experts))
@@ -114,12 +114,12 @@ def layer(
     return y.to(p.x.dtype), routed
 
 
-def _shared_expert(p: Problem, product: Linear, saved: Saved | None) -> Tensor:
+def _shared_expert(p: Problem, matmul: Linear, saved: Saved | None) -> Tensor:
     gate_up, down = present(p.shared_gate_up), present(p.shared_down)
     format = p.activation_formats[1]
     x = gemm_input(p.x, gate_up, format, p.x.dtype)
-    preact = torch.cat([product(x, half) for half in (gate_up, p.shared_up) if half is not None], -1)
+    preact = torch.cat([matmul(x, half) for half in (gate_up, p.shared_up) if half is not None], -1)
     if saved is not None:
         saved.shared.copy_(preact)
-    y = product(gemm_input(p.activation(preact), down, format, p.x.dtype), down)
+    y = matmul(gemm_input(p.activation(preact), down, format, p.x.dtype), down)
     return y if p.shared_gate is None else y * linear(p.x, p.shared_gate[None]).sigmoid()

@@ -1,4 +1,4 @@
-"""How router logits become each token's experts and weights, in plain torch."""
+"""Turns router logits into each token's experts and weights, in plain torch."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -15,7 +15,7 @@ GROUP_SCORES = ("auto", "max", "top2")
 
 @dataclass(frozen=True)
 class Routing:
-    """Choose `top_k` experts by `scoring`, from the best `top_groups` of `groups`; `renormalize`, then `scale`.
+    """Chooses `top_k` experts by `scoring`, from the best `top_groups` of `groups`, then renormalizes and scales.
 
     A group's score is its best expert's (`group_score="max"`) or the sum of its best two (`"top2"`).
     `"auto"` takes the sum where there is a selection bias.
@@ -59,7 +59,7 @@ class Routing:
             raise ValueError(f"top_k is {self.top_k}; expected at most the {eligible} experts that can win")
 
     def sums_best_two(self, experts: int, biased: bool) -> bool:
-        """Whether groups are ranked by the sum of their best two experts."""
+        """Return whether groups are ranked by the sum of their best two experts."""
         wanted = self.group_score == "top2" or (self.group_score == "auto" and biased)
         return wanted and self.top_groups < self.groups < experts
 
@@ -71,7 +71,7 @@ def scores_of(logits: Tensor, scoring: str) -> Tensor:
 
 
 def choose(logits: Tensor, routing: Routing, selection_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Weights `[T, k]` and int32 ids `[T, k]`, best first, with ties going to the lower id."""
+    """Return weights `[T, k]` and int32 ids `[T, k]`, best first, with ties going to the lower id."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
     scores = scores_of(logits, routing.scoring)
     # Logits rank as their scores do, and stay apart where float32 scores saturate.
@@ -93,18 +93,18 @@ def choose(logits: Tensor, routing: Routing, selection_bias: Tensor | None = Non
 
 
 def choose_backward(grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
-    """The float32 gradient of the logits, given that of the weights."""
+    """Return the float32 gradient of the logits, given that of the weights."""
     logits, ids = logits.float(), ids.long()
     scores = scores_of(logits, routing.scoring)
     weights, grad = scores.gather(-1, ids), grad_weights * routing.scale
     if routing.renormalize:
         weights = weights / _nonzero(weights.sum(-1, keepdim=True))
         grad = grad - (grad * weights).sum(-1, keepdim=True)
-    grad = grad * weights  # of the scores' logarithms, which stays finite however small the scores are
+    grad = grad * weights  # This gradient of the scores' logarithms stays finite however small they are.
     if routing.scoring == "sigmoid":
         grad = grad * (-logits.gather(-1, ids)).sigmoid()
     elif routing.scoring == "sqrt_softplus":
-        chosen = logits.gather(-1, ids).clamp(min=-30)  # below that the ratio is 1, and then 0 / 0
+        chosen = logits.gather(-1, ids).clamp(min=-30)  # Below that the ratio is 1, and then 0 / 0.
         grad = grad * chosen.sigmoid() / (2 * F.softplus(chosen))
     spread = torch.zeros_like(scores).scatter(-1, ids, grad)
     if routing.scoring == "softmax" and not routing.renormalize:
@@ -113,21 +113,21 @@ def choose_backward(grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: 
 
 
 def count_tokens(ids: Tensor, experts: int) -> Tensor:
-    """How many tokens chose each expert: int32 `[E]`. Unlike `bincount`, this does not wait for the device."""
+    """Count each expert's tokens, as int32 `[E]`. Unlike `bincount`, this does not wait for the device."""
     flat = ids.flatten()
     return flat.new_zeros(experts).scatter_add(0, flat.long(), torch.ones_like(flat))
 
 
 def balance_of(logits: Tensor, counts: Tensor, scoring: str) -> Tensor:
-    """The load-balancing loss; 0 without tokens."""
+    """Return the load-balancing loss, which is 0 without tokens."""
     scores, counts = scores_of(logits.float(), scoring), counts.float()
-    shares = scores if scoring == "softmax" else scores / _nonzero(scores.sum(-1, keepdim=True))
+    fractions = scores if scoring == "softmax" else scores / _nonzero(scores.sum(-1, keepdim=True))
     load = counts / _nonzero(counts.sum())
-    return (shares.sum(0) * load).sum() * logits.shape[1] / torch.sym_max(logits.shape[0], 1)
+    return (fractions.sum(0) * load).sum() * logits.shape[1] / torch.sym_max(logits.shape[0], 1)
 
 
 def _comparable(values: Tensor) -> Tensor:
-    """NaN ranks last, yet above -inf, which marks an expert that cannot win."""
+    """Make NaN rank last, yet above -inf, which marks an expert that cannot win."""
     lowest = torch.finfo(values.dtype).min
     return values.detach().nan_to_num(nan=lowest, neginf=lowest, posinf=math.inf)
 

@@ -47,7 +47,7 @@ def options(**changes: Any) -> Iterator[None]:
 
     backend: "auto", or the name of the backend that must run.
     precision: what the GEMMs' activations are held in: "auto", "a16", "a8" or "a4".
-    batch_invariant: a token's bits do not depend on the rest of its batch.
+    batch_invariant: whether a token's result is bitwise independent of the rest of its batch.
     partitions: how many column slices a layer runs as, each on its own stream.
     max_sms: the most SMs that a GPU's expert GEMMs occupy, or None for all.
     """

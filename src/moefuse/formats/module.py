@@ -40,7 +40,7 @@ class HeldWeight(nn.Module, QuantizedWeight):  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keeping_bits(part: Tensor) -> Tensor:
-            bits = part.view(_INTEGERS[part.itemsize])  # which `.to(dtype)` passes over, though `.type` does not
+            bits = part.view(_INTEGERS[part.itemsize])  # `.to(dtype)` passes over integers; `.type` does not.
             moved = fn(bits)
             return moved.view(part.dtype) if moved.dtype == bits.dtype else part.to(moved.device)
 
