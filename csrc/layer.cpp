@@ -5,17 +5,16 @@
 #include <memory>
 #include <utility>
 
-#include "routing.h"
 #include "tasks.h"
 
 namespace moefuse {
 namespace {
 
-constexpr Size kShortestRun = 512;         // of a transposed matrix's column, that memory still delivers quickly
-constexpr Size kShortestBytes = 32 << 10;  // of a streamed task: each begins by waiting for memory
-constexpr Size kBriefProducts = 1 << 16;   // of the router and the sum; one thread does so few sooner than all meet
+constexpr Size kShortestRun = 512;         // Memory delivers a shorter run of a transposed matrix slowly.
+constexpr Size kShortestBytes = 32 << 10;  // A GEMV task reads at least so much, since it first waits for memory.
+constexpr Size kSerialFmas = 1 << 16;      // One thread routes and sums so few FMAs faster than all pass barriers.
 
-// Uninitialised float32 rows, each aligned and with room for whole vectors.
+// Holds uninitialized float32 rows, each aligned and with room for whole vectors.
 class Rows {
  public:
   // The extra cache line keeps rows of 2^n columns out of each other's cache sets.
@@ -39,14 +38,14 @@ Size integer_at(const Array& array, Size index) {
   return reinterpret_cast<const std::int32_t*>(array.data)[index];
 }
 
-// One call's scratch and steps. Rows 0 to T·k are the slots, sorted by expert; the shared expert's T rows follow.
+// Holds one call's scratch and steps. Rows 0 to T·k are the slots, sorted by expert; the shared expert's T rows follow.
 class Call {
  public:
   Call(const Layer& layer, const Outputs& outputs, const Kernels& kernels, int threads)
       : layer(layer), outputs(outputs), kernels(kernels), threads(threads) {
     for (Size token = 0; token < tokens; ++token) x_rows[slots + token] = x[token];
-    if (layer.router_bias.data) widen(layer.router_bias, 0, 0, layer.experts, biases[0]);
-    if (layer.selection_bias.data) widen(layer.selection_bias, 0, 0, layer.experts, biases[1]);
+    if (layer.router_bias.data) upcast(layer.router_bias, 0, 0, layer.experts, biases[0]);
+    if (layer.selection_bias.data) upcast(layer.selection_bias, 0, 0, layer.experts, biases[1]);
     if (has_router) router_tasks.add({false, 0, slots, tokens}, router_tokens(), layer.experts);
     if (layer.shared_gate.rows) router_tasks.add({true, 0, slots, tokens}, router_tokens(), 1);
   }
@@ -56,9 +55,9 @@ class Call {
     const int thread = omp_get_thread_num();
     Workspace workspace{workspaces[thread]};
     const auto project_all_logits = [&] {
-      share(router_tasks, layer.router, [&](const Task& task) { project_logits(task, workspace); });
+      run_tasks(router_tasks, layer.router, [&](const Task& task) { project_logits(task, workspace); });
     };
-    if (brief) {
+    if (serial_ends) {
 #pragma omp single
       {
         for (Size token = 0; token < tokens; ++token) read_token(token);
@@ -78,31 +77,31 @@ class Call {
 #pragma omp single
       plan();
     }
-    share(up_tasks, layer.routed.gate, [&](const Task& task) { project_up(task, workspace, thread); });
+    run_tasks(up_tasks, layer.routed.gate, [&](const Task& task) { project_up(task, workspace, thread); });
 #pragma omp barrier
-    share(down_tasks, layer.routed.down, [&](const Task& task) { project_down(task, workspace); });
-    if (brief) return;
+    run_tasks(down_tasks, layer.routed.down, [&](const Task& task) { project_down(task, workspace); });
+    if (serial_ends) return;
 #pragma omp barrier
 #pragma omp for schedule(static) nowait
     for (Size token = 0; token < tokens; ++token) sum(token);
   }
 
-  // After the region.
+  // The calling thread runs this after the region.
   void finish() const {
-    for (Size token = 0; brief && token < tokens; ++token) sum(token);
+    for (Size token = 0; serial_ends && token < tokens; ++token) sum(token);
   }
 
  private:
-  template <class Work> void share(Tasks& tasks, const Matrix& typical, Work work) {
+  template <class Work> void run_tasks(Tasks& tasks, const Matrix& typical, Work work) {
     Size fewest = kColumnUnit;
-    if (typical.streams)
+    if (typical.gemv)
       fewest = typical.transposed ? kShortestRun
                                   : std::max(fewest, kShortestBytes / std::max<Size>(typical.values.row_stride, 1));
     for (Task task; (task = tasks.take(fewest, layer.task_columns, threads)).group;) work(task);
   }
 
-  void widen(const Array& array, Size row, Size first, Size count, float* to) const {
-    kernels.widen(array.type, array.data + row * array.row_stride + first * array.column_stride, count, to);
+  void upcast(const Array& array, Size row, Size first, Size count, float* to) const {
+    kernels.upcast(array.type, array.data + row * array.row_stride + first * array.column_stride, count, to);
   }
 
   Size router_tokens() const { return std::clamp<Size>(tokens / threads, 1, task_rows); }
@@ -116,9 +115,9 @@ class Call {
   }
 
   void read_token(Size token) {
-    widen(layer.x, token, 0, hidden, x[token]);
+    upcast(layer.x, token, 0, hidden, x[token]);
     if (has_router) return;
-    widen(layer.weights, token, 0, top_k, weights[token]);
+    upcast(layer.weights, token, 0, top_k, weights[token]);
     for (Size slot = token * top_k; slot < (token + 1) * top_k; ++slot) {
       Size id = integer_at(layer.ids, slot);
       if (layer.expert_map.data) id = 0 <= id && id < layer.global_experts ? integer_at(layer.expert_map, id) : -1;
@@ -147,7 +146,7 @@ class Call {
     std::copy_n(&ids[token * top_k], top_k, outputs.ids + token * top_k);
   }
 
-  // A counting sort of the slots.
+  // Sorts the slots by expert, with a counting sort.
   void plan() {
     const auto add = [&](const Group& group) {
       up_tasks.add(group, task_rows, experts_of(group).down.columns);
@@ -179,19 +178,19 @@ class Call {
     const Experts& experts = experts_of(group);
     const bool interleaved = layer.activation.gated && experts.interleaved, biased = experts.gate_up_bias.data;
     const Size first_row = thread * (task_rows + 1), up_at = layer.task_columns;
-    float *values = projected[first_row], *bias = projected[first_row + task_rows];
+    float *values = pre_activation[first_row], *bias = pre_activation[first_row + task_rows];
     const auto project = [&](const Matrix& matrix, Size first, Size count, Size at) {
       kernels.multiply({&matrix, group.expert, first, count, &x_rows[group.first_row], group.rows, values + at,
-                        projected.stride, layer.x.type},
+                        pre_activation.stride, layer.x.type},
                        workspace);
-      if (biased) widen(experts.gate_up_bias, group.expert, first, count, bias + at);
+      if (biased) upcast(experts.gate_up_bias, group.expert, first, count, bias + at);
     };
     project(experts.gate, task.first << interleaved, task.count << interleaved, 0);
     if (layer.activation.gated && !interleaved)
       project(experts.up, experts.first_up_row + task.first, task.count, up_at);
-    for (Size row = group.first_row; row < group.first_row + group.rows; ++row, values += projected.stride) {
+    for (Size row = group.first_row; row < group.first_row + group.rows; ++row, values += pre_activation.stride) {
       const float factor = layer.weight_on_input && !group.shared ? row_weights[row] : 1;
-      const Projected input{
+      const PreActivation input{
           values, values + up_at, biased ? bias : nullptr, biased ? bias + up_at : nullptr, interleaved,
           factor, layer.x.type};
       kernels.activate(layer.activation, input, task.count, h_row(row) + task.first);
@@ -205,7 +204,7 @@ class Call {
                      workspace);
   }
 
-  // In the order of the token's slots, and the shared expert last.
+  // Adds in the order of the token's slots, and the shared expert last, so that the sum is deterministic.
   void sum(Size token) const {
     const Array& bias = layer.routed.down_bias;
     Term terms[kMostTopK + 1];
@@ -228,7 +227,7 @@ class Call {
   const bool has_router = layer.router.rows > 0;
   const Size tokens = layer.tokens, top_k = layer.top_k, slots = tokens * top_k;
   const Size hidden = layer.routed.down.rows, shared_width = layer.shared.down.columns;
-  const bool brief = tokens * hidden * (layer.router.rows + top_k) <= kBriefProducts;
+  const bool serial_ends = tokens * hidden * (layer.router.rows + top_k) <= kSerialFmas;
   const Size task_rows = std::min(layer.task_tokens, tokens);
   const Size most_groups = std::min(layer.experts, slots) + (slots + tokens) / task_rows + 1;
 
@@ -237,9 +236,9 @@ class Call {
   const Rows h{slots, layer.routed.down.columns}, shared_h{tokens, shared_width};
   const Rows parts{slots + (shared_width ? tokens : 0), hidden};
   const Rows workspaces{threads, workspace_floats()}, routing_scratch{threads, routing_floats(layer.router.rows)};
-  const Rows projected{threads * (task_rows + 1), 2 * layer.task_columns};  // a thread's last row is the bias
+  const Rows pre_activation{threads * (task_rows + 1), 2 * layer.task_columns};  // A thread's last row is the bias.
 
-  std::vector<std::int32_t> ids = std::vector<std::int32_t>(slots);  // local, or -1
+  std::vector<std::int32_t> ids = std::vector<std::int32_t>(slots);  // Each is local, or -1.
   std::vector<Size> row_of = std::vector<Size>(slots), next_row = std::vector<Size>(layer.experts);
   std::vector<float> row_weights = std::vector<float>(slots);
   std::vector<const float*> x_rows = std::vector<const float*>(slots + tokens), h_rows = x_rows;

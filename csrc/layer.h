@@ -1,11 +1,14 @@
-// The whole layer, in one parallel region.
+// The whole layer runs in one parallel region.
 #pragma once
 
 #include "kernels.h"
 
 namespace moefuse {
 
-// Dense. The router's three may all be null.
+constexpr Size kMostTopK = 64;
+constexpr Size routing_floats(Size experts) { return 3 * experts; }
+
+// The outputs are contiguous. The router's three may all be null.
 struct Outputs {
   char* y;
   float *logits, *weights;
@@ -13,5 +16,10 @@ struct Outputs {
 };
 
 void run_layer(const Layer& layer, const Outputs& outputs, const Kernels& kernels, int threads);
+
+// Chooses one token's experts, as routing.py does. `bias` may be null. `scratch` holds `routing_floats(experts)`.
+void choose(const Routing& routing, Size experts, Size top_k, const float* logits, const float* bias, float* scratch,
+            float* weights, std::int32_t* ids);
+float sigmoid(float logit);
 
 }  // namespace moefuse

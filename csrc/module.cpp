@@ -1,4 +1,4 @@
-// The Python module. It takes addresses and trusts them: backends/cpu/native.py is its only caller.
+// The Python module takes addresses and trusts them: backends/cpu/native.py is its only caller.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
@@ -11,11 +11,11 @@ namespace nb = nanobind;
 namespace moefuse {
 namespace {
 
-// Those that this CPU runs.
+// Returns the kernels that this CPU can run.
 std::map<std::string, const Kernels*> instruction_sets() {
   std::map<std::string, const Kernels*> sets{{"baseline", &baseline_kernels}};
 #if defined(MOEFUSE_X86)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;  // all such have F16C too
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;  // AVX2 implies F16C.
   sets["avx2"] = &avx2_kernels;
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl"))
@@ -44,7 +44,7 @@ void run(Layer layer, const Kernels& kernels, int threads, const nb::list& addre
   run_layer(layer, outputs, kernels, threads);
 }
 
-// A record that Python builds from its fields, in the order of records.h, or empty.
+// Python builds a record from its fields, in the order of records.h, or empty.
 template <class Record, class... Fields> nb::class_<Record> record(nb::module_& module, const char* name) {
   return nb::class_<Record>(module, name)
       .def("__init__", [](Record* self) { new (self) Record{}; })
@@ -62,14 +62,14 @@ template <class Enum> void choices(nb::module_& module, const char* name, std::i
 
 NB_MODULE(_kernels, module) {
   using namespace moefuse;
-  nb::set_leak_warnings(false);  // prepared layers live until the process ends
+  nb::set_leak_warnings(false);  // Prepared layers live until the process ends.
   choices<Type>(module, "Type",
                 {"float32", "bfloat16", "float16", "e4m3", "e8m0", "e2m1", "int4", "int8", "uint8", "int32", "int64"});
-  choices<Curve>(module, "Curve", {"silu", "gelu", "gelu_tanh", "relu", "relu2"});
+  choices<Function>(module, "Curve", {"silu", "gelu", "gelu_tanh", "relu", "relu2"});
   choices<Scoring>(module, "Scoring", {"softmax", "sigmoid", "sqrt_softplus"});
   record<Array, int, Type, Size, Size, Size, Size>(module, "Array");
   record<Matrix, Array, Array, Array, Array, Size, Size, Size, Size, bool, bool>(module, "Matrix");
-  record<Activation, Curve, bool, float, float, float>(module, "Activation");
+  record<Activation, Function, bool, float, float, float>(module, "Activation");
   record<Experts, Matrix, Matrix, Matrix, Size, bool, Array, Array>(module, "Experts");
   record<Routing, Scoring, bool, bool, Size, Size, float>(module, "Routing");
   record<Layer, Size, Size, Size, Array, Array, Array, Array, Size, Matrix, Matrix, Array, Array, Routing, Experts,

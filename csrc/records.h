@@ -1,5 +1,5 @@
-// What Python says about a layer. T tokens, H hidden size, I expert width, E experts, k experts per token.
-// Plain data only: code that is compiled for different instruction sets must share no inline function.
+// Python describes a layer in these records. It has T tokens, hidden size H, expert width I, E experts and top-k.
+// They are plain data: code that is compiled for different instruction sets must share no inline function.
 #pragma once
 
 #include <cstdint>
@@ -10,36 +10,36 @@ using Size = std::int64_t;
 
 enum class Type { float32, bfloat16, float16, e4m3, e8m0, e2m1, int4, int8, uint8, int32, int64 };
 
-// A tensor seen as [expert, row, column], with strides in bytes. Each call supplies its address.
+// A tensor is seen as [expert, row, column], with strides in bytes. Each call supplies its address.
 struct Array {
-  int argument = -1;  // its place among the call's addresses; negative if there is no such tensor
+  int argument = -1;  // This indexes the call's addresses, and is negative if there is no such tensor.
   Type type = Type::float32;
   Size expert_stride = 0, row_stride = 0, column_stride = 0;
-  Size bytes = 0;  // from its first element to the end of its last
+  Size bytes = 0;  // They run from its first element to the end of its last.
   char* data = nullptr;
 };
 
-// A stack of [rows, columns] weights: (values − zero) × scale × global_scale. Columns are the reduction.
+// Each weight of an [E, N, K] stack is (value − zero) × scale × global_scale. N counts rows, and K columns.
 struct Matrix {
   Array values, scale, zero;
-  Array global_scale;  // its "rows" are the two halves of the matrix
+  Array global_scale;  // Its "rows" are the two halves of the matrix.
   Size rows = 0, columns = 0;
   Size group = 0, rows_per_scale = 1;
-  bool transposed = false;  // a column is contiguous, where otherwise a row is; never if quantized
-  bool streams = false;     // which of the two kernels multiplies by it
+  bool transposed = false;  // Columns are contiguous, and not rows. Quantized weights never are.
+  bool gemv = false;        // The GEMV kernel multiplies by it, and not the GEMM kernel.
 };
 
-enum class Curve { silu, gelu, gelu_tanh, relu, relu2 };
+enum class Function { silu, gelu, gelu_tanh, relu, relu2 };
 
 struct Activation {
-  Curve curve;
+  Function function;
   bool gated;
   float limit, alpha, up_offset;
 };
 
-// The routed experts, or the shared one.
+// These are the routed experts, or the shared one.
 struct Experts {
-  Matrix gate, up, down;  // `up` is read only if the activation is gated and the rows are not interleaved
+  Matrix gate, up, down;  // `up` is read only if the activation is gated and the rows are not interleaved.
   Size first_up_row;
   bool interleaved;
   Array gate_up_bias, down_bias;
@@ -64,7 +64,7 @@ struct Layer {
   Experts routed, shared;
   Activation activation;
   bool weight_on_input;
-  Size task_tokens, task_columns;  // the most that one task takes; neither changes a bit of the result
+  Size task_tokens, task_columns;  // One task takes at most so many. Neither changes a bit of the result.
 };
 
 }  // namespace moefuse

@@ -1,4 +1,4 @@
-#include "routing.h"
+#include "layer.h"
 
 #include <algorithm>
 #include <cmath>
@@ -26,7 +26,7 @@ void score(Scoring scoring, Size experts, const float* logits, float* scores) {
   }
 }
 
-// The first of the largest values, which then cannot win again.
+// Returns the index of the first largest value, which then cannot win again.
 Size take_best(float* values, Size count) {
   float* best = std::max_element(values, values + count);
   *best = kCannotWin;

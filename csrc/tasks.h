@@ -1,4 +1,4 @@
-// A GEMM's work, and how threads share it. Which thread computes an output, or beside which others, changes no bit.
+// Threads draw a grouped GEMM's tasks from one atomic counter. Which thread computes an output changes no bit.
 #pragma once
 
 #include <algorithm>
@@ -9,13 +9,13 @@
 
 namespace moefuse {
 
-// Rows that meet the same weights. A row is a slot's place when slots are sorted by expert.
+// A group's rows meet the same weights. A row is a slot's place when slots are sorted by expert.
 struct Group {
   bool shared;
   Size expert, first_row, rows;
 };
 
-// A group, and the outputs from `first` on that one thread computes for it.
+// In a task, one thread computes a group's outputs from `first` on.
 struct Task {
   const Group* group = nullptr;
   Size first = 0, count = 0;
@@ -36,14 +36,14 @@ class Tasks {
     }
   }
 
-  // Tasks start long, which streams best, and shrink so that all threads end together. The last has no group.
+  // Tasks start long, which reads memory best, and shrink so that all threads end together. The last has no group.
   Task take(Size fewest_columns, Size most_columns, Size threads) {
     const Size total = ends.empty() ? 0 : ends.back();
     for (Size unit = taken.load(std::memory_order_relaxed); unit < total;) {
       const Size index = std::upper_bound(ends.begin(), ends.end(), unit) - ends.begin();
-      const Size share =
+      const Size units =
           std::min(std::max((total - unit) / (2 * threads), fewest_columns / kColumnUnit), most_columns / kColumnUnit);
-      const Size end = std::min(unit + share, ends[index]);
+      const Size end = std::min(unit + units, ends[index]);
       if (!taken.compare_exchange_weak(unit, end, std::memory_order_relaxed)) continue;
       const Size first = (unit - (index ? ends[index - 1] : 0)) * kColumnUnit;
       return {&groups[index].group, first, std::min((end - unit) * kColumnUnit, groups[index].outputs - first)};
@@ -57,7 +57,7 @@ class Tasks {
     Size outputs;
   };
   std::vector<Entry> groups;
-  std::vector<Size> ends;  // of each group's units of kColumnUnit outputs, counted over all groups
+  std::vector<Size> ends;  // Each group's units of kColumnUnit outputs end there, counted over all groups.
   alignas(64) std::atomic<Size> taken{0};
 };
 

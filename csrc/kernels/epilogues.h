@@ -1,4 +1,4 @@
-// What follows each GEMM: the activation, and the weighted sum.
+// The activation follows the first GEMM, and the weighted sum follows the second.
 #pragma once
 
 #include "numbers.h"
@@ -16,7 +16,7 @@ template <int kCount> INLINE Floats polynomial(Floats x, const float (&highest_f
   return sum;
 }
 
-// e^x for x ≤ 0, as 2^n · e^r with |r| ≤ ln 2 / 2. What would be subnormal is zero.
+// Computes e^x for x ≤ 0, as 2^n · e^r with |r| ≤ ln 2 / 2. What would be subnormal is zero.
 INLINE Floats exp_of_negative(Floats x) {
   constexpr float kRounder = 0x1.8p23f, kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
   const Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
@@ -32,32 +32,33 @@ INLINE Floats sigmoid(Floats x) {
   return (x < 0 ? small : splat(1)) / (1 + small);
 }
 
-// The normal distribution function, to 1e-7 (Abramowitz and Stegun, 26.2.17).
-INLINE Floats normal_share(Floats x) {
+// Computes the normal distribution function, to 1e-7 (Abramowitz and Stegun, 26.2.17).
+INLINE Floats normal_cdf(Floats x) {
   const Floats t = 1 / multiply_add(magnitude(x), splat(0.2316419f), splat(1));
   const Floats series = polynomial(t, {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f, 0.f});
   const Floats tail = 0.39894228f * exp_of_negative(-0.5f * x * x) * series;
   return x < 0 ? tail : 1 - tail;
 }
 
-INLINE Floats curve_of(const Activation& activation, Floats g) {
-  switch (activation.curve) {
-    case Curve::silu:
+INLINE Floats apply(const Activation& activation, Floats g) {
+  switch (activation.function) {
+    case Function::silu:
       return g * sigmoid(activation.alpha * g);
-    case Curve::gelu:
-      return g * normal_share(g);
-    case Curve::gelu_tanh:  // (1 + tanh z) / 2 is sigmoid(2z)
+    case Function::gelu:
+      return g * normal_cdf(g);
+    case Function::gelu_tanh:  // (1 + tanh z) / 2 is sigmoid(2z).
       return g * sigmoid(1.59576912f * g * multiply_add(0.044715f * g, g, splat(1)));
-    case Curve::relu:
+    case Function::relu:
       return at_least(g, 0);
-    default:
+    case Function::relu2:
       return at_least(g, 0) * at_least(g, 0);
   }
+  __builtin_trap();
 }
 
-void activate(const Activation& given, const Projected& projected, Size count, float* h) {
-  const Activation activation = given;  // copies, which no store to h can change
-  const Projected p = projected;
+void activate(const Activation& given, const PreActivation& pre_activation, Size count, float* h) {
+  const Activation activation = given;  // No store to h can change a copy.
+  const PreActivation p = pre_activation;
   const auto input = [&](const float* values, const float* bias, Size at) {
     const Floats scaled = p.factor * load<Floats>(values + at);
     return bias ? scaled + load<Floats>(bias + at) : scaled;
@@ -71,7 +72,7 @@ void activate(const Activation& given, const Projected& projected, Size count, f
       gate = input(p.gate, p.gate_bias, at);
       if (activation.gated) up = input(p.up, p.up_bias, at);
     }
-    Floats value = curve_of(activation, at_most(gate, activation.limit));
+    Floats value = apply(activation, at_most(gate, activation.limit));
     if (activation.gated) value *= at_least(at_most(up, activation.limit), -activation.limit) + activation.up_offset;
     store(h + at, with_float_type(p.rounding, [&](auto tag) { return rounded<tag.type>(value); }));
   }
@@ -90,9 +91,9 @@ void sum(const Term* terms, Size term_count, Size count, Type type, char* out) {
       total = multiply_add(values, splat(term->weight), total);
     }
     with_float_type(type, [&](auto tag) {
-      const auto narrow = narrowed<tag.type>(total);
-      if (at + kLanes <= count) store(out + at * tag.bytes, narrow);
-      else std::memcpy(out + at * tag.bytes, &narrow, (count - at) * tag.bytes);
+      const auto result = downcast<tag.type>(total);
+      if (at + kLanes <= count) store(out + at * tag.bytes, result);
+      else std::memcpy(out + at * tag.bytes, &result, (count - at) * tag.bytes);
     });
   }
 }

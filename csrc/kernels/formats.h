@@ -1,4 +1,4 @@
-// Weight formats. A 32-bit word holds kParts neighbouring columns of one row, and `part` widens one of them in each
+// In every format a 32-bit word holds kParts neighbouring columns of one row, and `part` converts one of them in each
 // lane. A weight is (part − zero) × kUnit × scale. Both kernels know no more of a format than this.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace {
 
 template <int kColumns, bool kHasScale> struct Format {
   static constexpr int kParts = kColumns;
-  static constexpr int kRunWords = kHasScale ? 4 : 2;  // of one lane in one streaming step; they must share a scale
+  static constexpr int kRunWords = kHasScale ? 4 : 2;  // A lane's words in one GEMV step share a scale.
   static constexpr bool kScaled = kHasScale, kHasZero = false, kRowsShareScales = false;
   static constexpr float kUnit = 1;
   static constexpr Size bytes(Size columns) { return columns * 4 / kParts; }
@@ -30,7 +30,7 @@ struct Bfloat16 : Format<2, false> {
 
 struct Float16 : Format<2, false> {
   static INLINE Floats part(Words words, int index) {
-#if defined(__AVX2__) && !defined(__AVX512F__)  // both parts share these two shuffles
+#if defined(__AVX2__) && !defined(__AVX512F__)  // Both parts share these two shuffles.
     const __m256i order =
         _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
     const __m256i sorted = _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)words, order), 0xd8);
@@ -59,7 +59,7 @@ struct Int8 : Format<4, true> {
 // Four-bit formats also say what a nibble's value is as an integer: (kCodes[nibble] − kOffset) × kStep.
 
 struct Int4 : Format<8, true> {
-  static constexpr bool kHasCodes = false;  // a nibble is its own
+  static constexpr bool kHasCodes = false;  // A nibble is its own code.
   static constexpr int kOffset = 8, kLargestCode = 15;
   static constexpr float kStep = 1;
   static INLINE Floats part(Words words, int index) { return to_floats((Ints)(words >> 4 * index & 15) - kOffset); }
@@ -100,36 +100,30 @@ struct Nvfp4 : Fp4 {
 };
 
 template <class Body> INLINE void with_format(const Matrix& matrix, Body body) {
-  switch (matrix.values.type) {
-    case Type::bfloat16:
-      return body(Bfloat16{});
-    case Type::float16:
-      return body(Float16{});
-    case Type::e4m3:
-      return body(Fp8{});
-    case Type::int8:
-      return body(Int8{});
-    case Type::e2m1:
-      return matrix.scale.type == Type::e4m3 ? body(Nvfp4{}) : body(Mxfp4{});
-    case Type::int4:
-      return matrix.zero.data ? body(Int4WithZero{}) : body(Int4{});
-    default:
-      return body(Float32{});
-  }
+  const Type type = matrix.values.type;
+  if (type == Type::float32) return body(Float32{});
+  if (type == Type::bfloat16) return body(Bfloat16{});
+  if (type == Type::float16) return body(Float16{});
+  if (type == Type::e4m3) return body(Fp8{});
+  if (type == Type::int8) return body(Int8{});
+  if (type == Type::e2m1 && matrix.scale.type == Type::e4m3) return body(Nvfp4{});
+  if (type == Type::e2m1 && matrix.scale.type == Type::e8m0) return body(Mxfp4{});
+  if (type == Type::int4) return matrix.zero.data ? body(Int4WithZero{}) : body(Int4{});
+  __builtin_trap();  // The backend's capabilities let no other format through.
 }
 
 INLINE const char* row_of(const Array& array, Size expert, Size row) {
   return array.data + expert * array.expert_stride + row * array.row_stride;
 }
 
-// What multiplies all of a product: the format's unit and the global scale. No product spans a matrix's two halves.
-template <class F> INLINE float common_factor(const Product& p) {
+// Returns the format's unit times the global scale. No matmul spans a matrix's two halves.
+template <class F> INLINE float common_factor(const Matmul& p) {
   const Matrix& matrix = *p.matrix;
   if (!matrix.global_scale.data) return F::kUnit;
   return F::kUnit * load<float>(row_of(matrix.global_scale, p.expert, 2 * p.first >= matrix.rows));
 }
 
-// One row's scales and zero points, kLanes groups at a time. Lanes past the row's end hold anything.
+// Reads one row's scales and zero points, kLanes groups at a time. Lanes past the row's end hold anything.
 template <class F> class Groups {
  public:
   Groups() = default;
@@ -140,7 +134,7 @@ template <class F> class Groups {
     if constexpr (F::kHasZero) zero = row_of(matrix.zero, expert, row);
   }
 
-  // Whether a whole vector may be read from that group on.
+  // Says whether a whole vector may be read from that group on.
   INLINE bool has_room(const Matrix& matrix, Size first) const {
     const auto fits = [&](const Array& array, const char* row) {
       return first * array.column_stride + kVectorBytes <= array.data + array.bytes - row;
@@ -153,7 +147,7 @@ template <class F> class Groups {
     return F::scales(matrix.scale.type, from, room ? kVectorBytes : matrix.scale.data + matrix.scale.bytes - from);
   }
 
-  // Less the offset that `part` has taken off already.
+  // The offset that `part` has taken off already is subtracted.
   INLINE Floats zeros(const Matrix& matrix, Size first, bool room = false) const {
     const Size bytes = room ? kLanes : matrix.zero.data + matrix.zero.bytes - (zero + first);
     return load_floats<Type::uint8>(zero + first, bytes) - float{F::kOffset};

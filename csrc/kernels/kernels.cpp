@@ -1,31 +1,30 @@
-// Compiled once for each instruction set, with KERNELS as the name of its table.
+// This file is compiled once for each instruction set, with KERNELS as the name of its table.
 
 #include "epilogues.h"
-#include "stream.h"
-#include "tile.h"
+#include "gemv.h"
+#include "gemm.h"
 
 namespace moefuse {
 namespace {
 
 Size workspace_floats(const Matrix& matrix, Size tokens) {
   Size floats = 0;
-  if (matrix.streams)
-    with_stream(matrix, [&](auto kind) { floats = decltype(kind)::type::workspace_floats(matrix, tokens); });
+  if (matrix.gemv)
+    with_gemv(matrix, [&](auto kind) { floats = decltype(kind)::type::workspace_floats(matrix, tokens); });
   return floats > kTileFloats ? floats : kTileFloats;
 }
 
-void multiply(const Product& p, Workspace& workspace) {
+void multiply(const Matmul& p, Workspace& workspace) {
   const Matrix& matrix = *p.matrix;
-  if (matrix.streams && matrix.transposed)
-    return with_float_type(matrix.values.type, [&](auto tag) { stream_transposed<tag.type>(p); });
-  if (matrix.streams && with_stream(matrix, [&](auto kind) { typename decltype(kind)::type(p, workspace).run(); }))
-    return;
-  workspace.arranged_for = nullptr;
-  multiply_in_tiles(p, workspace.memory);
+  if (matrix.gemv && matrix.transposed)
+    return with_float_type(matrix.values.type, [&](auto tag) { gemv_transposed<tag.type>(p); });
+  if (matrix.gemv && with_gemv(matrix, [&](auto kind) { typename decltype(kind)::type(p, workspace).run(); })) return;
+  workspace.packed_for = nullptr;
+  gemm(p, workspace.memory);
 }
 
 }  // namespace
 
-const Kernels KERNELS = {workspace_floats, multiply, widen, activate, sum};
+const Kernels KERNELS = {workspace_floats, multiply, upcast, activate, sum};
 
 }  // namespace moefuse

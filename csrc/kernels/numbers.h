@@ -1,4 +1,4 @@
-// Runs of numbers, to and from float32.
+// These functions upcast runs of numbers to float32, and downcast them from it.
 #pragma once
 
 #include "simd.h"
@@ -14,6 +14,7 @@ template <Type kType> struct Tag {
 template <class Body> INLINE auto with_float_type(Type type, Body body) {
   if (__builtin_expect(type == Type::bfloat16, 1)) return body(Tag<Type::bfloat16>{});
   if (type == Type::float16) return body(Tag<Type::float16>{});
+  if (type != Type::float32) __builtin_trap();
   return body(Tag<Type::float32>{});
 }
 
@@ -28,17 +29,17 @@ INLINE Words zero_extended(Halves halves) {
 INLINE Floats from_float16(Halves halves) {
 #if defined(X86)
   return X86(cvtph_ps)((HalfRegister)halves);
-#else  // with no arithmetic on subnormal numbers, which is slow
+#else  // This avoids arithmetic on subnormal numbers, which is slow.
   const Words bits = zero_extended(halves), size = bits & 0x7fff;
   const Words normal = (size << 13) + (size >= 0x7c00 ? Words{} + (224u << 23) : Words{} + (112u << 23));
   return (Floats)((size < 0x400 ? (Words)(to_floats((Ints)size) * 0x1p-24f) : normal) | (bits & 0x8000) << 16);
 #endif
 }
 
-// From e4m3 with its sign extended to 16 bits, to the float16 of 1/256 its value.
+// Converts e4m3, with its sign extended to 16 bits, to the float16 of 1/256 its value.
 template <class V> INLINE auto e4m3_as_float16(V extended) {
   const auto bits = (Vector<std::uint16_t, sizeof(V) / 2>)extended << 7;
-  return bits ^ ((bits + 0x80) & 0x4000);  // clears the second sign bit, unless a NaN carries into it
+  return bits ^ ((bits + 0x80) & 0x4000);  // This clears the second sign bit, unless a NaN carries into it.
 }
 
 INLINE auto load_signed_bytes(const char* from, Size bytes) {
@@ -51,7 +52,7 @@ INLINE auto load_signed_bytes(const char* from, Size bytes) {
 #endif
 }
 
-// kLanes bytes, each in a lane of its own.
+// Loads kLanes bytes, each into a lane of its own.
 INLINE Words load_bytes(const char* from, Size bytes) {
 #if defined(__AVX512F__)
   return (Words)_mm512_cvtepu8_epi32(load_up_to<__m128i>(from, bytes));
@@ -62,8 +63,7 @@ INLINE Words load_bytes(const char* from, Size bytes) {
 #endif
 }
 
-// The first kLanes of the numbers in that many bytes, and zero bits for any that are missing. e4m3 comes at 1/256 of
-// its value.
+// Loads the first kLanes numbers in that many bytes, and zero bits for missing ones. e4m3 comes at 1/256 of its value.
 template <Type kType> INLINE Floats load_floats(const char* from, Size bytes) {
   if constexpr (kType == Type::float32) {
     return load_up_to<Floats>(from, bytes);
@@ -73,7 +73,7 @@ template <Type kType> INLINE Floats load_floats(const char* from, Size bytes) {
     return from_float16(load_up_to<Halves>(from, bytes));
   } else if constexpr (kType == Type::e4m3) {
     return from_float16(e4m3_as_float16(load_signed_bytes(from, bytes)));
-  } else if constexpr (kType == Type::e8m0) {  // 0 is the subnormal 2^-127, and 255 is NaN
+  } else if constexpr (kType == Type::e8m0) {  // 0 is the subnormal 2^-127, and 255 is NaN.
     const Ints bits = (Ints)load_bytes(from, bytes) << 23, smallest = Ints{} + (1 << 22);
     return (Floats)((bits > smallest ? bits : smallest) | (bits == 255 << 23));
 #if defined(__AVX512F__)
@@ -90,15 +90,15 @@ template <Type kType> INLINE Floats load_floats(const char* from, Size bytes) {
 }
 
 // Writes whole vectors.
-void widen(Type type, const char* from, Size count, float* to) {
+void upcast(Type type, const char* from, Size count, float* to) {
   with_float_type(type, [&](auto tag) {
     for (Size at = 0; at < count; at += kLanes)
       store(to + at, load_floats<tag.type>(from + at * tag.bytes, (count - at) * tag.bytes));
   });
 }
 
-// To nearest, with ties to even.
-template <Type kType> INLINE auto narrowed(Floats values) {
+// Rounds to nearest, with ties to even.
+template <Type kType> INLINE auto downcast(Floats values) {
   [[maybe_unused]] const Words bits = (Words)values;
   if constexpr (kType == Type::float32) {
     return values;
@@ -110,7 +110,7 @@ template <Type kType> INLINE auto narrowed(Floats values) {
     return (Halves)X86(cvtps_ph)(values, _MM_FROUND_TO_NEAREST_INT);
 #else
     const Words size = bits & 0x7fffffff;
-    const Words subnormal = (Words)((Floats)size + 0.5f) - 0x3f000000;  // the sum's last place is 2^-24
+    const Words subnormal = (Words)((Floats)size + 0.5f) - 0x3f000000;  // The sum's last place is 2^-24.
     const Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
     const Words beyond = size > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
     const Words half = size < 113u << 23 ? subnormal : size < 143u << 23 ? normal : beyond;
@@ -120,8 +120,8 @@ template <Type kType> INLINE auto narrowed(Floats values) {
 }
 
 template <Type kType> INLINE Floats rounded(Floats values) {
-  const auto narrow = narrowed<kType>(values);
-  return load_floats<kType>(reinterpret_cast<const char*>(&narrow), sizeof narrow);
+  const auto result = downcast<kType>(values);
+  return load_floats<kType>(reinterpret_cast<const char*>(&result), sizeof result);
 }
 
 }  // namespace

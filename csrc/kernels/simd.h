@@ -1,4 +1,4 @@
-// Vectors as wide as the instruction set's, and the few operations that the compiler's extensions lack.
+// Vectors are as wide as the instruction set's. These are the few operations that the compiler's extensions lack.
 #pragma once
 
 #include <cstring>
@@ -16,7 +16,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-// Unnamed, so that the linker never takes one instruction set's copy of a function for another's.
+// The namespace is unnamed, so that the linker never mixes up two instruction sets' copies of a function.
 namespace moefuse {
 namespace {
 
@@ -46,13 +46,11 @@ using Words = Vector<std::uint32_t>;
 using Halves = Vector<std::uint16_t>;
 using EachLane = std::make_index_sequence<kLanes>;
 
-constexpr Size least(Size a, Size b) { return a < b ? a : b; }
+constexpr Size min(Size a, Size b) { return a < b ? a : b; }
 constexpr Size divide_up(Size a, Size b) { return (a + b - 1) / b; }
 constexpr Size round_up(Size a, Size b) { return divide_up(a, b) * b; }
 
-template <int kValue> struct Constant {
-  static constexpr int value = kValue;
-};
+template <int kValue> using Constant = std::integral_constant<int, kValue>;
 
 // Calls `body(Constant<count>)`, for a count from 1 to kMost.
 template <int kMost, class Body> INLINE void with_constant(Size count, Body body) {
@@ -99,16 +97,16 @@ INLINE void prefetch(const char* base, Size offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset));
 }
 
-// Makes the compiler finish a running sum here. It would rather form all the terms first, and run out of registers.
-template <class V> INLINE V settled(V value) {
+// Makes the compiler finish an accumulator here. It would rather form all the terms first, and run out of registers.
+template <class V> INLINE V materialized(V value) {
 #if defined(X86)
   asm("" : "+v"(value));
 #endif
   return value;
 }
 
-// The same address. The compiler reads it anew, and does not copy what it read before to the stack.
-INLINE const Floats* unshared(const Floats* address) {
+// Makes the compiler read the address anew, and not spill what it read before to the stack.
+INLINE const Floats* laundered(const Floats* address) {
   asm volatile("" : "+r"(address));
   return address;
 }
@@ -127,7 +125,7 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// table[index % kLanes] in each lane.
+// Returns table[index % kLanes] in each lane.
 INLINE Floats look_up(Floats table, Words index) {
 #if defined(__AVX512F__)
   return _mm512_permutexvar_ps((Register)index, table);
@@ -142,7 +140,7 @@ template <std::size_t... kLane> INLINE Floats every(Size stride, const float* fr
   return Floats{from[kLane * stride]...};
 }
 
-// Every second element of a, then of b.
+// Returns every second element of a, then of b.
 template <int kFirst, class V, std::size_t... kLane> INLINE auto alternate(V a, V b, std::index_sequence<kLane...>) {
   return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
 }
@@ -155,14 +153,14 @@ template <class V, std::size_t... kLane> INLINE auto sum_of_halves(V v, std::ind
   return __builtin_shufflevector(v, v, kLane...) + __builtin_shufflevector(v, v, (kLane + sizeof...(kLane))...);
 }
 
-// Within each four lanes: every second one of a, then of b.
+// Within each four lanes, takes every second one of a, then of b.
 template <int kFirst, std::size_t... kLane>
 INLINE Words alternate_in_fours(Words a, Words b, std::index_sequence<kLane...>) {
   return (Words)__builtin_shufflevector((Floats)a, (Floats)b,
                                         (kLane / 2 % 2 * kLanes + kLane / 4 * 4 + kLane % 2 * 2 + kFirst)...);
 }
 
-// Within each four lanes: runs of kRun from a and b in turn, taken from their lower or upper two lanes.
+// Within each four lanes, takes runs of kRun from a and b in turn, from their lower or upper two lanes.
 template <int kRun, int kUpper, std::size_t... kLane>
 INLINE Words zip(Words a, Words b, std::index_sequence<kLane...>) {
   return __builtin_shufflevector(
@@ -183,7 +181,7 @@ template <class V> INLINE Vector<float, 4> sum_of_fours(V v) {
   else return sum_of_fours(sum_of_halves(v, std::make_index_sequence<sizeof v / 8>{}));
 }
 
-// The sum of each vector's lanes, in the same order for each.
+// Sums each vector's lanes, in the same order for each.
 INLINE Vector<float, 4> sums_of_lanes(const Floats (&v)[4]) {
   const auto in_pairs = [](Floats a, Floats b) {
     return (Floats)alternate_in_fours<0>((Words)a, (Words)b, EachLane{}) +
@@ -194,14 +192,13 @@ INLINE Vector<float, 4> sums_of_lanes(const Floats (&v)[4]) {
 
 INLINE float sum_of_lanes(Floats v) { return sums_of_lanes({v, v, v, v})[0]; }
 
-// One vector from the four-lane pieces `piece(first)`, `piece(first + 1)` and so on.
-template <int kCount = kLanes, class Piece>
-INLINE Vector<std::uint32_t, kCount> from_fours(Piece piece, int first = 0) {
+// Builds one vector from the 16-byte vectors `quad(first)`, `quad(first + 1)` and so on.
+template <int kCount = kLanes, class Piece> INLINE Vector<std::uint32_t, kCount> from_fours(Piece quad, int first = 0) {
   if constexpr (kCount == 4) {
-    return piece(first);
+    return quad(first);
   } else {
-    const auto low = from_fours<kCount / 2>(piece, first), high = from_fours<kCount / 2>(piece, first + kCount / 8);
-#if defined(__AVX2__)  // an insertion can read memory, and then needs no shuffle unit
+    const auto low = from_fours<kCount / 2>(quad, first), high = from_fours<kCount / 2>(quad, first + kCount / 8);
+#if defined(__AVX2__)  // vinserti128 can read memory, and then needs no shuffle unit.
     if constexpr (kCount == 8) return (Vector<std::uint32_t, 8>)_mm256_set_m128i((__m128i)high, (__m128i)low);
     else
 #endif

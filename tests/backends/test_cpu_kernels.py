@@ -1,4 +1,4 @@
-"""The C++ kernels, both of them, in each instruction set that this machine has."""
+"""Both C++ kernels run in each instruction set that this machine has."""
 
 import math
 
@@ -22,7 +22,7 @@ from support import (
 )
 
 from moefuse import Activation, QuantizedWeight, Routing, options, quantize, route
-from moefuse.activations import NAMES
+from moefuse.activations import ACTIVATIONS
 from moefuse.backends.cpu import backend, extension
 from moefuse.backends.cpu.heuristics import Schedule, schedules
 from moefuse.functional import layer_problem
@@ -32,7 +32,7 @@ from moefuse.settings import Options
 pytestmark = pytest.mark.skipif(not extension.instruction_sets(), reason="the C++ extension is not built")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 AS_INTEGERS = ("int4", "mxfp4", "nvfp4", "int8")
-SCHEDULES = {"streamed": Schedule(stream_rows=2**30), "tiled": Schedule(stream_rows=0)}
+SCHEDULES = {"gemv": Schedule(gemv_rows=2**30), "gemm": Schedule(gemv_rows=0)}
 EVERYTHING = {"shared_width": 96, "shared_gate": True, "bias": True, "router_bias": True, "selection_bias": True}
 
 
@@ -96,7 +96,7 @@ def test_the_largest_integer_sums_do_not_overflow(kernel, format, dtype):
 
 
 def with_outliers(dtype):
-    """Tokens whose outliers are from 1 to a million times the rest, as far as the dtype goes, in a mixed order."""
+    """Make tokens whose outliers are from 1 to a million times the rest, as far as the dtype goes, in a mixed order."""
     x = normal(12, 512) / 16
     x[:, [5, 300]] = torch.tensor([1, 1e4, 1, 1, 300, 1, 1e6, 1e4, 30, 3000, 1e4, 1])[:, None] / 16
     return x.to(dtype)
@@ -129,7 +129,7 @@ def test_every_height_of_tile(kernel, tokens):
 
 
 def every_code(format):
-    """Rows whose first weight takes each value or scale that the format has, and whose others are zero."""
+    """Make rows whose first weight takes each value or scale that the format has, and whose others are zero."""
     codes = torch.arange(256).byte()[None, :, None]
     if format == "float16":
         return torch.nn.functional.pad(torch.arange(2**16).short().view(torch.float16)[None, :, None], (0, 31))
@@ -143,7 +143,7 @@ def every_code(format):
 
 
 @pytest.mark.parametrize("format", ["float16", "fp8", "int8", "nvfp4", "mxfp4"])
-def test_every_code_is_widened_exactly(kernel, format):
+def test_every_code_is_dequantized_exactly(kernel, format):
     down = every_code(format)
     values = down if format == "float16" else down.dequantize(torch.float32)
     x = torch.eye(1, values.shape[1], dtype=values.dtype)
@@ -162,7 +162,7 @@ def test_results_are_rounded_as_torch_rounds(dtype):
     torch.testing.assert_close(y[0], sums.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_over_their_whole_range(name):
     gates = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e9, -200, -88, 88, 200, 1e9, math.nan])])
     activation, one = Activation(name), torch.ones(1, 1, 1)
@@ -191,7 +191,7 @@ def test_one_bad_element_spoils_its_token_alone(kernel, format, bad):
 
 
 @pytest.mark.parametrize("layout", ["dense", "transposed", "int4", "fp8"])
-@pytest.mark.parametrize("tokens", [2, 61])  # one thread routes and sums a few
+@pytest.mark.parametrize("tokens", [2, 61])  # One thread routes and sums a few.
 def test_threads_and_task_sizes_change_no_bit(kernel, layout, tokens):
     case = layer_case(CPU, tokens, hidden=160, width=224, transposed=layout == "transposed", **EVERYTHING)
     case = quantized(case, layout if layout in FORMATS else None)

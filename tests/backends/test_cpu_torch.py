@@ -1,4 +1,4 @@
-"""The ways to multiply of the CPU backend's torch path, whichever this machine would choose."""
+"""The torch path multiplies in several ways, all tested whichever this machine would choose."""
 
 import pytest
 from support import CPU, assert_right, assert_right_gradients, layer_case
@@ -10,7 +10,7 @@ from moefuse.backends.torch import gemm
 @pytest.mark.parametrize("has_units", [False, True])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("tokens", [1, 3, 70])
-def test_native_and_widened_in_blocks(monkeypatch, has_units, transposed, tokens):
+def test_native_and_upcast_in_blocks(monkeypatch, has_units, transposed, tokens):
     monkeypatch.setenv(extension.VARIABLE, "torch")
     monkeypatch.setattr(gemm, "HAS_BFLOAT16_UNITS", has_units)
     monkeypatch.setattr(gemm, "WIDENED_PER_THREAD", 1)

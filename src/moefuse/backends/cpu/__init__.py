@@ -1,4 +1,4 @@
-"""The CPU backend: C++ kernels for the forward pass, and plain torch for gradients and for what they cannot run."""
+"""The CPU backend runs the forward pass in C++, and gradients and what the kernels cannot run in plain torch."""
 
 import logging
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ... import reference
-from ...formats import Weight
 from ...formats.activation import ACTIVATION_FORMATS
 from ...problem import Problem, Routed
 from ..base import Capabilities, Forward
@@ -16,13 +15,13 @@ from ..torch import ReferenceBackend, gemm
 from ..torch.experts import routed_experts
 from . import extension, heuristics, native
 
-NATIVE_SCRATCH_BYTES = 2**29  # a longer chunk gains nothing
+NATIVE_SCRATCH_BYTES = 2**29  # A longer chunk gains nothing.
 
 _log = logging.getLogger(__name__)
 
 
 class CpuBackend(ReferenceBackend):
-    """Runs the C++ kernels where `prepare` finds that it can. `forward` is the torch path."""
+    """This backend runs the C++ kernels where `prepare` finds that it can. `forward` is the torch path."""
 
     capabilities = Capabilities(
         formats=native.VALUE_TYPES,
@@ -35,7 +34,7 @@ class CpuBackend(ReferenceBackend):
         return None if device.type == "cpu" else f"the tensors are on {device.type}, not on the CPU"
 
     def why_torch(self, problem: Problem) -> str | None:
-        """Why the C++ kernels cannot run this problem, or None."""
+        """Say why the C++ kernels cannot run this problem, or return None."""
         if problem.adapted:
             return "the kernels do not run adapters"
         if problem.options.precision in ACTIVATION_FORMATS:
@@ -65,11 +64,7 @@ class CpuBackend(ReferenceBackend):
         return native.prepare(problem, schedule)
 
     def layer(self, problem: Problem) -> tuple[Tensor, Routed | None]:
-        return reference.layer(problem, routed_experts, _shared_linear)
-
-
-def _shared_linear(rows: Tensor, weight: Weight) -> Tensor:
-    return gemm.linear(rows, weight, rows.shape[0]).float()
+        return reference.layer(problem, routed_experts, lambda rows, w: gemm.linear(rows, w, rows.shape[0]).float())
 
 
 backend = CpuBackend()

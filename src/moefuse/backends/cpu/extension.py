@@ -1,4 +1,4 @@
-"""The C++ extension, if it was built, and the instruction set that it runs in."""
+"""Load the C++ extension, if it was built, and choose its instruction set."""
 
 import os
 from functools import cache
@@ -7,13 +7,13 @@ from typing import Any
 
 import torch  # noqa: F401 (loaded first, its OpenMP runtime and threads are the extension's too)
 
-INSTRUCTION_SETS = ("avx512", "avx2", "baseline")  # best first
+INSTRUCTION_SETS = ("avx512", "avx2", "baseline")  # The best comes first.
 VARIABLE = "MOEFUSE_CPU_KERNELS"
 
 
 @cache
-def _imported() -> Any:
-    """The module, or why there is none."""
+def module() -> Any:
+    """Return the extension, or a string that says why there is none."""
     try:
         return import_module("._kernels", __package__)
     except ModuleNotFoundError:
@@ -22,21 +22,16 @@ def _imported() -> Any:
         return f"the C++ extension does not load: {error}"
 
 
-def module() -> Any:
-    """Only for when `missing()` is None."""
-    return _imported()
-
-
 def missing() -> str | None:
-    """Why the kernels cannot run, or None."""
+    """Say why the kernels cannot run, or return None."""
     if os.environ.get(VARIABLE) == "torch":
         return f"{VARIABLE} is 'torch'"
-    return _imported() if isinstance(_imported(), str) else None
+    return module() if isinstance(module(), str) else None
 
 
 def instruction_sets() -> list[str]:
-    """Those that are built and that this CPU runs, best first."""
-    present = () if isinstance(_imported(), str) else module().instruction_sets()
+    """List the instruction sets that are built and that this CPU runs, best first."""
+    present = () if isinstance(module(), str) else module().instruction_sets()
     return [name for name in INSTRUCTION_SETS if name in present]
 
 

@@ -1,7 +1,6 @@
 """Describe a problem to the C++ kernels, in the records of csrc/records.h, and call them."""
 
 import math
-from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -19,13 +18,12 @@ from . import extension
 from .heuristics import Schedule, typical_rows
 
 VALUE_TYPES = {"fp8": "e4m3", "int8": "int8", "nvfp4": "e2m1", "mxfp4": "e2m1", "int4": "int4"}
-_SCALE_TYPES = {"nvfp4": "e4m3", "mxfp4": "e8m0"}  # any other is its dtype's
+_SCALE_TYPES = {"nvfp4": "e4m3", "mxfp4": "e8m0"}  # Any other scale has its dtype's name.
 _MATRICES = (*QUANTIZABLE, "shared_up")
-_NO_ROUTING = (0, 0, 0)
 
 
 def unreadable(problem: Problem) -> str | None:
-    """Why the kernels cannot read this problem's weights where they lie, or None."""
+    """Say why the kernels cannot read this problem's weights where they lie, or return None."""
     for name in _MATRICES:
         weight = getattr(problem, name)
         if isinstance(weight, QuantizedWeight):
@@ -50,33 +48,28 @@ def _has_runs(matrix: Tensor) -> bool:
 
 
 def prepare(problem: Problem, schedule: Schedule) -> Forward:
-    copied = not_dense(
-        problem, VECTORS if problem.router is None or _has_runs(problem.router) else (*VECTORS, "router")
-    )
+    readable = problem.router is None or _has_runs(problem.router)
+    copied = not_dense(problem, VECTORS if readable else (*VECTORS, "router"))
     description = _Description(with_dense_copies(problem, copied), schedule)
-    run, tensors_of = description.layer().run, description.tensors()
+    run, tensors_of = description.layer().run, attrgetter(*description.paths)
     kernels = extension.module().instruction_sets()[extension.instruction_set()]
     address, threads = Tensor.data_ptr, torch.get_num_threads
 
     def forward(problem: Problem, out: Tensor, routed: Routed | None) -> None:
         if copied:
             problem = with_dense_copies(problem, copied)
-        decided = _NO_ROUTING if routed is None else map(address, routed)
+        decided = (0, 0, 0) if routed is None else map(address, routed)
         run(kernels, threads(), list(map(address, tensors_of(problem))), address(out), *decided)
 
     return forward
 
 
 class _Description:
-    """Builds the records. A tensor is known by its path in the problem, such as `down.scale`."""
+    """A description builds the records. `paths` names the tensors whose addresses a call takes, as `down.scale`."""
 
     def __init__(self, problem: Problem, schedule: Schedule) -> None:
         self.problem, self.schedule, self.native = problem, schedule, extension.module()
         self.paths: dict[str, int] = {}
-
-    def tensors(self) -> Callable[[Problem], tuple[Tensor, ...]]:
-        """Gives the tensors whose addresses a call of the described layer takes."""
-        return attrgetter(*self.paths)
 
     def layer(self) -> Any:
         p, native, tokens = self.problem, self.native, self.problem.x.shape[0]
@@ -114,21 +107,21 @@ class _Description:
         if weight is None:
             return native.Matrix()
         rows, columns = (1, *weight.shape)[-2:]
-        streams = expected_rows <= self.schedule.stream_rows
+        gemv = expected_rows <= self.schedule.gemv_rows
         if isinstance(weight, Tensor):
             absent, transposed = [native.Array()] * 3, not _runs_along(weight, -1)
-            return native.Matrix(self._array(name), *absent, rows, columns, 0, 1, transposed, streams)
+            return native.Matrix(self._array(name), *absent, rows, columns, 0, 1, transposed, gemv)
         stacked = weight.data.dim() == 3
         return native.Matrix(
             self._array(f"{name}.data", VALUE_TYPES[weight.format]),
             self._array(f"{name}.scale", _SCALE_TYPES.get(weight.format), stacked),
             self._array(f"{name}.zero"),
             self._array(f"{name}.global_scale", None, stacked),
-            *(rows, columns, min(weight.group_size, columns), rows_per_scale(weight), False, streams),
+            *(rows, columns, min(weight.group_size, columns), rows_per_scale(weight), False, gemv),
         )
 
     def _array(self, path: str, type: str | None = None, stacked: bool | None = None) -> Any:
-        """As `[expert, row, column]`, with stride 0 for the axes that it lacks.
+        """Describe a tensor as `[expert, row, column]`, with stride 0 for the axes that it lacks.
 
         By default it lacks the first ones. A scale may lack the last ones, so `stacked` says if it has experts.
         """

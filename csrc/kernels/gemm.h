@@ -1,4 +1,4 @@
-// The kernel for many tokens, where arithmetic is the limit. A panel of weights is widened once, into the first-level
+// The GEMM kernel is for many tokens, and is compute-bound. A panel of weights is dequantized once, into the L1
 // cache, and all tokens pass over it. An output's terms are added in one order, whatever tile it falls in.
 #pragma once
 
@@ -10,33 +10,33 @@ namespace {
 constexpr int kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes;
 constexpr Size kPanelColumns = kLanes == 16 ? 128 : 256;
 constexpr int kTileTokens = kLanes == 16 ? 8 : 6;
-constexpr Size kPanelGroups = kPanelColumns / 4 + kLanes;  // room for a row's scales: a group is a word or more
+constexpr Size kPanelGroups = kPanelColumns / 4 + kLanes;  // A row's scales fit, since a group is a word or more.
 constexpr Size kTileFloats = kPanelRows * kPanelColumns + 2 * kLanes * kPanelGroups;
-constexpr Size kFetchColumns = 8;  // between prefetches: a burst of them would stall the arithmetic
+constexpr Size kFetchColumns = 8;  // So many lie between prefetches: a burst would stall the FMAs.
 constexpr Size kCachedTokenBytes = 128 << 10;
 static_assert(kColumnUnit % kPanelRows == 0);
 
-// The part of a matrix that a panel holds, as [column][row].
+// A panel holds this part of a matrix, as [column][row].
 struct Panel {
   Size row, rows, column, columns;
 };
 
-// Widens kLanes rows of a panel. Where there are fewer, the last one is repeated.
-template <class F> void widen_rows(const Product& p, const Panel panel, Floats* to, float* scratch) {
+// Dequantizes kLanes rows of a panel. Where there are fewer, the last one is repeated.
+template <class F> void dequantize_rows(const Matmul& p, const Panel panel, Floats* to, float* scratch) {
   const Matrix& matrix = *p.matrix;
   const char* rows[kLanes];
   for (int lane = 0; lane < kLanes; ++lane)
-    rows[lane] = row_of(matrix.values, p.expert, panel.row + least(lane, panel.rows - 1)) + F::bytes(panel.column);
+    rows[lane] = row_of(matrix.values, p.expert, panel.row + min(lane, panel.rows - 1)) + F::bytes(panel.column);
 
   float *scales = scratch, *zeros = scratch + kLanes * kPanelGroups;
   Floats scale = {}, zero = {};
-  Size group = 0, group_end = 0;  // counted from the panel's first
+  Size group = 0, group_end = 0;  // Both count from the panel's start.
   const Size first_group = F::kScaled ? panel.column / matrix.group : 0;
   if constexpr (F::kScaled) {
     const Size groups = divide_up(panel.column + panel.columns, matrix.group) - first_group;
     const float factor = common_factor<F>(p);
     for (int lane = 0; lane < kLanes; ++lane) {
-      const Groups<F> own(matrix, p.expert, panel.row + least(lane, panel.rows - 1));
+      const Groups<F> own(matrix, p.expert, panel.row + min(lane, panel.rows - 1));
       for (Size at = 0; at < groups; at += kLanes) {
         store(scales + lane * kPanelGroups + at, factor * own.scales(matrix, first_group + at));
         if constexpr (F::kHasZero) store(zeros + lane * kPanelGroups + at, own.zeros(matrix, first_group + at));
@@ -47,8 +47,8 @@ template <class F> void widen_rows(const Product& p, const Panel panel, Floats* 
   const auto step = [&](Size at, Size available) __attribute__((always_inline)) {
     Words words[4];
     UNROLL for (int w = 0; w < 4; ++w) {
-      words[w] = from_fours([&](int piece) __attribute__((always_inline)) {
-        return load_up_to<Vector<std::uint32_t, 4>>(rows[4 * piece + w] + at, available);
+      words[w] = from_fours([&](int quad) __attribute__((always_inline)) {
+        return load_up_to<Vector<std::uint32_t, 4>>(rows[4 * quad + w] + at, available);
       });
     }
     transpose_fours(words);
@@ -71,22 +71,22 @@ template <class F> void widen_rows(const Product& p, const Panel panel, Floats* 
   if (at < bytes) step(at, bytes - at);
 }
 
-template <Type kType> void widen_transposed(const Product& p, const Panel panel, Floats* to) {
+template <Type kType> void upcast_transposed(const Matmul& p, const Panel panel, Floats* to) {
   const Size stride = p.matrix->values.column_stride;
   const char* from = row_of(p.matrix->values, p.expert, panel.row) + panel.column * stride;
   for (Size column = 0; column < panel.columns; ++column)
     to[column * kPanelVectors] = load_floats<kType>(from + column * stride, panel.rows * Tag<kType>::bytes);
 }
 
-void widen_panel(const Product& p, const Panel& panel, float* memory) {
+void dequantize_panel(const Matmul& p, const Panel& panel, float* memory) {
   for (int v = 0; v < kPanelVectors; ++v) {
     Floats* to = reinterpret_cast<Floats*>(memory) + v;
-    const Size skipped = least(v * kLanes, panel.rows - 1);
+    const Size skipped = min(v * kLanes, panel.rows - 1);
     const Panel part{panel.row + skipped, panel.rows - skipped, panel.column, panel.columns};
     float* scratch = memory + kPanelRows * kPanelColumns;
     if (p.matrix->transposed)
-      with_float_type(p.matrix->values.type, [&](auto t) { widen_transposed<t.type>(p, part, to); });
-    else with_format(*p.matrix, [&](auto format) { widen_rows<decltype(format)>(p, part, to, scratch); });
+      with_float_type(p.matrix->values.type, [&](auto t) { upcast_transposed<t.type>(p, part, to); });
+    else with_format(*p.matrix, [&](auto format) { dequantize_rows<decltype(format)>(p, part, to, scratch); });
   }
 }
 
@@ -96,18 +96,18 @@ class Lines {
   Lines() = default;
 
   // `fetch_some` will be called that many times.
-  Lines(const Product& p, const Panel& panel, Size calls) {
+  Lines(const Matmul& p, const Panel& panel, Size calls) {
     const Array& values = p.matrix->values;
     const bool nibbles = values.type == Type::e2m1 || values.type == Type::int4, transposed = p.matrix->transposed;
     start = row_of(values, p.expert, panel.row) + (panel.column >> nibbles) * values.column_stride;
     stride = transposed ? values.column_stride : values.row_stride;
     bytes = transposed ? panel.rows * values.row_stride : (panel.columns >> nibbles) * values.column_stride;
     runs = transposed ? panel.columns : panel.rows;
-    share = divide_up(runs * divide_up(bytes, kLineBytes), calls);
+    per_call = divide_up(runs * divide_up(bytes, kLineBytes), calls);
   }
 
   INLINE void fetch_some() {
-    for (Size line = 0; line < share && at < bytes; ++line) {
+    for (Size line = 0; line < per_call && at < bytes; ++line) {
       prefetch(start, run * stride + at);
       if (++run == runs) run = 0, at += kLineBytes;
     }
@@ -115,21 +115,21 @@ class Lines {
 
  private:
   const char* start = nullptr;
-  Size stride = 0, bytes = 0, runs = 0, share = 0, run = 0, at = 0;
+  Size stride = 0, bytes = 0, runs = 0, per_call = 0, run = 0, at = 0;
 };
 
 template <int kTokens>
-__attribute__((noinline)) void multiply_tile(const Product& p, const Panel& panel, const Floats* weights,
+__attribute__((noinline)) void multiply_tile(const Matmul& p, const Panel& panel, const Floats* weights,
                                              Size first_token, Lines& ahead) {
   const float* tokens[kTokens];
   UNROLL for (int t = 0; t < kTokens; ++t) tokens[t] = p.tokens[first_token + t] + panel.column;
-  Floats sums[kTokens][kPanelVectors] = {};
+  Floats accumulators[kTokens][kPanelVectors] = {};
   const Size columns = panel.columns;
   const auto add = [&](Size column) __attribute__((always_inline)) {
     UNROLL for (int t = 0; t < kTokens; ++t) {
       const Floats element = splat(tokens[t][column]);
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[t][v] =
-          multiply_add(weights[column * kPanelVectors + v], element, sums[t][v]);
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) accumulators[t][v] =
+          multiply_add(weights[column * kPanelVectors + v], element, accumulators[t][v]);
     }
   };
   Size column = 0;
@@ -142,11 +142,11 @@ __attribute__((noinline)) void multiply_tile(const Product& p, const Panel& pane
   const Size stride = p.out_stride;
   Floats* out = reinterpret_cast<Floats*>(p.out + first_token * stride + (panel.row - p.first));
   UNROLL for (int t = 0; t < kTokens; ++t, out += stride / kLanes) {
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) out[v] = first ? sums[t][v] : out[v] + sums[t][v];
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) out[v] = first ? accumulators[t][v] : out[v] + accumulators[t][v];
   }
 }
 
-void multiply_in_tiles(const Product& p, float* memory) {
+void gemm(const Matmul& p, float* memory) {
   const Size across = divide_up(p.count, kPanelRows), along = divide_up(p.matrix->columns, kPanelColumns),
              panels = across * along;
   // Memory prefers whole rows. But tokens that do not stay in the cache must meet all rows a few columns at a time.
@@ -154,15 +154,14 @@ void multiply_in_tiles(const Product& p, float* memory) {
   const auto panel_at = [&](Size index) {
     const Size row = (by_rows ? index / along : index % across) * kPanelRows;
     const Size column = (by_rows ? index % along : index / across) * kPanelColumns;
-    return Panel{p.first + row, least(kPanelRows, p.count - row), column,
-                 least(kPanelColumns, p.matrix->columns - column)};
+    return Panel{p.first + row, min(kPanelRows, p.count - row), column, min(kPanelColumns, p.matrix->columns - column)};
   };
-  // Tiles are as even as can be: one of a token or two would wait for its own sums.
+  // Tiles are as even as can be: one of a token or two would wait for its FMAs' latency.
   const Size tiles = divide_up(p.token_count, kTileTokens), fewest = p.token_count / tiles,
              fuller = p.token_count % tiles;
   for (Size index = 0; index < panels; ++index) {
     const Panel panel = panel_at(index);
-    widen_panel(p, panel, memory);
+    dequantize_panel(p, panel, memory);
     Lines ahead =
         index + 1 < panels ? Lines(p, panel_at(index + 1), tiles * divide_up(panel.columns, kFetchColumns)) : Lines();
     for (Size tile = 0, token = 0; tile < tiles; ++tile) {

@@ -1,4 +1,4 @@
-// The kernel for few tokens, where memory is the limit: weights go from memory through registers into dot products.
+// The GEMV kernel is for few tokens, and is memory-bound: weights go from memory through registers into dot products.
 #pragma once
 
 #include "digits.h"
@@ -6,20 +6,20 @@
 namespace moefuse {
 namespace {
 
-constexpr int kStreams = 4;  // rows that are read at once, far apart: one core needs several to fill its bus
+constexpr int kStreams = 4;  // So many distant rows are read at once: one core needs several to fill its bus.
 constexpr Size kAheadBytes = 1024, kScalesAheadBytes = 256;
-constexpr Size kPagesAheadBytes = 8192;  // one line from here has a page's address translated in time
+constexpr Size kPagesAheadBytes = 8192;  // One line from here fills the TLB in time.
 
-// For each step, the first group that it needs, and how far after that one each lane's is.
+// Holds the first group that a step needs, and how far after that one each lane's is.
 struct StepGroups {
   Words lanes;
   Size first;
 };
 
-template <class F, class Step> class Stream {
+template <class F, class Step> class Gemv {
   static constexpr int kWords = Step::kWords, kVectors = Step::kVectors;
   static constexpr Size kRunColumns = kVectors, kStepColumns = kLanes * kRunColumns, kStepBytes = kWords * kVectorBytes;
-  static constexpr int kMostTokens = F::kParts == 8 ? 2 : 4;  // that share one widening
+  static constexpr int kMostTokens = F::kParts == 8 ? 2 : 4;  // So many share one dequantization.
 
  public:
   static bool can_read(const Matrix& matrix) {
@@ -31,34 +31,34 @@ template <class F, class Step> class Stream {
            tokens * token_vectors(matrix) * kLanes;
   }
 
-  Stream(const Product& product, Workspace& workspace)
-      : p(product),
-        matrix(*product.matrix),
+  Gemv(const Matmul& matmul, Workspace& workspace)
+      : p(matmul),
+        matrix(*matmul.matrix),
         step_groups(reinterpret_cast<StepGroups*>(workspace.memory)),
-        arranged(reinterpret_cast<Floats*>(workspace.memory + workspace_floats(matrix, 0))) {
+        packed(reinterpret_cast<Floats*>(workspace.memory + workspace_floats(matrix, 0))) {
     start_fetching();
-    const Matrix* last = workspace.arranged_for;
+    const Matrix* last = workspace.packed_for;
     const bool alike = last && last->values.type == matrix.values.type && last->group == matrix.group &&
                        !last->zero.data == !matrix.zero.data && last->columns == matrix.columns;
     if (F::kScaled && !alike) find_groups();
-    if (!alike || workspace.arranged_count < p.token_count ||
-        std::memcmp(workspace.arranged_tokens, p.tokens, p.token_count * sizeof *p.tokens))
-      arrange();
-    workspace.arranged_tokens = p.tokens, workspace.arranged_count = p.token_count, workspace.arranged_for = &matrix;
+    if (!alike || workspace.packed_count < p.token_count ||
+        std::memcmp(workspace.packed_tokens, p.tokens, p.token_count * sizeof *p.tokens))
+      pack();
+    workspace.packed_tokens = p.tokens, workspace.packed_count = p.token_count, workspace.packed_for = &matrix;
   }
 
   // Further tokens take a few rows at a time, while those are in the cache.
   void run() const {
-    const Size length = divide_up(p.count, kStreams), piece = p.token_count > kMostTokens ? 2 : length;
-    for (Size along = 0; along < length; along += piece) {
-      const Size end = least(along + piece, length);
+    const Size length = divide_up(p.count, kStreams), chunk = p.token_count > kMostTokens ? 2 : length;
+    for (Size along = 0; along < length; along += chunk) {
+      const Size end = min(along + chunk, length);
       for (Size token = 0, count; token < p.token_count; token += count) {
-        int most = digits(token);  // of tokens that share a widening: all are integers, or none is
-        for (count = 1; count < least(kMostTokens, p.token_count - token) && !digits(token + count) == !most; ++count)
+        int most = digits(token);  // Tokens that go together are all integers, or none is.
+        for (count = 1; count < min(kMostTokens, p.token_count - token) && !digits(token + count) == !most; ++count)
           most = digits(token + count) > most ? digits(token + count) : most;
         if (most == 0) dots<0>(count, token, length, along, end);
         else if (most == Step::kMostDigits) dots<Step::kMostDigits>(count, token, length, along, end);
-        else dots<least(2, Step::kMostDigits)>(count, token, length, along, end);
+        else dots<min(2, Step::kMostDigits)>(count, token, length, along, end);
       }
     }
   }
@@ -68,9 +68,9 @@ template <class F, class Step> class Stream {
   static Size token_vectors(const Matrix& matrix) { return divide_up(matrix.columns, kStepColumns) * kVectors + 1; }
 
   // The last streams may overlap.
-  static Size first_row(Size stream, Size length, Size count) { return least(stream * length, count - length); }
+  static Size first_row(Size stream, Size length, Size count) { return min(stream * length, count - length); }
 
-  // What `dot` takes to be on its way already. It arrives while the tokens are arranged.
+  // Prefetches what `dot` takes to be on its way already. It arrives while the tokens are packed.
   void start_fetching() const {
     for (int stream = 0; stream < kStreams; ++stream) {
       const Size row = p.first + first_row(stream, divide_up(p.count, kStreams), p.count);
@@ -80,7 +80,7 @@ template <class F, class Step> class Stream {
     }
   }
 
-  int digits(Size token) const { return static_cast<int>(arranged[(token + 1) * token_vectors(matrix) - 1][0]); }
+  int digits(Size token) const { return static_cast<int>(packed[(token + 1) * token_vectors(matrix) - 1][0]); }
 
   void find_groups() const {
     Words runs[kWords];
@@ -90,17 +90,17 @@ template <class F, class Step> class Stream {
       StepGroups& step = step_groups[start / kStepColumns];
       step.first = start / matrix.group;
       for (int lane = 0; lane < kLanes; ++lane)
-        step.lanes[lane] = least(start + runs[0][lane] * kRunColumns, matrix.columns - 1) / matrix.group - step.first;
+        step.lanes[lane] = min(start + runs[0][lane] * kRunColumns, matrix.columns - 1) / matrix.group - step.first;
     }
   }
 
-  void arrange() const {
+  void pack() const {
     const Size columns = matrix.columns;
     for (Size token = 0; token < p.token_count; ++token) {
-      Floats* to = arranged + token * token_vectors(matrix);
+      Floats* to = packed + token * token_vectors(matrix);
       std::memcpy(to, p.tokens[token], 4 * columns);
       std::memset(reinterpret_cast<float*>(to) + columns, 0, 4 * (round_up(columns, kStepColumns) - columns));
-      to[token_vectors(matrix) - 1] = splat(Step::arrange(to, divide_up(columns, kStepColumns), p.token_type));
+      to[token_vectors(matrix) - 1] = splat(Step::pack(to, divide_up(columns, kStepColumns), p.token_type));
     }
   }
 
@@ -108,12 +108,12 @@ template <class F, class Step> class Stream {
     with_constant<kMostTokens>(tokens, [&](auto count) { dot<count.value, kDigits>(first_token, length, from, to); });
   }
 
-  // Rows `from` to `to` of each stream.
+  // Computes rows `from` to `to` of each stream.
   template <int kTokens, int kDigits>
   __attribute__((noinline)) void dot(Size first_token, Size length, Size from, Size to) const {
-    constexpr int kRows = kTokens <= 2 ? kStreams : kStreams / 2;  // as registers allow
-    const Matrix matrix = this->matrix;                            // copies, which no store can change
-    const Product p = this->p;
+    constexpr int kRows = kTokens <= 2 ? kStreams : kStreams / 2;  // More would spill registers.
+    const Matrix matrix = this->matrix;                            // No store can change a copy.
+    const Matmul p = this->p;
     const Size bytes = F::bytes(matrix.columns), stride = token_vectors(matrix);
     const Size last_group = F::kScaled ? (matrix.columns - 1) / matrix.group : 0;
     const float factor = common_factor<F>(p);
@@ -130,8 +130,8 @@ template <class F, class Step> class Stream {
           prefetch(weights[r], kPagesAheadBytes);
         }
         const StepGroups* where = step_groups;
-        const Floats* tokens = arranged + first_token * stride;
-        Floats sums[kRows][kTokens] = {};
+        const Floats* tokens = packed + first_token * stride;
+        Floats accumulators[kRows][kTokens] = {};
         // Near the end of a row or of the scales, a step must mind how much it reads.
         const auto step = [&](Size at, bool room) __attribute__((always_inline)) {
           UNROLL for (int r = 0; r < kRows; ++r) {
@@ -139,42 +139,41 @@ template <class F, class Step> class Stream {
                 prefetch(weights[r], at + line + kAheadBytes);
             Words padded[kWords];
             UNROLL for (int w = 0; w < kWords; ++w) {
-              const Size start = least(at + w * kVectorBytes, bytes);
+              const Size start = min(at + w * kVectorBytes, bytes);
               if (!room) padded[w] = load_up_to<Words>(weights[r] + start, bytes - start);
             }
             Floats scale = {}, zero = {};
             if constexpr (F::kScaled) scale = look_up(groups[r].scales(matrix, where->first, room), where->lanes);
             if constexpr (F::kHasZero) zero = look_up(groups[r].zeros(matrix, where->first, room), where->lanes);
-            Step::template add<kDigits>(sums[r], room ? weights[r] + at : reinterpret_cast<const char*>(padded),
-                                        F::kScaled ? unshared(tokens) : tokens, stride, scale, zero);
+            Step::template add<kDigits>(accumulators[r], room ? weights[r] + at : reinterpret_cast<const char*>(padded),
+                                        F::kScaled ? laundered(tokens) : tokens, stride, scale, zero);
           }
           tokens += kVectors, ++where;
         };
         Size at = 0;
-        if (groups[kRows - 1].has_room(matrix, last_group))  // the others lie before it
+        if (groups[kRows - 1].has_room(matrix, last_group))  // The others lie before it.
           for (; at + kStepBytes <= bytes; at += kStepBytes) step(at, true);
         for (; at < bytes; at += kStepBytes) step(at, false);
 
         UNROLL for (int t = 0; t < kTokens; ++t) {
-          const auto totals = factor * sums_of_lanes({sums[0][t], sums[1][t], sums[2 % kRows][t], sums[3 % kRows][t]});
+          const auto totals = factor * sums_of_lanes({accumulators[0][t], accumulators[1][t],
+                                                      accumulators[2 % kRows][t], accumulators[3 % kRows][t]});
           UNROLL for (int r = 0; r < kRows; ++r) p.out[(first_token + t) * p.out_stride + rows[r]] = totals[r];
         }
       }
     }
   }
 
-  const Product& p;
+  const Matmul& p;
   const Matrix& matrix;
   StepGroups* const step_groups;
-  Floats* const arranged;
+  Floats* const packed;
 };
 
-template <class T> struct Kind {
-  using type = T;
-};
+template <class T> using Kind = std::enable_if<true, T>;  // This passes a type as a value.
 
-// Calls `body` with the fastest Kind of stream that reads the matrix. Gives whether there is one.
-template <class Body> INLINE bool with_stream(const Matrix& matrix, Body body) {
+// Calls `body` with the fastest Kind of GEMV that reads the matrix. Returns whether there is one.
+template <class Body> INLINE bool with_gemv(const Matrix& matrix, Body body) {
   bool found = false;
   const auto attempt = [&](auto kind) {
     if (!found && decltype(kind)::type::can_read(matrix)) found = true, body(kind);
@@ -182,18 +181,18 @@ template <class Body> INLINE bool with_stream(const Matrix& matrix, Body body) {
   with_format(matrix, [&](auto format) {
     using F = decltype(format);
 #if defined(X86)
-    if constexpr (std::is_same_v<F, Fp8>) attempt(Kind<Stream<F, ByteStep<F>>>{});
-    if constexpr (std::is_same_v<F, Int8>) attempt(Kind<Stream<F, ShortStep>>{});
-    if constexpr (F::kParts == 8) attempt(Kind<Stream<F, DigitStep<F>>>{});
+    if constexpr (std::is_same_v<F, Fp8>) attempt(Kind<Gemv<F, ByteStep<F>>>{});
+    if constexpr (std::is_same_v<F, Int8>) attempt(Kind<Gemv<F, ShortStep>>{});
+    if constexpr (F::kParts == 8) attempt(Kind<Gemv<F, DigitStep<F>>>{});
     else
 #endif
-      attempt(Kind<Stream<F, FloatStep<F>>>{});
+      attempt(Kind<Gemv<F, FloatStep<F>>>{});
   });
   return found;
 }
 
-// Weights stored [in, out]: each column, times a token's element, is added to that token's outputs.
-template <Type kType> void stream_transposed(const Product& p) {
+// For weights stored [K, N], each column, times a token's element, is added to that token's outputs.
+template <Type kType> void gemv_transposed(const Matmul& p) {
   constexpr Size kBytes = Tag<kType>::bytes, kLineRows = kLineBytes / kBytes;
   const Matrix& matrix = *p.matrix;
   const Size stride = matrix.values.column_stride, count = p.count, length = matrix.columns / kStreams;
