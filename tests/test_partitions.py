@@ -43,7 +43,7 @@ def test_more_partitions_than_columns(target):
 
 
 @pytest.mark.parametrize(("format", "precision"), [("int4", "a16"), ("fp8", "a8"), ("nvfp4", "a4")])
-def test_quantized_shares_in_turn_on_a_cpu(format, precision):
+def test_partitions_change_no_quantized_result_on_a_cpu(format, precision):
     case = quantized(layer_case(Target("cpu", "cpu"), **SIZES, dtype=torch.float32), format)
     with moefuse.options(precision=precision):
         torch.testing.assert_close(run_with(case, partitions=2), run(case))

@@ -65,12 +65,10 @@ def scattered(rng, case, target):
 def check(target, case):
     poison(target.device)
     assert_right(target, case)
-    # Backward rounds the first GEMM before its bias, which can carry a value across a jump in the slope.
-    if not (case["activation"] in ("relu", "reglu") and "gate_up_bias" in case and case["x"].itemsize == 2):
-        grads = gradients(run, case)
-        if len(case["x"]) <= 2:  # these are then a dot product or two, which may cancel to far below their error
-            grads = {name: grad for name, grad in grads.items() if name not in SCALAR_SUMS}
-        assert_right_gradients(target, case, grads)
+    grads = gradients(run, case)
+    if len(case["x"]) <= 2:  # these are then a dot product or two, which may cancel to far below their error
+        grads = {name: grad for name, grad in grads.items() if name not in SCALAR_SUMS}
+    assert_right_gradients(target, case, grads)
     if target.device == "cpu" and not target.interpreted:
         with options(batch_invariant=True):
             assert_same_bits(run(for_tokens(case, slice(-1, None))), run(case)[-1:])

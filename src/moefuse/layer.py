@@ -27,12 +27,8 @@ PARAMETERS = (
 MATRICES = ("down", "gate_up", "shared_down", "shared_gate_up")  # those that may be quantized
 
 
-class MoE(nn.Module):
-    """Computes the router, the top-k, the routed experts, the shared expert and their weighted sum.
-
-    The constructor draws random weights. Its flags add the optional tensors of `from_weights`:
-    `bias` both expert biases, and the others the tensor of their name.
-    """
+class LayerWeights(nn.Module):
+    """Holds a layer's tensors by name, whole or as one rank's shard."""
 
     router: nn.Parameter
     gate_up: nn.Parameter
@@ -44,6 +40,26 @@ class MoE(nn.Module):
     shared_down: nn.Parameter | None
     shared_gate: nn.Parameter | None
     selection_bias: Tensor | None  # a buffer: load balancing sets it, not a gradient
+
+    def _hold(self, tensors: Mapping[str, Any]) -> None:
+        for name in PARAMETERS:
+            tensor: Any = tensors.get(name)
+            if isinstance(tensor, QuantizedWeight):
+                self.add_module(name, HeldWeight(tensor))
+                continue
+            if tensor is not None and not isinstance(tensor, nn.Parameter):
+                tensor = nn.Parameter(tensor, requires_grad=not tensor.is_inference())
+            self.register_parameter(name, tensor)
+        self.register_buffer("selection_bias", tensors.get("selection_bias"))
+
+
+class MoE(LayerWeights):
+    """Computes the router, the top-k, the routed experts, the shared expert and their weighted sum.
+
+    The constructor draws random weights. Its flags add the optional tensors of `from_weights`:
+    `bias` both expert biases, and the others the tensor of their name.
+    """
+
     placement: Placement | None = None  # if the stacks hold only one rank's experts
 
     def __init__(
@@ -165,15 +181,7 @@ class MoE(nn.Module):
         for name, given in tensors.items():
             if given is not None and name not in quantized:
                 check_tensor(name, given, getattr(given, "shape", ()), FLOATS, None)
-        for name in PARAMETERS:
-            tensor: Any = tensors.get(name)
-            if name in quantized:
-                self.add_module(name, HeldWeight(tensor))
-                continue
-            if tensor is not None and not isinstance(tensor, nn.Parameter):
-                tensor = nn.Parameter(tensor, requires_grad=not tensor.is_inference())
-            self.register_parameter(name, tensor)
-        self.register_buffer("selection_bias", tensors.get("selection_bias"))
+        self._hold(tensors)
         self._problem(tokens=0)
 
     @torch.no_grad()

@@ -15,7 +15,7 @@ STACKS = ("gate_up", "down", "gate_up_bias", "down_bias")  # a layer's tensors t
 
 @dataclass(frozen=True, init=False)
 class Placement:
-    """The experts of rank `rank` of `ranks`. Its stack has its own in rising order, then the `shared` ones.
+    """Names the experts of rank `rank` of `ranks`. Its stack has its own in rising order, then the `shared` ones.
 
     `owners` is `"contiguous"` (the first ranks take one more if the count is uneven), `"round_robin"`, or each
     expert's rank.
@@ -49,7 +49,7 @@ class Placement:
 
     @classmethod
     def balanced(cls, counts: Sequence[float] | Tensor, *, ranks: int, rank: int, shared: int = 0) -> Self:
-        """Evens out the tokens, given how many each expert got. A rank holds as many experts as a contiguous one."""
+        """Even out the tokens, given how many each expert got. A rank holds as many experts as a contiguous one."""
         loads = _listed("counts", counts)
         for expert, load in enumerate(loads):
             if not (isinstance(load, int | float) and 0 <= load < math.inf):
@@ -65,18 +65,18 @@ class Placement:
 
     @property
     def local_experts(self) -> list[int]:
-        """The ids of this rank's routed experts."""
+        """Return the ids of this rank's routed experts."""
         return [expert for expert, owner in enumerate(self.owners) if owner == self.rank]
 
     @property
     def expert_mask(self) -> Tensor | None:
-        """int32 `[E + S + 1]`: 1 for each id that this rank computes, and 0 for the fake id. None for a lone rank."""
+        """Return int32 `[E + S + 1]`: 1 for each id of this rank's, and 0 for the fake id. A lone rank has None."""
         held = [owner == self.rank for owner in self.owners] + [True] * self.shared + [False]
         return None if self.ranks == 1 else torch.tensor(held, dtype=torch.int32)
 
     @property
     def expert_map(self) -> Tensor | None:
-        """int32 `[E + S]`: each id's place in this rank's stack, or -1. None for a lone rank."""
+        """Return int32 `[E + S]`: each id's place in this rank's stack, or -1. A lone rank has None."""
         mask = self.expert_mask
         return None if mask is None else (mask.cumsum(0, dtype=torch.int32) * mask - 1)[:-1]
 
@@ -84,7 +84,7 @@ class Placement:
 def fuse_shared_experts(
     weights: Tensor, ids: Tensor, placement: Placement, *, score: float | Tensor = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """float32 weights and int32 ids with S more columns for the shared experts, whose ids are E to E + S - 1.
+    """Return float32 weights and int32 ids with S more columns for the shared experts, of ids E to E + S - 1.
 
     Over several ranks, token t has them only on rank t mod P. Elsewhere, and in one further column, it has the fake
     id E + S. `score` is their weight: a number, or a tensor `[T]`, `[T, 1]` or `[T, S]`.
@@ -115,7 +115,7 @@ def check_placement(placement: Any) -> None:
 
 
 def held_experts(placement: Placement) -> list[int]:
-    """As `local_experts`, for a layer: its stack cannot be empty."""
+    """Return `local_experts` for a layer, whose stack cannot be empty."""
     check_placement(placement)
     if not (held := placement.local_experts):
         raise ValueError(f"rank {placement.rank} gets none of the {placement.experts} experts; expected at least one")

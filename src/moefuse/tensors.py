@@ -44,8 +44,8 @@ def span_bytes(tensor: Tensor) -> int:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """View single-byte elements as uint8, since not every device can index or join float8."""
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    """View float8 elements as uint8, since not every device can index, join or load them."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 and tensor.is_floating_point() else tensor
 
 
 def select(tensor: Tensor, dim: int, index: Sequence[int]) -> Tensor:

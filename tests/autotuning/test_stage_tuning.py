@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error:moefuse.autotune")
 def brief(tmp_path, monkeypatch):
     monkeypatch.setenv("MOEFUSE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(trials, "_ROUNDS", 2)
-    monkeypatch.setattr(clocks, "_LEAST_FILLER_BYTES", 64)
+    monkeypatch.setattr(clocks, "_LEAST_FLUSH_BYTES", 64)
 
 
 def in_stages(case, shares=1, out_format=None, **of_h):

@@ -52,7 +52,7 @@ def toy_in(folder):
     with pytest.MonkeyPatch.context() as patch, moefuse.options(backend="reference"):
         patch.setenv("MOEFUSE_CACHE_DIR", str(toy.file.parent))
         patch.setattr(clocks, "time", SimpleNamespace(perf_counter=lambda: toy.now))
-        patch.setattr(clocks, "_LEAST_FILLER_BYTES", 64)
+        patch.setattr(clocks, "_LEAST_FLUSH_BYTES", 64)
         for method in ("schedules", "prepare"):
             patch.setitem(vars(backends.load("reference")), method, getattr(toy, method))
         forget()

@@ -13,7 +13,7 @@ from moefuse.backends.torch import gemm
 def test_native_and_upcast_in_blocks(monkeypatch, has_units, transposed, tokens):
     monkeypatch.setenv(extension.VARIABLE, "torch")
     monkeypatch.setattr(gemm, "HAS_BFLOAT16_UNITS", has_units)
-    monkeypatch.setattr(gemm, "WIDENED_PER_THREAD", 1)
+    monkeypatch.setattr(gemm, "UPCAST_PER_THREAD", 1)
     case = layer_case(CPU, tokens, width=168, shared_width=100, bias=True, transposed=transposed)
     assert_right(CPU, case)
     assert_right_gradients(CPU, case)

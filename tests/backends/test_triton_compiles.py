@@ -52,7 +52,7 @@ def test_every_precision_compiles(backend, arch):
 
 
 def test_the_backward_gemms_use_hoppers_units():
-    gemms = [k for k in compiled("cuda", "90", "training") if k["name"] in ("_transposed_kernel", "_outer_kernel")]
+    gemms = [k for k in compiled("cuda", "90", "training") if k["name"] in ("_dgrad_kernel", "_wgrad_kernel")]
     assert len(gemms) >= 4 and all(kernel["wgmma"] and kernel["tma"] for kernel in gemms)
     assert not any(kernel["narrow_loads"] for kernel in gemms)
     assert max(kernel["spilled"] for kernel in gemms) <= 32  # a few of an epilogue's addresses
@@ -74,7 +74,7 @@ def test_the_backward_gemms_use_hoppers_units():
 )
 def test_training_compiles(backend, arch, job):
     kernels = compiled(backend, arch, job)
-    assert {kernel["name"] for kernel in kernels} >= {"_transposed_kernel", "_outer_kernel", "_routing_gradient_kernel"}
+    assert {kernel["name"] for kernel in kernels} >= {"_dgrad_kernel", "_wgrad_kernel", "_routing_gradient_kernel"}
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[arch]
 
 

@@ -83,6 +83,6 @@ def test_a_tuning_cache(backend, format, monkeypatch):
     (name,) = [e["schedule"] for key, e in stored.items() if f"; {backend};" in key and ("int4" in key) == bool(format)]
     chosen = schedule_for(call)[0]
     assert chosen != call.schedules()[0]
-    assert re.findall(r"=(\d+|True|False)", repr(chosen))[: name.count("=") - name.count("=Tile")] == re.findall(
-        r"=(\d+|True|False)", name
-    )
+    for now, then in zip(*(re.findall(r"\([^()]*\)", text) for text in (repr(chosen), name)), strict=True):
+        values = re.findall(r"=(\w+)", then)
+        assert re.findall(r"=(\w+)", now)[: len(values)] == values  # A record may have gained fields since.

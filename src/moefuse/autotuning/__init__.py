@@ -1,6 +1,6 @@
-"""Choose among a backend's schedules by timing them, and remember the choices."""
+"""Chooses among a backend's schedules by timing them, and remembers the choices."""
 
-from .layer import Layer
+from .operations import Layer, Stage
 from .session import autotune, on_change, schedule_for
 
-__all__ = ["Layer", "autotune", "on_change", "schedule_for"]
+__all__ = ["Layer", "Stage", "autotune", "on_change", "schedule_for"]

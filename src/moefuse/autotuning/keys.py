@@ -1,4 +1,4 @@
-"""What a choice of schedule holds for."""
+"""Builds the key under which a choice of schedule is cached."""
 
 import platform
 import re
@@ -11,11 +11,11 @@ import torch
 from ..formats import QuantizedWeight, Weight
 from ..formats.base import FORMATS
 from ..settings import Options
-from .operation import Operation
+from .operations import Operation
 
 
 def buckets(device: torch.device) -> list[int]:
-    """Each bucket's upper edge, in tokens. The last also takes all longer batches."""
+    """Return each bucket's upper edge, in tokens. The last also takes all longer batches."""
     return [2**power for power in range(12 if device.type == "cpu" else 14)]
 
 
@@ -24,7 +24,7 @@ def bucket_of(operation: Operation) -> int:
 
 
 def key_of(operation: Operation) -> str:
-    """For storing and for look-up. It sees no output, and of T only the bucket."""
+    """Return the key for storing and for look-up. It sees no output, and of T only the bucket."""
     options = zip(Options._fields, operation.options, Options(), strict=True)
     fields = [
         device_name(operation.device),

@@ -1,4 +1,4 @@
-"""Which schedule a call takes, and the block in which that is found by timing."""
+"""Decides which schedule a call takes, and offers the block in which that is found by timing."""
 
 import re
 import threading
@@ -10,18 +10,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ..formats.weight import tensors_in
 from .keys import bucket_of, key_of
-from .operation import Operation
-from .sharing import check_group, share
+from .operations import Operation
+from .sharing import tune_together
 from .tables import Entry, user_cache
-from .trials import Job, Progress, Trial, compile_all, described, run_trial
+from .trials import Progress, Trial, compile_all, described, run_trial
 
 
 @dataclass
 class Tuner:
-    """Counts of distinct keys: those that this process timed, and those that it found in a cache or was sent."""
+    """Counts distinct keys: those that this process timed, and those that it found in a cache or was sent."""
 
     tuned: int = 0
     hits: int = 0
@@ -40,8 +41,8 @@ def autotune(*, group: Any = None) -> Iterator[Tuner]:
 
     With a `torch.distributed` group, whose ranks must all enter and leave the block, they share the timing at its end.
     """
-    if group is not None:
-        check_group(group)
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(f"group is a {type(group).__name__}; expected None or a process group that this rank is in")
     with Session(group) as session:
         yield session.counts
     for note in session.notes:
@@ -49,12 +50,12 @@ def autotune(*, group: Any = None) -> Iterator[Tuner]:
 
 
 def on_change(forget: Callable[[], None]) -> None:
-    """Whoever keeps what `schedule_for` gave must forget it when this is called."""
+    """Register a function that is called when what `schedule_for` gave must be forgotten."""
     _listeners.append(forget)
 
 
 def schedule_for(operation: Operation) -> tuple[Any, bool]:
-    """The schedule, or None for the cost model's; and whether it may be kept. Its device must be current."""
+    """Return the schedule, or None for the heuristics', and whether it may be kept. Its device must be current."""
     session = _current.get()
     capturing = operation.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     meets = session in _open and not capturing
@@ -67,12 +68,12 @@ def schedule_for(operation: Operation) -> tuple[Any, bool]:
 
 
 class Session:
-    """One block. `again` times even what is cached."""
+    """Holds the state of one `autotune` block. With `again` it times even what is cached."""
 
     def __init__(self, group: Any = None, again: bool = False, progress: Progress = lambda *_: None) -> None:
         self.counts, self.trials, self.notes = Tuner(), dict[str, Trial](), list[str]()
         self._group, self._again, self._progress = group, again, progress
-        self._met, self._known, self._waiting = set[str](), dict[str, Entry](), dict[str, Job]()
+        self._met, self._known, self._waiting = set[str](), dict[str, Entry](), dict[str, Operation]()
 
     def __enter__(self) -> "Session":
         user_cache().refresh()
@@ -84,7 +85,7 @@ class Session:
     def __exit__(self, error: Any, *_: Any) -> None:
         try:
             if self._group is not None and error is None:
-                agreed = share(self._group, self._known, list(self._waiting), self._tune)
+                agreed = tune_together(self._group, self._known, list(self._waiting), self._tune)
                 self.counts.hits += len(agreed.keys() & self._waiting.keys())
                 self._save(agreed)
         finally:
@@ -98,40 +99,37 @@ class Session:
         for operation in operations:
             if (key := key_of(operation)) in self._met:
                 continue
-            job, entry = _job(operation.with_own_inputs(bucket_of(operation))), user_cache().entries.get(key)
+            own, entry = operation.with_own_inputs(bucket_of(operation)), user_cache().entries.get(key)
             self._met.add(key)
-            if (
-                entry is not None
-                and (entry.schedule is None or _named(job.operation, entry.schedule))
-                and not self._again
-            ):
+            if entry and (entry.schedule is None or _named(own, entry.schedule)) and not self._again:
                 self._known[key] = entry
                 self.counts.hits += 1
             else:
-                self._waiting[key] = job
+                self._waiting[key] = own
         if self._group is None and self._waiting:
             self._tune(list(self._waiting))
 
     def _tune(self, keys: list[str]) -> dict[str, Entry]:
-        """Failures become notes: they must neither stop the caller's model nor leave other ranks waiting."""
-        jobs, found = {key: self._waiting.pop(key) for key in keys}, dict[str, Entry]()
-        for key in [key for key, job in jobs.items() if _is_freed(job.operation)]:
-            self.notes.append(f"not tuned, since its weights were freed before the block's end: {key}")
-            del jobs[key]
+        """Time those keys. Failures become notes, since they must neither stop the caller nor leave ranks waiting."""
+        operations, found = {key: self._waiting.pop(key) for key in keys}, dict[str, Entry]()
+        for key, operation in list(operations.items()):  # FSDP empties a weight's storage between calls.
+            if any(part.untyped_storage().nbytes() == 0 for part in tensors_in(*operation.matrices.values())):
+                self.notes.append(f"not tuned, since its weights were freed before the block's end: {key}")
+                del operations[key]
         with _timing:
-            compile_all(jobs.values(), self._progress)
-            for done, (key, job) in enumerate(jobs.items(), 1):
-                if entry := self._try(key, job):
+            compile_all(operations.values(), self._progress)
+            for done, (key, operation) in enumerate(operations.items(), 1):
+                if entry := self._try(key, operation):
                     found[key] = entry
                     self.counts.tuned += 1
                     self._save({key: entry})
-                self._progress("Timing", done, len(jobs))
+                self._progress("Timing", done, len(operations))
         return found
 
-    def _try(self, key: str, job: Job) -> Entry | None:
-        where = f"{job.operation.backend} at {job.operation.tokens} tokens"
+    def _try(self, key: str, operation: Operation) -> Entry | None:
+        where = f"{operation.backend} at {operation.tokens} tokens"
         try:
-            trial = self.trials[key] = run_trial(job)
+            trial = self.trials[key] = run_trial(operation)
         except Exception as error:
             self.notes.append(f"could not tune {where}. {described(error)}")
             return None
@@ -147,19 +145,10 @@ class Session:
                 self.notes.append(f"{note}. {described(error)}")
 
 
-def _job(operation: Operation) -> Job:
-    return Job(operation, {repr(schedule): schedule for schedule in operation.schedules()})
-
-
 def _named(operation: Operation, name: str) -> Any:
     """Find a schedule by its repr, or return None. Only values count, so a release may rename fields or append some."""
     values = re.escape(_FIELD_NAMES.sub("", name)).replace(r"\)", r"(, [^()]*)?\)")
     return next((own for own in operation.schedules() if re.fullmatch(values, _FIELD_NAMES.sub("", repr(own)))), None)
-
-
-def _is_freed(operation: Operation) -> bool:
-    """FSDP empties a weight's storage between calls."""
-    return any(part.untyped_storage().nbytes() == 0 for part in tensors_in(*operation.matrices.values()))
 
 
 def _announce_change() -> None:

@@ -13,13 +13,13 @@ _LOCK_SECONDS = 30
 
 
 class Entry(NamedTuple):
-    schedule: str | None  # its repr, or None to leave the choice to the cost model
+    schedule: str | None  # its repr, or None to leave the choice to the heuristics
     untuned_seconds: float | None  # None if the untuned schedule failed
     seconds: float
 
 
 class Cache:
-    """One file, read once, and what this process has added to it."""
+    """Holds one file's entries, read once, and what this process has added to them."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.unsaved = path, dict[str, Entry]()
@@ -30,14 +30,15 @@ class Cache:
         self.entries = {_migrated(key): entry for key, entry in earlier.items()} | read(self.path) | self.unsaved
 
     def add(self, entries: dict[str, Entry]) -> None:
-        """They hold for this process even if saving raises `OSError`."""
+        """Add entries and save them. They hold for this process even if saving raises `OSError`."""
         from filelock import FileLock
 
         self.entries |= entries
         self.unsaved |= entries
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
-            write(self.path, read(self.path) | self.unsaved)
+            merged = {key: entry._asdict() for key, entry in (read(self.path) | self.unsaved).items()}
+            replace_file(self.path, f"{json.dumps({'version': VERSION, 'entries': merged}, indent=1)}\n".encode())
         self.unsaved = {}
 
 
@@ -49,7 +50,7 @@ def user_cache() -> Cache:
 
 
 def read(path: Path, expected: int = VERSION) -> dict[str, Entry]:
-    """Leaves out whatever is damaged or of another version."""
+    """Return a file's entries, without whatever is damaged or of another version."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -58,11 +59,6 @@ def read(path: Path, expected: int = VERSION) -> dict[str, Entry]:
         case {"version": version, "entries": dict(entries)} if version == expected:
             return {key: entry for key, fields in entries.items() if (entry := _entry(fields))}
     return {}
-
-
-def write(path: Path, entries: dict[str, Entry]) -> None:
-    content = {"version": VERSION, "entries": {key: entry._asdict() for key, entry in entries.items()}}
-    replace_file(path, f"{json.dumps(content, indent=1)}\n".encode())
 
 
 def _migrated(key: str) -> str:

@@ -1,19 +1,20 @@
-"""Build, check and time one key's candidates."""
+"""Compiles, checks and times one key's candidates."""
 
 import os
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from ..torch_compat import disable_autocast
+from ..backends.streams import backend_context
+from ..formats.activation import ACTIVATION_FORMATS
 from .clocks import GraphClock, HostClock, Stopwatch
-from .judging import Judge
-from .operation import Operation
+from .operations import Operation
 from .tables import Entry
 
 Progress = Callable[[str, int, int], None]  # takes a phase's name, its steps done, and its steps in all
@@ -21,32 +22,30 @@ Progress = Callable[[str, int, int], None]  # takes a phase's name, its steps do
 _ROUNDS, _LEAST_ROUNDS = 9, 3
 _BUDGET_SECONDS = 0.3  # for each candidate's rounds, once the least number are done
 _MOST_THREADS = 16
-
-
-class Job(NamedTuple):
-    operation: Operation  # with its own inputs
-    schedules: dict[str, Any]  # by repr, the cost model's first
+_SAMPLED_TOKENS = 32
+# These bound the error of any one token's output, relative to its norm, by the activations' dtype or format.
+_TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, "fp8": 0.12, "nvfp4": 0.25}
 
 
 class Trial(NamedTuple):
-    """By repr: the median time of each candidate that is right, and why each other one was skipped."""
+    """Holds, by repr, the median time of each candidate that is right, and why each other one was skipped."""
 
     entry: Entry | None  # None if all were skipped
     seconds: dict[str, float]
     skipped: dict[str, str]
 
 
-def compile_all(jobs: Iterable[Job], progress: Progress) -> None:
-    """Each distinct schedule, side by side, on the first job that offers it. `run_trial` will meet any error again."""
-    firsts: dict[tuple[str, ...], Job] = {}
-    for job in jobs:
-        for name in job.schedules:
-            firsts.setdefault((job.operation.key_fields()[0], job.operation.backend, name), job)
-    for device in {job.operation.device for job in firsts.values() if job.operation.device.type == "cuda"}:
-        torch.cuda.synchronize(device)  # each thread has a stream of its own
+def compile_all(operations: Collection[Operation], progress: Progress) -> None:
+    """Compile each distinct schedule once, in threads. `run_trial` will meet any error again."""
+    firsts: dict[tuple[str, ...], tuple[Operation, Any]] = {}
+    for operation in operations:
+        for schedule in operation.schedules():
+            firsts.setdefault((operation.key_fields()[0], operation.backend, repr(schedule)), (operation, schedule))
+    for device in {operation.device for operation in operations if operation.device.type == "cuda"}:
+        torch.cuda.synchronize(device)  # Each thread has a stream of its own.
     pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
     try:
-        futures = [pool.submit(_compile, job, name) for (*_, name), job in firsts.items()]
+        futures = [pool.submit(_compile, *first) for first in firsts.values()]
         progress("Compiling", 0, len(futures))
         for done, _ in enumerate(as_completed(futures), 1):
             progress("Compiling", done, len(futures))
@@ -54,11 +53,10 @@ def compile_all(jobs: Iterable[Job], progress: Progress) -> None:
         pool.shutdown(cancel_futures=True)
 
 
-def _compile(job: Job, name: str) -> None:
-    operation = job.operation
-    with suppress(Exception), _plainly(operation.device):
-        run = operation.prepare(job.schedules[name])
-        if operation.is_capturable():  # Triton compiles at the first call; its interpreter must not run in two threads
+def _compile(operation: Operation, schedule: Any) -> None:
+    with suppress(Exception), backend_context(operation.device):
+        run = operation.prepare(schedule)
+        if _is_capturable(operation):  # Triton compiles at the first call. Its interpreter is not thread-safe.
             with torch.cuda.stream(stream := torch.cuda.Stream()):
                 try:
                     run(operation.with_new_outputs())
@@ -66,17 +64,20 @@ def _compile(job: Job, name: str) -> None:
                     stream.synchronize()
 
 
-def run_trial(job: Job) -> Trial:
-    operation, stopwatches, skipped = job.operation, dict[str, Stopwatch](), dict[str, str]()
-    with _plainly(operation.device):
-        judge, clock = Judge(operation), (GraphClock if operation.is_capturable() else HostClock)(operation.device)
-        seeds = range(clock.batches(operation.tokens))
-        batches = [operation.with_own_inputs(operation.tokens, seed).with_new_outputs() for seed in seeds]
-        for name, schedule in job.schedules.items():
+def run_trial(operation: Operation) -> Trial:
+    """Check and time the schedules of an operation that has its own inputs."""
+    schedules = {repr(schedule): schedule for schedule in operation.schedules()}
+    stopwatches, skipped = dict[str, Stopwatch](), dict[str, str]()
+    with backend_context(operation.device):
+        check, graphed, tokens = _checker(operation), _is_capturable(operation), operation.tokens
+        clock = (GraphClock if graphed else HostClock)(operation.device)
+        seeds = range(1 if not graphed else 8 if tokens <= 32 else 4 if tokens <= 1024 else 2)  # Each routes anew.
+        batches = [operation.with_own_inputs(tokens, seed).with_new_outputs() for seed in seeds]
+        for name, schedule in schedules.items():
             try:
                 run = operation.prepare(schedule)
                 run(checked := operation.with_new_outputs())
-                judge.check(checked.result())
+                check(checked.result())
                 stopwatches[name] = clock.stopwatch([partial(run, batch) for batch in batches])
             except Exception as error:
                 skipped[name] = described(error)
@@ -84,13 +85,13 @@ def run_trial(job: Job) -> Trial:
     if not times:
         return Trial(None, {}, skipped)
     seconds = {name: statistics.median(own) for name, own in times.items()}
-    untuned = next(iter(job.schedules))
+    untuned = next(iter(schedules))
     best = winner(times, untuned, clock.noise)
     return Trial(Entry(None if best == untuned else best, seconds.get(untuned), seconds[best]), seconds, skipped)
 
 
 def winner(times: dict[str, list[float]], untuned: str, noise: float) -> str:
-    """The untuned one stays unless another's median is lower by over `noise`, and their middle halves are apart."""
+    """Keep the untuned one unless another's median is lower by over `noise`, and their middle halves are apart."""
     quartiles = {name: statistics.quantiles(own) for name, own in times.items()}
     if untuned in quartiles:
         low, middle, _ = quartiles[untuned]
@@ -103,7 +104,7 @@ def described(error: Exception) -> str:
 
 
 def _in_turns(stopwatches: dict[str, Stopwatch], skipped: dict[str, str]) -> dict[str, list[float]]:
-    """Back and forth, so that a drifting clock favours none. One that raises moves to `skipped`."""
+    """Time back and forth, so that a drifting clock favors none. A candidate that raises moves to `skipped`."""
     times: dict[str, list[float]] = {name: [] for name in stopwatches}
     for number in range(_ROUNDS):
         if number >= _LEAST_ROUNDS and sum(map(sum, times.values())) > _BUDGET_SECONDS * len(times):
@@ -117,9 +118,37 @@ def _in_turns(stopwatches: dict[str, Stopwatch], skipped: dict[str, str]) -> dic
     return times
 
 
-@contextmanager
-def _plainly(device: torch.device) -> Iterator[None]:
-    with torch.no_grad(), disable_autocast(), ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        yield
+def _is_capturable(operation: Operation) -> bool:
+    return operation.device.type == "cuda" and operation.backend != "reference"
+
+
+def _checker(operation: Operation) -> Callable[[Tensor], None]:
+    """Return a check that a sample of an output matches the reference, and all of it the first output that passed."""
+    tokens, options, accepted = operation.tokens, operation.options, list[Tensor]()
+    rows = torch.linspace(0, tokens - 1, min(tokens, _SAMPLED_TOKENS), device=operation.device, dtype=torch.float32)
+    expected = operation.expected(rows := rows.round().long())
+    if not (expected.isfinite().all() and expected.any()):
+        raise ValueError("these weights give outputs that are all zero or not finite, so nothing can be checked")
+    kinds = [operation.dtype, operation.h_format, ACTIVATION_FORMATS.get(options.precision)]
+    if options.precision == "auto":  # It may quantize the activations of FP8 weights.
+        kinds += ["fp8" for matrix in operation.matrices.values() if getattr(matrix, "format", None) == "fp8"]
+    tolerance = max(_TOLERANCE[kind] for kind in kinds if kind)
+
+    def check(out: Tensor) -> None:
+        _check_close(out[rows], expected, tolerance, "the reference")
+        if accepted:
+            _check_close(out, accepted[0], 0 if options.batch_invariant else 2 * tolerance, "an earlier candidate's")
+        elif not out.isfinite().all():
+            raise ValueError("its output is not finite")
+        else:
+            accepted.append(out)
+
+    return check
+
+
+def _check_close(actual: Tensor, expected: Tensor, tolerance: float, whose: str) -> None:
+    norms = expected.float().norm(dim=1)
+    typical = norms.sum() / norms.count_nonzero()  # A row that cancels keeps the error of its terms.
+    error = float(((actual.float() - expected).norm(dim=1) / norms.clamp(min=typical)).max())
+    if not error <= tolerance:
+        raise ValueError(f"a token is {error:.1e} away from {whose}, and {tolerance:.1e} is allowed")

@@ -1,4 +1,4 @@
-"""The steps of the backward pass, in plain torch, one expert at a time. A backend overrides those it has kernels for.
+"""Defines the backward pass's steps in plain torch, an expert at a time. A backend overrides those it has kernels for.
 
 Every `Problem` here has `weights` and local int32 `ids`, contiguous, with -1 for a slot that has no expert. It has no
 router and no shared expert: `ops/backward.py` runs the shared expert as a problem of its own.
@@ -20,14 +20,14 @@ from .stages import Plan, fill_plan
 
 
 class Operand(NamedTuple):
-    """A contiguous matrix with a row for each slot."""
+    """Holds a contiguous matrix that has a row for each slot."""
 
     rows: Tensor
     sharing: int | None = None  # slot s has row `s // sharing`: k for a tensor by token. None if it is by row.
 
 
 class LowRank(NamedTuple):
-    """A term `rows @ weight[e].T` that joins a GEMM's sum."""
+    """Holds a LoRA expand, `rows @ weight[e].T`, which joins a GEMM's accumulator."""
 
     rows: Tensor  # [T·k, r], by row
     weight: Tensor  # [E, N, r]
@@ -59,10 +59,10 @@ class Backward:
     def recompute(self, p: Problem, plan: Plan, out: Tensor) -> None:
         """Compute `Saved.preact` again, for a forward pass that does not fill it."""
         for expert, _, slots in _groups(plan):
-            total = p.x[slots // p.top_k].float() @ dequantized(p.gate_up[expert], torch.float32).T
+            acc = p.x[slots // p.top_k].float() @ dequantized(p.gate_up[expert], torch.float32).T
             if p.weight_on_input:
-                total *= _weights_at(p, slots)
-            out[slots] = (total if p.gate_up_bias is None else total + p.gate_up_bias[expert]).to(out.dtype)
+                acc *= _weights_at(p, slots)
+            out[slots] = (acc if p.gate_up_bias is None else acc + p.gate_up_bias[expert]).to(out.dtype)
 
     # The activations' half.
 
@@ -76,7 +76,7 @@ class Backward:
         weighted = preact.new_empty(len(preact), p.width) if with_h else None
         grad_weights = None if p.weight_on_input else torch.zeros_like(present(p.ids), dtype=torch.float32)
         for expert, rows, slots in _groups(plan):
-            grad_h = _transposed_product(grad_y[slots // p.top_k], p.down, low_rank, expert, rows)
+            grad_h = _dgrad(grad_y[slots // p.top_k], p.down, low_rank, expert, rows)
             own = preact[slots].float()
             h = p.activation(own, p.interleaved)
             if grad_weights is not None:
@@ -93,10 +93,7 @@ class Backward:
         grad_x = torch.zeros_like(p.x, dtype=torch.float32) if start is None else start.float()
         grad_weights = torch.zeros_like(present(p.ids), dtype=torch.float32) if p.weight_on_input else None
         for expert, rows, slots in _groups(plan):
-            part, tokens = (
-                _transposed_product(grad_preact[rows], p.gate_up, low_rank, expert, rows),
-                slots // p.top_k,
-            )
+            part, tokens = _dgrad(grad_preact[rows], p.gate_up, low_rank, expert, rows), slots // p.top_k
             if grad_weights is not None:
                 grad_weights.view(-1)[slots] = (part * p.x[tokens]).sum(1)
                 part *= _weights_at(p, slots)
@@ -109,13 +106,13 @@ class Backward:
     # The weights' half.
 
     def wgrad(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None = None) -> None:
-        """`out[e] = Σ factors[slot] · outer(left, right)` over the expert's slots, in rising order.
+        """Compute `out[e] = Σ factors[slot] · outer(left, right)` over the expert's slots, in rising order.
 
         `out` is `[E, N, K]`, contiguous, in any float dtype. An expert without slots gets zeros.
         """
         out[(plan.bounds[1:-1] == plan.bounds[:-2]).nonzero()[:, 0]] = 0
         for expert, rows, slots in _groups(plan):
-            lefts, rights = (_rows_of(operand, rows, slots) for operand in (left, right))
+            lefts, rights = (_gather(operand, rows, slots) for operand in (left, right))
             lefts = lefts if factors is None else lefts * factors.view(-1, 1)[slots]
             if out.dtype == torch.float32:
                 torch.mm(lefts.T, rights, out=out[expert])
@@ -124,41 +121,41 @@ class Backward:
 
     # The small steps, of adapters, biases and the router.
 
-    def laid_out(self, factor: Tensor, dtype: torch.dtype) -> Tensor:
-        """An adapter's factor as the other steps take it, for x of that dtype."""
+    def dense_factor(self, factor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return an adapter's factor as the other steps take it, for x of that dtype."""
         return dense_as(factor, torch.float32)
 
     def low_rank(self, grad: Operand, lora: LoRA | None, plan: Plan) -> LowRank | None:
-        """An adapter's term in the gradient of a GEMM's input, given that of its output."""
+        """Return an adapter's term in the gradient of a GEMM's input, given that of its output."""
         if lora is None:
             return None
         dtype = grad.rows.dtype
-        rows = self.shrink(grad, self.laid_out(lora.b, dtype).mT, plan, lora.scale, dtype)
-        return LowRank(rows, self.laid_out(lora.a, dtype).mT)
+        rows = self.shrink(grad, self.dense_factor(lora.b, dtype).mT, plan, lora.scale, dtype)
+        return LowRank(rows, self.dense_factor(lora.a, dtype).mT)
 
     def shrink(self, operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
-        """`scale · operand @ weight[e].T` by row, for a weight `[E, r, K]` of few rows."""
+        """Compute the LoRA shrink `scale · operand @ weight[e].T` by row, for a weight `[E, r, K]`."""
         out = operand.rows.new_empty(plan.rows, weight.shape[1], dtype=dtype)
         for expert, rows, slots in _groups(plan):
-            out[rows] = scale * (_rows_of(operand, rows, slots) @ weight[expert].float().T)
+            out[rows] = scale * (_gather(operand, rows, slots) @ weight[expert].float().T)
         return out
 
     def routing_backward(
         self, grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
-        """As `routing.choose_backward`, rounded to `dtype`."""
+        """Return `routing.choose_backward`, rounded to `dtype`."""
         return choose_backward(grad_weights, logits, ids, routing).to(dtype)
 
 
 def _groups(plan: Plan) -> Iterator[tuple[int, slice, Tensor]]:
-    """Each expert that has work, with its rows and their slots."""
+    """Yield each expert that has work, with its rows and their slots."""
     slots = plan.slots.long()
     for expert, (first, end) in enumerate(pairwise(plan.bounds[:-1].tolist())):
         if first < end:
             yield expert, slice(first, end), slots[first:end]
 
 
-def _rows_of(operand: Operand, rows: slice, slots: Tensor) -> Tensor:
+def _gather(operand: Operand, rows: slice, slots: Tensor) -> Tensor:
     return operand.rows[rows if operand.sharing is None else slots // operand.sharing].float()
 
 
@@ -166,9 +163,9 @@ def _weights_at(p: Problem, slots: Tensor) -> Tensor:
     return present(p.weights).view(-1, 1)[slots].float()
 
 
-def _transposed_product(own: Tensor, weight: Weight, low_rank: LowRank | None, expert: int, rows: slice) -> Tensor:
-    total = own.float() @ dequantized(weight[expert], torch.float32)
-    return total if low_rank is None else total.addmm_(low_rank.rows[rows].float(), low_rank.weight[expert].float().T)
+def _dgrad(own: Tensor, weight: Weight, low_rank: LowRank | None, expert: int, rows: slice) -> Tensor:
+    acc = own.float() @ dequantized(weight[expert], torch.float32)
+    return acc if low_rank is None else acc.addmm_(low_rank.rows[rows].float(), low_rank.weight[expert].float().T)
 
 
 IN_TORCH = Backward()

@@ -1,4 +1,4 @@
-"""What the GPU kernels assume about memory: weight matrices are read where they lie, and all else is dense."""
+"""States what the kernels assume about memory: weight matrices are read where they lie, and all else is dense."""
 
 import torch
 from torch import Tensor
@@ -12,12 +12,12 @@ VECTORS = (
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Contiguous and 16-byte aligned."""
+    """Return whether a tensor is contiguous and 16-byte aligned."""
     return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
 
 
 def dense_as(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Dense and in `dtype`: itself if it is both."""
+    """Return the tensor dense and in `dtype`, with no copy if it is both."""
     dtype = dtype or tensor.dtype
     if tensor.dtype == dtype and is_dense(tensor):
         return tensor
@@ -25,7 +25,7 @@ def dense_as(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def not_dense(problem: Problem, names: tuple[str, ...] = VECTORS) -> list[str]:
-    """Those of the named tensors that are given, and not dense."""
+    """Return the names of those tensors that are given and not dense."""
     given = ((name, tensor) for name in names if (tensor := getattr(problem, name)) is not None)
     return [name for name, tensor in given if not is_dense(tensor)]
 

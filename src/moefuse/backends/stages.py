@@ -1,4 +1,4 @@
-"""The routed experts as three stages: the records that they take, and how partitions divide their columns.
+"""Describes the routed experts as three stages: the records that they take, and how partitions divide their columns.
 
 A slot is one (token, choice) pair, numbered `token · k + choice`. A row is its place when slots are sorted by expert.
 """
@@ -12,8 +12,7 @@ from torch import Tensor
 from .. import reference
 from ..activations import Activation
 from ..formats import Weight
-from ..formats.activation import GROUPS, Rows, empty_rows
-from ..problem import Problem
+from ..formats.activation import GROUPS, Rows
 from ..settings import Options
 
 Partition = tuple[int, int]  # partition p of n
@@ -21,7 +20,7 @@ ALIGNMENT = 128  # The public plan starts each expert's rows on this: a tile of 
 
 
 class Plan(NamedTuple):
-    """A stable sort of the slots by expert, in int32 tables whose sizes depend on shapes alone.
+    """Holds a stable sort of the slots by expert, in int32 tables whose sizes depend on shapes alone.
 
     `rows` and `row_of` are public. The other fields are for the stages.
     """
@@ -41,9 +40,13 @@ class Plan(NamedTuple):
     def experts(self) -> int:
         return self.bounds.shape[0] - 2
 
+    @property
+    def top_k(self) -> int:
+        return self.row_of.shape[1]
+
     @classmethod
     def empty(cls, ids: Tensor, experts: int, global_experts: int, tile_rows: int, alignment: int) -> "Plan":
-        """Each expert's rows start at a multiple of `alignment`."""
+        """Allocate a plan in which each expert's rows start at a multiple of `alignment`."""
 
         def most_tiles(height: int) -> int:
             return torch.sym_min(ids.numel(), (ids.numel() + (height - 1) * experts) // height)
@@ -71,7 +74,7 @@ def fill_plan(ids: Tensor, expert_map: Tensor | None, plan: Plan, alignment: int
 
 
 class Up(NamedTuple):
-    """The first stage's checked arguments. All but the weight are contiguous."""
+    """Holds the checked arguments of `gather_gemm_activation`. All but the weight are contiguous."""
 
     x: Tensor  # [T, H]
     gate_up: Weight
@@ -81,12 +84,12 @@ class Up(NamedTuple):
     h: Rows  # [M, I]
     activation: Activation
     interleaved: bool
-    partitions: tuple[Partition, ...]  # the shares to compute
+    partitions: tuple[Partition, ...]  # the partitions to compute
     options: Options
 
 
 class Down(NamedTuple):
-    """The second stage's."""
+    """Holds the checked arguments of `gemm_finalize`. All but the weight are contiguous."""
 
     h: Rows
     down: Weight
@@ -99,7 +102,7 @@ class Down(NamedTuple):
 
 
 class Stages(NamedTuple):
-    """A backend's three stages, for at least one token. Each fills its record's output."""
+    """Holds a backend's three stages, for at least one token. Each fills its record's output."""
 
     plan: Callable[[Tensor, Tensor | None, Plan, int], None]  # ids, expert_map, an empty plan and its alignment
     gather_gemm_activation: Callable[[Up, Any], None]  # also one of its schedules, or None for the first
@@ -107,26 +110,9 @@ class Stages(NamedTuple):
     schedules: Callable[[Up | Down], Sequence[Any]] = lambda stage: (None,)  # as `Backend.schedules`
 
 
-def stages_of(p: Problem, weights: Tensor, plan: Plan, out: Tensor) -> tuple[Up, Down]:
-    """A layer's routed experts, with a new buffer between the two stages."""
-    h = activations_for(p.down, p.activation_formats[0], p.x, plan.rows)
-    on_input, on_output = (weights, None) if p.weight_on_input else (None, weights)
-    shares = tuple((share, p.options.partitions) for share in range(p.options.partitions))
-    return (
-        Up(p.x, p.gate_up, p.gate_up_bias, on_input, plan, h, p.activation, p.interleaved, shares, p.options),
-        Down(h, p.down, p.down_bias, on_output, plan, out, shares, p.options),
-    )
-
-
-def activations_for(down: Weight, format: str | None, x: Tensor, rows: int) -> Rows:
-    """A buffer for what `down` multiplies, as the reference rounds it."""
-    global_scale = getattr(down, "input_scale", None) if format == "nvfp4" else None
-    return empty_rows(x, rows, down.shape[-1], format, global_scale, bounded=global_scale is not None)
-
-
-def columns_of(partition: Partition, columns: int, format: str | None = None) -> range:
-    """Shares are equal where that splits no scale's group. Otherwise they start on groups, or on multiples of 16."""
-    share, shares = partition
-    unit = GROUPS[format] if format else 16 if columns % shares else 1
+def partition_columns(partition: Partition, columns: int, format: str | None = None) -> range:
+    """Cut the columns equally if that splits no scale's group, and otherwise on groups or on multiples of 16."""
+    index, count = partition
+    unit = GROUPS[format] if format else 16 if columns % count else 1
     units = -(-columns // unit)
-    return range(unit * (units * share // shares), min(columns, unit * (units * (share + 1) // shares)))
+    return range(unit * (units * index // count), min(columns, unit * (units * (index + 1) // count)))

@@ -1,8 +1,19 @@
-"""Run a GPU's work side by side, in a way that a CUDA graph can capture."""
+"""Sets up the device and the CUDA streams that a backend runs on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
+
+from ..tensors import made_current
+from ..torch_compat import disable_autocast
+
+
+@contextmanager
+def backend_context(device: torch.device) -> Iterator[None]:
+    """Enter the state that a backend expects: its device is current, and autograd and autocast are off."""
+    with made_current(device), torch.no_grad(), disable_autocast():
+        yield
 
 
 def on_forked_streams(launch: Callable[[int], None], count: int, most_streams: int) -> None:

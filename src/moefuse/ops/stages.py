@@ -1,18 +1,15 @@
 """Runs a checked stage: straight on its backend, or through a `torch.library` operator if a compiler is tracing."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import autotuning, backends
-from ..autotuning.stages import operation_of
 from ..backends.base import Needs
 from ..backends.stages import ALIGNMENT, Down, Plan, Up
-from ..tensors import made_current
-from ..torch_compat import disable_autocast, in_dispatch_mode
+from ..backends.streams import backend_context
+from ..torch_compat import in_dispatch_mode
 from .codec import SCHEMA, decode, encode
 
 
@@ -43,7 +40,7 @@ def _with_outputs(stage: Up | Down, written: list[Any]) -> Up | Down:
 def _plan(ids: Tensor, expert_map: Tensor | None, backend: str, *plan: Any) -> None:
     if ids.numel() and not ids.is_meta:
         stages = backends.load(backends.dispatch(backend, ids.device).backend).stages(ids.device)
-        with _plainly(ids.device):
+        with backend_context(ids.device):
             stages.plan(ids, expert_map, Plan(*plan), ALIGNMENT)
 
 
@@ -51,15 +48,9 @@ def _run(stage: Up | Down) -> None:
     ids = stage.plan.row_of
     if ids.numel() and not ids.is_meta:
         needs = Needs((stage.gate_up,), stage.activation) if isinstance(stage, Up) else Needs((stage.down,))
-        operation = operation_of(backends.dispatch(stage.options.backend, ids.device, needs=needs).backend, stage)
-        with _plainly(ids.device):
+        operation = autotuning.Stage(backends.dispatch(stage.options.backend, ids.device, needs=needs).backend, stage)
+        with backend_context(ids.device):
             operation.prepare(autotuning.schedule_for(operation)[0])(operation)
-
-
-@contextmanager
-def _plainly(device: torch.device) -> Iterator[None]:
-    with made_current(device), torch.no_grad(), disable_autocast():
-        yield
 
 
 _plan_operator = torch.library.custom_op(

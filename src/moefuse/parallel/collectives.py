@@ -1,4 +1,4 @@
-"""Communication that autograd can follow. Sums are in float32."""
+"""Defines communication that autograd can follow. Sums are in float32."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from .ranks import Axis
 
 
 def sum_over(axis: Axis, part: Tensor, *, in_rank_order: bool) -> Tensor:
-    """The sum of the ranks' float32 parts, for a loss that they have in common.
+    """Sum the ranks' float32 parts, for a loss that they have in common.
 
     An all-reduce adds in an order that depends on an element's position. `in_rank_order` gathers the parts instead.
     """
@@ -20,7 +20,7 @@ def sum_over(axis: Axis, part: Tensor, *, in_rank_order: bool) -> Tensor:
 
 
 def completing_gradients(axis: Axis, tensors: dict[str, Any], *, from_row: int = 0) -> dict[str, Any]:
-    """The same tensors, of which each rank uses a part. Backward, one all-reduce sums their gradients' rows."""
+    """Pass on tensors of which each rank uses a part. Backward, one all-reduce sums their gradients' rows."""
     trained = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor) and tensor.requires_grad}
     if axis.size == 1 or not trained or not torch.is_grad_enabled():
         return tensors
@@ -64,7 +64,7 @@ class _SumGradients(torch.autograd.Function):
 
 
 class Exchange:
-    """One call's journey: each token goes once to each rank that `wanted` `[T, ranks]` marks, and a row comes back.
+    """Sends each token once to each rank that `wanted` `[T, ranks]` marks, and brings a row back, by all-to-all.
 
     Building it waits for the device, to read the sizes. `trains` says whether this rank's tokens need gradients.
     Every rank raises unless all send the same `dtype`, which quantized weights do not settle.
@@ -96,7 +96,7 @@ class Exchange:
             self._in_flight.pop().wait()
 
     def combine(self, results: Tensor) -> Tensor:
-        """float32 `[T, H]`: the sum of what the ranks made of each token."""
+        """Return float32 `[T, H]`, the sum of what the ranks made of each token."""
         return _Combine.apply(self, results)
 
     def _send(self, tensor: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ class Exchange:
         self._in_flight.append(dist.all_to_all_single(arriving, leaving, self.received, self.sent, self.group, True))
         return arriving
 
-    def _bring_back(self, tensor: Tensor) -> Tensor:
+    def _return(self, tensor: Tensor) -> Tensor:
         returned = tensor.new_empty(len(self.rows), tensor.shape[1])
         dist.all_to_all_single(returned, tensor.contiguous(), self.sent, self.received, self.group)
         total = tensor.new_zeros(self.tokens, tensor.shape[1], dtype=torch.float32)
@@ -123,14 +123,14 @@ class _Dispatch(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(ctx.exchange._bring_back(grad).to(grad.dtype) for grad in grads)
+        return None, *(ctx.exchange._return(grad).to(grad.dtype) for grad in grads)
 
 
 class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, exchange: Exchange, results: Tensor) -> Tensor:
         ctx.exchange, ctx.dtype = exchange, results.dtype
-        return exchange._bring_back(results)
+        return exchange._return(results)
 
     @staticmethod
     @once_differentiable

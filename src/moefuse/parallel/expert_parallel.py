@@ -1,4 +1,4 @@
-"""The layer with its experts spread over ranks."""
+"""Offers the layer with its experts spread over ranks."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -12,39 +12,27 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..checks import FLOATS, check_tensor
 from ..formats import QuantizedWeight, Weight
 from ..formats.activation import ACTIVATION_FORMATS, shared_activation_format
-from ..formats.module import HeldWeight
 from ..formats.scaled import has_block_scales
 from ..functional import fused_experts, route_tokens
-from ..layer import MATRICES, PARAMETERS, MoE
+from ..layer import MATRICES, PARAMETERS, LayerWeights, MoE
 from ..placement import STACKS, Placement, check_placement, fuse_shared_experts
 from ..problem import Routed
 from ..routing import Routing, count_tokens
 from ..settings import current_options, options
 from .collectives import Exchange, completing_gradients, sum_over
-from .ranks import agree, gather, ranks_of
+from .ranks import agree, all_gather, ranks_of
 from .sharding import shard_of
 
 _GATE = Routing(1, scoring="sigmoid")  # a shared expert's gate is a router with one choice
 
 
-class ExpertParallel(nn.Module):
-    """This rank's shard of `moe`, with parameters of the same names. Every rank builds it and calls it together.
+class ExpertParallel(LayerWeights):
+    """Holds this rank's shard of `moe`, under the same names. All ranks build it and call it together.
 
     group: a process group, or a DeviceMesh whose dimension "ep" deals out the experts and "tp" cuts their width.
     tokens: "replicated" if every rank passes the same x, or "sharded" if each passes its own.
     placement: by default the one that `moe` was loaded with, or else contiguous.
     """
-
-    router: nn.Parameter
-    gate_up: nn.Parameter
-    down: nn.Parameter
-    router_bias: nn.Parameter | None
-    gate_up_bias: nn.Parameter | None
-    down_bias: nn.Parameter | None
-    shared_gate_up: nn.Parameter | None
-    shared_down: nn.Parameter | None
-    shared_gate: nn.Parameter | None
-    selection_bias: Tensor | None
 
     def __init__(
         self,
@@ -63,14 +51,14 @@ class ExpertParallel(nn.Module):
         except Exception as error:
             settings = error
         agree(settings, self._ranks.everyone)
-        self._expert_ranks = gather(self.placement.rank, self._ranks.everyone)
+        self._expert_ranks = all_gather(self._ranks.everyone.group, self.placement.rank)
         self._build_tables(self.down.device)
         # DistributedDataParallel reads this from the module that it wraps, and spells the names in both ways.
         packed = [name for name, _ in self.named_buffers() if name.startswith(MATRICES)]
         self._ddp_params_and_buffers_to_ignore = [dot + name for name in (*STACKS, *packed) for dot in ("", ".")]
 
     def forward(self, x: Tensor, *, return_routing: bool = False) -> Any:
-        """As `MoE.forward`. The routing is that of this rank's x, with ids and counts over all the experts."""
+        """Act as `MoE.forward` does. The routing is of this rank's x, with ids and counts over all the experts."""
         rows = self._checked_rows(x)
         if self._holders.device != rows.device:
             self._build_tables(rows.device)
@@ -85,7 +73,7 @@ class ExpertParallel(nn.Module):
         return (y, (*routed, count_tokens(routed.ids, self.placement.experts))) if return_routing else y
 
     def expert_parameters(self) -> list[nn.Parameter]:
-        """Those that differ from rank to rank. Data parallelism over the same ranks must leave them alone."""
+        """Return the parameters that differ by rank. Data parallelism over the same ranks must leave them alone."""
         return [parameter for name, parameter in self.named_parameters() if name in STACKS]
 
     def extra_repr(self) -> str:
@@ -94,7 +82,7 @@ class ExpertParallel(nn.Module):
         return f"{hidden=}, {width=}, experts={held}, top_k={self.routing.top_k}, tokens={self.tokens}"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """FSDP2 sets its shards this way. Over this layer's own ranks it would mix up different experts, silently."""
+        """Refuse FSDP2's shards over this layer's own ranks, which would silently mix up different experts."""
         if name in STACKS and hasattr(value, "device_mesh"):
             peers = set(dist.get_process_group_ranks(self._ranks.everyone.group))
             if len(both := sorted(peers.intersection(value.device_mesh.mesh.flatten().tolist()))) > 1:
@@ -136,19 +124,9 @@ class ExpertParallel(nn.Module):
         return y if own is None else y + own
 
     def _experts(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Weight, down: Weight) -> Tensor:
-        return fused_experts(
-            x,
-            gate_up,
-            down,
-            weights,
-            ids,
-            activation=self.activation,
-            interleaved=self.interleaved,
-            gate_up_bias=self.gate_up_bias,
-            down_bias=self.down_bias,
-            weight_on_input=self.weight_on_input,
-            expert_map=self._expert_map,
-        )
+        names = ("activation", "interleaved", "gate_up_bias", "down_bias", "weight_on_input")
+        keywords = {name: getattr(self, name) for name in names}
+        return fused_experts(x, gate_up, down, weights, ids, expert_map=self._expert_map, **keywords)
 
     def _shared_expert(
         self, x: Tensor, rows: slice, shared_gate_up: Weight, shared_down: Weight, score: Tensor | None = None
@@ -162,7 +140,7 @@ class ExpertParallel(nn.Module):
             return fused_experts(x, shared_gate_up[None], shared_down[None], weights, ids, activation=self.activation)
 
     def _checked_rows(self, x: Tensor) -> Tensor:
-        """x as `[T, H]`, refused or cast before anything is sent."""
+        """Return x as `[T, H]`, refused or cast before anything is sent."""
         check_tensor("x", x, getattr(x, "shape", ()), FLOATS, self.down.device)
         if x.dim() == 0 or x.shape[-1] != self.down.shape[1]:
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {self.down.shape[1]}]")
@@ -193,26 +171,19 @@ class ExpertParallel(nn.Module):
         return placement
 
     def _adopt(self, moe: MoE) -> dict[str, Any]:
-        """Take this rank's shard, and give what the ranks must agree on."""
+        """Take this rank's shard, and return what the ranks must agree on."""
         self.routing, self.activation = moe.routing, moe.activation
         self.interleaved, self.weight_on_input = moe.interleaved, moe.weight_on_input
         settings = {name: getattr(self, name) for name in ("tokens", "routing", "activation", "interleaved")}
         settings |= {"weight_on_input": self.weight_on_input, "the number of ranks along tp": self._ranks.width.size}
-        shard = shard_of(moe, self.placement, self._ranks.width)
-        for name in PARAMETERS:
-            whole = getattr(moe, name)
-            if isinstance(shard.get(name), QuantizedWeight):
-                self.add_module(name, HeldWeight(shard[name]))
-            else:
-                self.register_parameter(name, nn.Parameter(shard[name], whole.requires_grad) if name in shard else None)
-            settings[name] = _described(whole, self.placement.experts if name in STACKS else None)
-        self.register_buffer("selection_bias", shard.get("selection_bias"))
+        self._hold(shard_of(moe, self.placement, self._ranks.width))
         self.train(moe.training)
-        settings["selection_bias"] = _described(moe.selection_bias, None)
+        for name in (*PARAMETERS, "selection_bias"):
+            settings[name] = _described(getattr(moe, name), self.placement.experts if name in STACKS else None)
         return settings | {"placement.owners": self.placement.owners, "placement.shared": self.placement.shared}
 
     def _build_tables(self, device: torch.device) -> None:
-        """Not buffers, since `to_empty` would wipe them and DistributedDataParallel would copy rank 0's."""
+        """Build the maps. As buffers, `to_empty` would wipe them and DistributedDataParallel would copy rank 0's."""
         with torch.inference_mode(False), torch.device(device):
             self._expert_map = self.placement.expert_map
             self._holders = torch.tensor(self.placement.owners)[:, None] == torch.tensor(self._expert_ranks)

@@ -1,4 +1,4 @@
-"""The processes that share a layer, and the check that they build the same one."""
+"""Describes the processes that share a layer, and checks that they build the same one."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,11 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..autotuning.sharing import all_gather
+
 
 class Axis(NamedTuple):
-    """One way in which the layer is cut. An axis that cuts nothing has no group."""
+    """Describes one way in which the layer is sharded. An axis of one rank may have no group."""
 
     group: ProcessGroup | None = None
     rank: int = 0
@@ -26,7 +28,7 @@ class Ranks(NamedTuple):
 
 
 def ranks_of(group: ProcessGroup | DeviceMesh | None) -> Ranks:
-    """A mesh's dimension "tp" cuts the width. Its other one, or a plain group, deals out the experts."""
+    """Return the axes. A mesh's "tp" shards the width, and its other dimension or a plain group the experts."""
     if not dist.is_initialized():
         raise ValueError("there is no process group; expected torch.distributed.init_process_group to have been called")
     if isinstance(group, DeviceMesh):
@@ -44,15 +46,9 @@ def ranks_of(group: ProcessGroup | DeviceMesh | None) -> Ranks:
     return Ranks(Axis.of(group), Axis.of(group), Axis())
 
 
-def gather(value: Any, axis: Axis) -> list[Any]:
-    values = [None] * axis.size
-    dist.all_gather_object(values, value, axis.group)
-    return values
-
-
 def agree(settings: dict[str, Any] | Exception, axis: Axis) -> None:
     """Raise on every rank unless all have the same settings. A rank that failed passes its error, so none waits."""
-    reports = gather(str(settings) if isinstance(settings, Exception) else settings, axis)
+    reports = all_gather(axis.group, str(settings) if isinstance(settings, Exception) else settings)
     if isinstance(settings, Exception):
         raise settings
     for rank, report in enumerate(reports):

@@ -1,4 +1,4 @@
-"""Cut one rank's shard out of a layer's weights."""
+"""Cuts one rank's shard out of a layer's weights."""
 
 from collections.abc import Sequence
 from math import lcm
@@ -20,7 +20,7 @@ SMALL_GROUP = 32  # columns: below this, the float32 scales of split groups add 
 
 @torch.no_grad()
 def shard_of(moe: MoE, placement: Placement, width: Axis) -> dict[str, Any]:
-    """By name. They are copies, so that `moe` can be freed, except for stacks that are this rank's shard already."""
+    """Return the shard by name, as copies so that `moe` can be freed. Stacks that are the shard already are kept."""
     held, shard = held_experts(placement), dict[str, Any]()
     for name in (*PARAMETERS, "selection_bias"):
         if (whole := getattr(moe, name)) is None:
@@ -34,6 +34,9 @@ def shard_of(moe: MoE, placement: Placement, width: Axis) -> dict[str, Any]:
         _append_shared(shard, moe, placement.shared)
     if width.size > 1:
         _cut_width(shard, moe, width)
+    for name in PARAMETERS:
+        if isinstance(shard.get(name), torch.Tensor):
+            shard[name] = torch.nn.Parameter(shard[name], getattr(moe, name).requires_grad)
     return shard
 
 
@@ -84,7 +87,7 @@ def _cut_width(shard: dict[str, Any], moe: MoE, axis: Axis) -> None:
 
 
 def _step(down: Weight, ranks: int) -> int:
-    """Cuts fall on multiples of this: the first choice that leaves each rank some columns."""
+    """Return what cuts fall on multiples of: the first choice that leaves each rank some columns."""
     width, least, preferred = down.shape[2], 1, []
     if isinstance(down, QuantizedWeight):
         spec = FORMATS[down.format]

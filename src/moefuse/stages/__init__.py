@@ -1,4 +1,4 @@
-"""The routed experts as three stages, for engines that schedule the work themselves. They have no gradients.
+"""Offers the routed experts as three stages, for engines that schedule the work themselves. They have no gradients.
 
 Shapes: T tokens, H hidden size, I expert width, E experts, k experts per token, M sorted rows.
 """
@@ -71,10 +71,10 @@ def gather_gemm_activation(
     weights: Tensor | None = None,
     global_scale: Tensor | None = None,
 ) -> Any:
-    """`h[plan.row_of[t, j]] = activation(gate_up[e] · x[t] + gate_up_bias[e])`. Other rows are unspecified.
+    """Compute `h[plan.row_of[t, j]] = activation(gate_up[e] · x[t] + gate_up_bias[e])`. Other rows are unspecified.
 
     `h` is `[M, I]` in x's dtype, or a pair of data and scales if `out_format` is "nvfp4" or "fp8".
-    `partition=(p, n)` writes only share p of n of the columns. `weights` `[T, k]` multiply the experts' inputs.
+    `partition=(p, n)` writes only part p of n of the columns. `weights` `[T, k]` multiply the experts' inputs.
     """
     activation, device, options = as_activation(activation), device_of(plan), current_options()
     check_weight("gate_up", gate_up, (plan.experts, "N", "H"), FLOATS, device)
@@ -115,9 +115,9 @@ def gemm_finalize(
     global_scale: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`y[t] = Σ_j weights[t, j] · (down[e] · h[plan.row_of[t, j]] + down_bias[e])`, as `[T, H]`.
+    """Return `y[t] = Σ_j weights[t, j] · (down[e] · h[plan.row_of[t, j]] + down_bias[e])`, as `[T, H]`.
 
-    `swizzle` and `global_scale` are those that `h` was made with. `partition=(p, n)` writes only share p of n of the
+    `swizzle` and `global_scale` are those that `h` was made with. `partition=(p, n)` writes only part p of n of the
     columns. `dtype` is y's: by default that of a plain `h`, a dense `down` or `out`, or else bfloat16.
     """
     device, options = device_of(plan), current_options()

@@ -1,4 +1,4 @@
-"""Checks on the stages' arguments, and the sizes of their outputs."""
+"""Checks the stages' arguments, and sizes their outputs."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -39,7 +39,7 @@ def parts_of_h(h: Any, down: Weight, device: torch.device) -> tuple[Tensor, Any,
 def layouts_of_h(
     plan: Plan, width: int, dtype: torch.dtype, format: Any, swizzle: Any, global_scale: Any
 ) -> tuple[_Layout, _Layout | None]:
-    """The shapes and dtypes of h's data and scales."""
+    """Return the shapes and dtypes of h's data and scales."""
     check_flag("swizzle", swizzle)
     if format not in (None, *GROUPS):
         raise ValueError(f"out_format is {format!r}; expected None, {' or '.join(map(repr, GROUPS))}")
@@ -71,7 +71,7 @@ def output(name: str, given: Any, layout: _Layout, device: torch.device, inputs:
 
 
 def _overlap(*tensors: Tensor) -> bool:
-    """By address, since an engine carves its buffers out of one workspace."""
+    """Compare the tensors by address, since an engine carves its buffers out of one workspace."""
     if not all(tensor.numel() for tensor in tensors):
         return False
     return max(t.data_ptr() for t in tensors) < min(t.data_ptr() + span_bytes(t) for t in tensors)

@@ -14,7 +14,7 @@ from ...torch_compat import disable_autocast
 from ..backward import IN_TORCH, Backward
 from ..base import SCRATCH_BYTES, Backend, Capabilities, Forward
 from ..stages import Stages
-from .stages import STAGES, routed_experts
+from .stages import STAGES
 
 
 class ReferenceBackend(Backend):
@@ -47,8 +47,6 @@ class ReferenceBackend(Backend):
         with disable_autocast():
             if problem.adapted:
                 y, decided = reference.layer(problem, partial(reference.routed_experts, saved=saved), saved=saved)
-            elif options.partitions > 1 and not options.batch_invariant:  # The stages accumulate in another order.
-                y, decided = reference.layer(problem, routed_experts)
             else:
                 y, decided = (reference.layer if options.precision in ACTIVATION_FORMATS else self.layer)(problem)
         out.copy_(y)

@@ -1,4 +1,4 @@
-"""The stages in plain torch, for any device. They wait for it, and compute partitions in turn."""
+"""Runs the stages in plain torch on any device. They wait for it, and compute partitions in turn."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,14 +19,14 @@ from ...formats.activation import (
 )
 from ...formats.scaled import BLOCK
 from ...formats.slicing import select_rows
-from ...problem import Problem, present
+from ...problem import present
 from ...settings import Options
 from ...tensors import as_bytes
-from ..stages import Down, Partition, Plan, Stages, Up, columns_of, fill_plan, stages_of
+from ..stages import Down, Partition, Plan, Stages, Up, fill_plan, partition_columns
 
 
 def gather_gemm_activation(up: Up, schedule: None = None) -> None:
-    width, top_k = up.h.columns, up.plan.row_of.shape[1]
+    width, top_k = up.h.columns, up.plan.top_k
     for expert, rows, slots in _groups(up.plan, up.options):
         matrix = up.gate_up[expert]
         x = gemm_input(Rows(up.x[slots // top_k]), matrix, up.options)
@@ -35,7 +35,7 @@ def gather_gemm_activation(up: Up, schedule: None = None) -> None:
             if up.activation.gated:
                 step, offset = (2, 1) if up.interleaved else (1, width)
                 index = [step * column + half for half in (0, offset) for column in block]
-            preact = _product(x, matrix, index)
+            preact = _linear(x, matrix, index)
             if up.weights is not None:
                 preact *= up.weights.view(-1, 1)[slots]
             if up.bias is not None:
@@ -50,43 +50,33 @@ def gemm_finalize(down: Down, schedule: None = None) -> None:
         matrix = down.down[expert]
         h = gemm_input(rows_at(down.h, expert, rows), matrix, down.options)
         for block, owned in _blocks(down.partitions, hidden):
-            part = _product(h, matrix, list(block))
+            part = _linear(h, matrix, list(block))
             if down.bias is not None:
-                part += down.bias[expert, _cut(block)]
+                part += down.bias[expert, _slice(block)]
             if down.weights is not None:
                 part *= down.weights.view(-1, 1)[slots]
-            parts[slots, _cut(owned)] = _within(part, block, owned)
+            parts[slots, _slice(owned)] = _within(part, block, owned)
     for partition in down.partitions:
-        share = _cut(columns_of(partition, hidden))
-        down.out[:, share] = sum(parts.view(tokens, top_k, hidden)[..., share].unbind(1))
-
-
-def routed_experts(p: Problem, weights: Tensor, ids: Tensor) -> Tensor:
-    """As `reference.routed_experts`, in the problem's partitions."""
-    plan, out = Plan.empty(ids, p.experts, p.experts, BLOCK, 1), p.x.new_empty(p.x.shape, dtype=torch.float32)
-    fill_plan(ids, None, plan, 1)
-    up, down = stages_of(p, weights.contiguous(), plan, out)
-    gather_gemm_activation(up)
-    gemm_finalize(down)
-    return out
+        columns = _slice(partition_columns(partition, hidden))
+        down.out[:, columns] = sum(parts.view(tokens, top_k, hidden)[..., columns].unbind(1))
 
 
 def _groups(plan: Plan, options: Options) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Runs of one expert's rows, with their slots. BLAS rounds a row differently according to its neighbours."""
+    """Yield runs of one expert's rows, with their slots. BLAS rounds a row according to its neighbors."""
     for expert, first, end in plan.tiles[: int(plan.bounds[-1])].tolist():
         for rows in torch.arange(first, end, device=plan.slots.device).split(1 if options.batch_invariant else end):
             yield expert, rows, plan.slots[rows].long()
 
 
 def _blocks(partitions: Sequence[Partition], columns: int, format: str | None = None) -> Iterator[tuple[range, range]]:
-    """Fixed blocks of columns, and a share's part of each. Whole blocks are computed, so a cut changes no bits."""
-    for share in filter(None, (columns_of(partition, columns, format) for partition in partitions)):
-        for first in range(share.start // BLOCK * BLOCK, share.stop, BLOCK):
+    """Yield fixed blocks of columns and a partition's part of each. Computing whole blocks keeps cuts bitwise equal."""
+    for own in filter(None, (partition_columns(partition, columns, format) for partition in partitions)):
+        for first in range(own.start // BLOCK * BLOCK, own.stop, BLOCK):
             end = min(first + BLOCK, columns)
-            yield range(first, end), range(max(first, share.start), min(end, share.stop))
+            yield range(first, end), range(max(first, own.start), min(end, own.stop))
 
 
-def _cut(columns: range, per_element: int = 1) -> slice:
+def _slice(columns: range, per_element: int = 1) -> slice:
     return slice(columns.start // per_element, -(-columns.stop // per_element))
 
 
@@ -101,21 +91,21 @@ def gemm_input(rows: Rows, matrix: Weight, options: Options) -> Tensor:
     return rows.data if format is None else fake_quantize(rows.data, format, matrix)
 
 
-def _product(rows: Tensor, matrix: Weight, index: list[int]) -> Tensor:
+def _linear(rows: Tensor, matrix: Weight, index: list[int]) -> Tensor:
     return reference.linear(reference.in_whole_tiles(rows), select_rows(matrix, index))[: len(rows)]
 
 
 def _store(h: Rows, expert: int, rows: Tensor, columns: range, values: Tensor) -> None:
     if h.format is None:
-        h.data[rows, _cut(columns)] = values.to(h.data.dtype)
+        h.data[rows, _slice(columns)] = values.to(h.data.dtype)
         return
     new = to_fp8(values) if h.format == "fp8" else to_nvfp4(values, _global_scale(h, expert))
-    as_bytes(h.data)[rows, _cut(columns, h.columns // h.data.shape[1])] = as_bytes(new.data)
+    as_bytes(h.data)[rows, _slice(columns, h.columns // h.data.shape[1])] = as_bytes(new.data)
     as_bytes(present(h.scale)).view(-1)[_scale_offsets(h, rows, columns)] = as_bytes(present(new.scale))
 
 
 def rows_at(h: Rows, expert: int, rows: Tensor) -> Rows:
-    """Some rows of one expert, with row-major scales."""
+    """Return some rows of one expert, with row-major scales."""
     if h.scale is None:
         return Rows(h.data[rows])
     scale = as_bytes(h.scale).view(-1)[_scale_offsets(h, rows, range(h.columns))].view(h.scale.dtype)
@@ -131,7 +121,7 @@ def _global_scale(h: Rows, expert: int) -> Tensor | None:
 def _scale_offsets(h: Rows, rows: Tensor, columns: range) -> Tensor:
     group = GROUPS[present(h.format)]
     groups = -(-h.columns // group)
-    row, column = rows[:, None], torch.arange(groups, device=rows.device)[_cut(columns, group)]
+    row, column = rows[:, None], torch.arange(groups, device=rows.device)[_slice(columns, group)]
     return swizzled_offsets(row, column, groups) if h.swizzled else row * groups + column
 
 

@@ -1,4 +1,4 @@
-"""The Triton backend: every GPU, and CPU tensors under Triton's interpreter. Triton is imported on first use."""
+"""Runs on every GPU, and on CPU tensors under Triton's interpreter. Triton is imported on first use."""
 
 import os
 from collections.abc import Sequence
@@ -25,8 +25,18 @@ class TritonBackend(Backend):
         precisions={"a8": _FORMATS, "a4": ("nvfp4",)},
     )
 
-    def unavailable(self, device: torch.device) -> str | None:
-        return _unavailable(device)
+    @staticmethod
+    @cache
+    def unavailable(device: torch.device) -> str | None:
+        if find_spec("triton") is None:
+            return "the triton package is not installed"
+        if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
+            return None
+        if device.type != "cuda":
+            return f"the tensors are on {device.type}, not on a GPU"
+        if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
+            return "the GPU is older than compute capability 8.0"
+        return None
 
     def schedules(self, problem: Problem) -> Sequence[Schedule]:
         from .device import target_of
@@ -50,26 +60,13 @@ class TritonBackend(Backend):
         route(problem, routed)
 
     def saves(self, problem: Problem) -> bool:
-        """Gradients pass straight through rounded activations, so they need the product of the unrounded ones."""
+        """Save nothing under a8 and a4: gradients pass straight through, and need the unquantized pre-activation."""
         return problem.options.precision not in ACTIVATION_FORMATS
 
     def backward(self, device: torch.device) -> Backward:
         from .backward import BACKWARD
 
         return BACKWARD
-
-
-@cache
-def _unavailable(device: torch.device) -> str | None:
-    if find_spec("triton") is None:
-        return "the triton package is not installed"
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
-        return None
-    if device.type != "cuda":
-        return f"the tensors are on {device.type}, not on a GPU"
-    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
-        return "the GPU is older than compute capability 8.0"
-    return None
 
 
 backend = TritonBackend()

@@ -1,4 +1,4 @@
-"""`Activation` on a float32 accumulator. Comparisons are written so that a NaN passes through."""
+"""Applies an `Activation` to a float32 accumulator. Comparisons are written so that a NaN passes through."""
 
 import triton
 import triton.language as tl
@@ -6,30 +6,30 @@ import triton.language as tl
 
 @triton.jit
 def activate(preact, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr):
-    """`[rows, columns]` to `[rows, columns / 2]` if gated, with gate and up alternating or in two halves."""
+    """Activate `[rows, columns]`, to half the columns if gated, with gate and up alternating or in two halves."""
     rows: tl.constexpr = preact.shape[0]
     half: tl.constexpr = preact.shape[1] // 2
     if not ACTIVATION.gated:
-        return _curve(preact, ACTIVATION)
+        return _function(preact, ACTIVATION)
     else:
         if INTERLEAVED:
             gate, up = preact.reshape(rows, half, 2).split()
         else:
             gate, up = preact.reshape(rows, 2, half).permute(0, 2, 1).split()
-        return _curve(gate, ACTIVATION) * _factor(up, ACTIVATION)
+        return _function(gate, ACTIVATION) * _factor(up, ACTIVATION)
 
 
 @triton.jit
 def value_and_gradient(gate, up, grad, ACTIVATION: tl.constexpr):
-    """The activation, and the gradients of gate and up given its own. An ungated one does not read `up`."""
-    curve, grad_gate = _curve(gate, ACTIVATION), grad * _slope(gate, ACTIVATION)
+    """Return the activation, and the gradients of gate and up given its own. An ungated one does not read `up`."""
+    value, grad_gate = _function(gate, ACTIVATION), grad * _derivative(gate, ACTIVATION)
     if not ACTIVATION.gated:
-        return curve, grad_gate, grad_gate
+        return value, grad_gate, grad_gate
     else:
-        factor, grad_up = _factor(up, ACTIVATION), grad * curve
+        factor, grad_up = _factor(up, ACTIVATION), grad * value
         if ACTIVATION.limit is not None:
             grad_up = tl.where(tl.abs(up) > ACTIVATION.limit, 0.0, grad_up)
-        return curve * factor, grad_gate * factor, grad_up
+        return value * factor, grad_gate * factor, grad_up
 
 
 @triton.jit
@@ -43,26 +43,27 @@ def _factor(up, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def _slope(g, ACTIVATION: tl.constexpr):
+def _derivative(g, ACTIVATION: tl.constexpr):
     if ACTIVATION.function == "silu":
-        share = tl.sigmoid(ACTIVATION.alpha * g)
-        slope = share * (1 + ACTIVATION.alpha * g * (1 - share))
+        sigmoid = tl.sigmoid(ACTIVATION.alpha * g)
+        derivative = sigmoid * (1 + ACTIVATION.alpha * g * (1 - sigmoid))
     elif ACTIVATION.function == "gelu":
-        slope = 0.5 + 0.5 * tl.erf(0.7071067811865476 * g) + 0.3989422804014327 * g * tl.exp(-0.5 * g * g)
+        derivative = 0.5 + 0.5 * tl.erf(0.7071067811865476 * g) + 0.3989422804014327 * g * tl.exp(-0.5 * g * g)
     elif ACTIVATION.function == "gelu_tanh":
-        share = tl.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
-        slope = share * (1 + (1 - share) * g * 1.5957691216057308 * (1 + 3 * 0.044715 * g * g))
+        sigmoid = tl.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
+        derivative = sigmoid * (1 + (1 - sigmoid) * g * 1.5957691216057308 * (1 + 3 * 0.044715 * g * g))
     elif ACTIVATION.function == "relu":
-        slope = tl.where(g > 0, 1.0, 0.0)
+        derivative = tl.where(g > 0, 1.0, 0.0)
     else:
-        slope = tl.where(g < 0, 0.0, 2 * g)
+        tl.static_assert(ACTIVATION.function == "relu2")
+        derivative = tl.where(g < 0, 0.0, 2 * g)
     if ACTIVATION.limit is not None:
-        slope = tl.where(g > ACTIVATION.limit, 0.0, slope)
-    return slope
+        derivative = tl.where(g > ACTIVATION.limit, 0.0, derivative)
+    return derivative
 
 
 @triton.jit
-def _curve(g, ACTIVATION: tl.constexpr):
+def _function(g, ACTIVATION: tl.constexpr):
     if ACTIVATION.limit is not None:
         g = tl.where(g > ACTIVATION.limit, ACTIVATION.limit, g)
     if ACTIVATION.function == "silu":
@@ -71,8 +72,10 @@ def _curve(g, ACTIVATION: tl.constexpr):
         g *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * g)
     elif ACTIVATION.function == "gelu_tanh":  # (1 + tanh z) / 2 is sigmoid(2z)
         g *= tl.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
-    else:
+    elif ACTIVATION.function == "relu":
         g = tl.where(g < 0, 0.0, g)
-        if ACTIVATION.function == "relu2":
-            g *= g
+    else:
+        tl.static_assert(ACTIVATION.function == "relu2")
+        g = tl.where(g < 0, 0.0, g)
+        g *= g
     return g

@@ -1,24 +1,33 @@
-"""The backward pass's steps as launches, as `backends/backward.py` describes them."""
+"""Launches the steps of the backward pass that `backends/backward.py` describes."""
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from ...formats import QuantizedWeight
 from ...formats.activation import Rows
-from ...problem import Problem
-from ...routing import Routing
+from ...problem import Problem, present
 from ..backward import Backward, DownGradients, GateUpGradients, Operand
 from ..layout import dense_as
 from ..stages import Plan
-from . import adapters, dgrad, router, wgrad
+from . import adapters, router
+from .backward_heuristics import DOWN_DGRAD, GATE_UP_DGRAD, dgrad_tile
 from .device import target_of
-from .gemm import grouped_gemm
+from .dgrad import Epilogue, grouped_dgrad, weighted_input_kernel
+from .gemm import grouped_gemm, sum_slots
 from .heuristics import Gemm, stage_tile, token_tile
 from .plan import fill_plan
 from .projection import Projection
+from .wgrad import grouped_wgrad
 
 
 class TritonBackward(Backward):
+    dense_factor = staticmethod(adapters.dense_factor)
+    wgrad = staticmethod(grouped_wgrad)
+    shrink = staticmethod(adapters.shrink)
+    routing_backward = staticmethod(router.routing_backward)
+
     def describe(self, p: Problem) -> str:
         return "triton"
 
@@ -40,25 +49,30 @@ class TritonBackward(Backward):
 
     def down_dgrad(self, p: Problem, plan: Plan, grad_y: Tensor, preact: Tensor, with_h: bool) -> DownGradients:
         low_rank = self.low_rank(Operand(grad_y, p.top_k), p.down_lora, plan)
-        return dgrad.down_dgrad(p, plan, grad_y, dense_as(preact), low_rank, with_h)
+        tile = dgrad_tile(DOWN_DGRAD, plan.tile_rows, p.down, grad_y.itemsize, target_of(grad_y.device).gpu)
+        grad_preact, weights, partials = preact.new_empty(preact.shape), None, None
+        h = preact.new_empty(len(preact), p.width) if with_h else None
+        if not p.weight_on_input:
+            shape = (*plan.row_of.shape, triton.cdiv(p.width, tile.columns))
+            weights, partials = p.weights, preact.new_zeros(shape, dtype=torch.float32)
+        flags = map(tl.constexpr, (p.interleaved and p.activation.gated, with_h))
+        epilogue = Epilogue(dense_as(preact), grad_preact, weights, partials, *flags)
+        grouped_dgrad(p, grad_y, grad_preact[:, : p.width] if h is None else h, p.down, low_rank, epilogue, plan, tile)
+        return DownGradients(grad_preact, h, None if partials is None else partials.sum(2), low_rank and low_rank.rows)
 
     def gate_up_dgrad(self, p: Problem, plan: Plan, grad_preact: Tensor, start: Tensor | None) -> GateUpGradients:
         low_rank = self.low_rank(Operand(grad_preact), p.gate_up_lora, plan)
-        return dgrad.gate_up_dgrad(p, plan, grad_preact, low_rank, start)
-
-    def wgrad(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: Tensor | None = None) -> None:
-        wgrad.grouped_wgrad(left, right, plan, out, factors)
-
-    def laid_out(self, factor: Tensor, dtype: torch.dtype) -> Tensor:
-        return adapters.dense_factor(factor, dtype)
-
-    def shrink(self, operand: Operand, weight: Tensor, plan: Plan, scale: float, dtype: torch.dtype) -> Tensor:
-        return adapters.shrink(operand, weight, plan, scale, dtype)
-
-    def routing_backward(
-        self, grad_weights: Tensor, logits: Tensor, ids: Tensor, routing: Routing, dtype: torch.dtype
-    ) -> Tensor:
-        return router.routing_backward(grad_weights, logits, ids, routing, dtype)
+        hidden, target, grad_weights = p.x.shape[1], target_of(p.x.device), None
+        tile = dgrad_tile(GATE_UP_DGRAD, plan.tile_rows, p.gate_up, p.x.itemsize, target.gpu)
+        parts, grad_x = p.x.new_empty(plan.row_of.numel(), hidden), torch.empty_like(p.x) if start is None else start
+        grouped_dgrad(p, grad_preact, parts, p.gate_up, low_rank, None, plan, tile)
+        if p.weight_on_input:
+            grad_weights = torch.empty_like(present(p.weights), dtype=torch.float32)
+            weighted_input_kernel[(len(parts),)](
+                parts, plan.row_of, p.x, p.weights, grad_weights, hidden, p.top_k, **target.launch(warps=4)
+            )
+        sum_slots(parts, plan, grad_x, range(hidden), target, shared=start is not None, shared_scores=None)
+        return GateUpGradients(grad_x, grad_weights, low_rank and low_rank.rows)
 
 
 BACKWARD = TritonBackward()

@@ -1,4 +1,4 @@
-"""What differs between targets, and the device functions that hide it."""
+"""Describes what differs between targets, and defines the device functions that hide it."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -18,20 +18,20 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 class Target(NamedTuple):
     gpu: Gpu
     sms: int
-    chained: bool  # programmatic dependent launch: a kernel is set up while the one before it runs
+    pdl: bool  # programmatic dependent launch: a kernel is set up while the one before it runs
     nvidia: bool
 
     def launch(self, warps: int, stages: int = 1) -> dict[str, Any]:
-        """Keywords for a launch. Every kernel takes `CHAINED` and calls `await_inputs`."""
-        chaining = {"launch_pdl": True} if self.chained else {}
+        """Return the keywords for a launch. Every kernel takes `PDL` and calls `pdl_wait`."""
+        dependent = {"launch_pdl": True} if self.pdl else {}
         fused = {"enable_fp_fusion": True}  # Triton's default changes between releases
-        return {"CHAINED": self.chained, "num_warps": warps, "num_stages": stages, **fused, **chaining}
+        return {"PDL": self.pdl, "num_warps": warps, "num_stages": stages, **fused, **dependent}
 
 
 @cache
 def target_of(device: torch.device) -> Target:
     if INTERPRETED:
-        return Target(Gpu(2**18, "none", tma=True), sms=4, chained=False, nvidia=False)
+        return Target(Gpu(2**18, "none", tma=True), sms=4, pdl=False, nvidia=False)
     driver = triton.runtime.driver.active
     target = driver.get_current_target()
     nvidia = target.backend == "cuda"
@@ -48,14 +48,14 @@ def fits_tma(tensor: Tensor) -> bool:
 
 
 def tensor_map(tensor: Tensor, block: tuple[int, ...]) -> TensorDescriptor | None:
-    """For TMA to move blocks of it, if it can."""
+    """Return a descriptor for TMA to move blocks of the tensor, or None if its layout does not allow one."""
     return TensorDescriptor.from_tensor(tensor, list(block)) if fits_tma(tensor) else None
 
 
 @triton.jit
-def await_inputs(CHAINED: tl.constexpr):
+def pdl_wait(PDL: tl.constexpr):
     """Wait for the kernel before. Only then let the next one start, so that at most two overlap."""
-    if CHAINED:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
@@ -66,19 +66,19 @@ def accumulator(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def dot(left, right, total, TF32X3: tl.constexpr = False):
-    """`total + left @ right`. `TF32X3` takes float32 operands through NVIDIA's tensor cores in three passes."""
+def dot(left, right, acc, TF32X3: tl.constexpr = False):
+    """Return `acc + left @ right`. `TF32X3` takes float32 operands through NVIDIA's tensor cores in three passes."""
     if INTERPRETED or left.dtype != right.dtype:  # the interpreter has no bfloat16 arithmetic
         left, right = left.to(tl.float32), right.to(tl.float32)
     if left.dtype == tl.float32:
-        return tl.dot(left, right, total, input_precision="tf32x3" if TF32X3 else "ieee")
+        return tl.dot(left, right, acc, input_precision="tf32x3" if TF32X3 else "ieee")
     else:
-        return tl.dot(left, right, total)
+        return tl.dot(left, right, acc)
 
 
 @triton.jit
 def rounded(values, DTYPE: tl.constexpr):
-    """From float32, to nearest even."""
+    """Round float32 values to `DTYPE`, to nearest even."""
     if INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter would truncate
         bits = values.to(tl.uint32, bitcast=True)
         values = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)

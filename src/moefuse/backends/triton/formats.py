@@ -1,8 +1,7 @@
-"""How a tile of a quantized weight loads: packed bytes and one scale a group in, float32 registers out."""
+"""Loads and dequantizes a tile of a weight: packed bytes and one scale a group go in, and float32 comes out."""
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,16 +9,12 @@ from torch import Tensor
 from ...formats import QuantizedWeight
 from ...formats.base import FORMATS
 from ...formats.scaled import has_two_global_scales, rows_per_scale
+from ...tensors import as_bytes
 from .device import target_of
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
-    """If it is e4m3, since not every GPU has the type."""
-    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
-
-
-class Grid(NamedTuple):
-    """A tensor that is indexed by expert, row and column. `Any` marks a constexpr."""
+class Strided(NamedTuple):
+    """Holds a pointer and its strides by expert, row and column. `Any` marks a constexpr."""
 
     start: Tensor | None  # a kernel cannot ask whether a record is None, but can ask of a field
     stride_e: Any
@@ -27,8 +22,8 @@ class Grid(NamedTuple):
     stride_k: Any
 
     @classmethod
-    def of(cls, tensor: Tensor | None, stacked: bool) -> "Grid":
-        """An axis that it lacks has stride 0."""
+    def of(cls, tensor: Tensor | None, stacked: bool) -> "Strided":
+        """Describe a tensor. An axis that it lacks has stride 0."""
         if tensor is None:
             return cls(None, *map(tl.constexpr, (0, 0, 0)))
         strides = (*(() if stacked else (0,)), *tensor.stride(), 0, 0, 0)[:3]
@@ -36,12 +31,12 @@ class Grid(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A `QuantizedWeight` as kernels take it."""
+    """Holds a `QuantizedWeight` as kernels take it."""
 
-    data: Grid
-    scale: Grid
-    global_scale: Grid
-    zero: Grid
+    data: Strided
+    scale: Strided
+    global_scale: Strided
+    zero: Strided
     format: Any
     per_byte: Any
     rows: Any
@@ -54,22 +49,22 @@ class Packed(NamedTuple):
     @classmethod
     def of(cls, w: QuantizedWeight) -> "Packed":
         *stack, rows, columns = w.shape
-        grids: list[Any] = [Grid.of(part, bool(stack)) for part in (w.data, w.scale, w.global_scale, w.zero)]
+        parts: list[Any] = [Strided.of(part, bool(stack)) for part in (w.data, w.scale, w.global_scale, w.zero)]
         sharing = (w.group_size, rows_per_scale(w), rows // 2 if has_two_global_scales(w) else rows)
         constants = (w.format, FORMATS[w.format].block_columns, rows, columns, *sharing, target_of(w.device).gpu.fp8)
-        return cls(*grids, *map(tl.constexpr, constants))
+        return cls(*parts, *map(tl.constexpr, constants))
 
 
 @triton.jit
-def load_tile(w, expert, row, exists, first, DEPTH: tl.constexpr):
-    """float32 `[rows, DEPTH]`, from column `first`, a multiple of DEPTH. Finite where there is no weight."""
+def load_tile(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
+    """Return float32 `[rows, BLOCK_K]` from column `first`, a multiple of BLOCK_K. What is masked is finite."""
     # A run of columns lies within one group. `x & -x` is the largest power of two that divides x.
-    RUN: tl.constexpr = DEPTH if w.group >= w.columns else (w.group | DEPTH) & -(w.group | DEPTH)
+    RUN: tl.constexpr = BLOCK_K if w.group >= w.columns else (w.group | BLOCK_K) & -(w.group | BLOCK_K)
     row, exists = row[:, None], exists[:, None]
-    byte = tl.multiple_of(first // w.per_byte, DEPTH // w.per_byte) + tl.arange(0, DEPTH // w.per_byte)[None, :]
-    run = first // RUN + tl.arange(0, DEPTH // RUN)[None, :]
+    byte = tl.multiple_of(first // w.per_byte, BLOCK_K // w.per_byte) + tl.arange(0, BLOCK_K // w.per_byte)[None, :]
+    run = first // RUN + tl.arange(0, BLOCK_K // RUN)[None, :]
     has_byte, has_run = exists, exists
-    if w.columns % DEPTH != 0:
+    if w.columns % BLOCK_K != 0:
         has_byte, has_run = exists & (byte < w.columns // w.per_byte), exists & (run < (w.columns + RUN - 1) // RUN)
     group = run * 0 if w.group >= w.columns else run // (w.group // RUN)
     data = load_at(w.data, expert, row, byte, has_byte)
@@ -80,11 +75,10 @@ def load_tile(w, expert, row, exists, first, DEPTH: tl.constexpr):
     elif w.format == "int8":
         values = _plus_2_23(data.to(tl.uint8, bitcast=True) ^ 128) - (2.0**23 + 128)
     elif w.format == "int4":
-        zero = (
-            2.0**23 + 8
-            if w.zero.start is None
-            else spread(_plus_2_23(load_at(w.zero, expert, row, group, has_run)), RUN)
-        )
+        if w.zero.start is None:
+            zero = 2.0**23 + 8
+        else:
+            zero = spread(_plus_2_23(load_at(w.zero, expert, row, group, has_run)), RUN)
         values = tl.interleave(_plus_2_23(data & 15), _plus_2_23(data >> 4)) - zero
     elif w.format == "nvfp4":
         whole = load_at(w.global_scale, expert, row // w.rows_per_global_scale, 0, exists)
@@ -96,14 +90,14 @@ def load_tile(w, expert, row, exists, first, DEPTH: tl.constexpr):
 
 
 @triton.jit
-def address_of(grid, expert, row, column):
-    start = grid.start + (expert.to(tl.int64) * grid.stride_e + row.to(tl.int64) * grid.stride_n)
-    return start + tl.cast(column, tl.int64) * grid.stride_k
+def address_of(tensor, expert, row, column):
+    start = tensor.start + (expert.to(tl.int64) * tensor.stride_e + row.to(tl.int64) * tensor.stride_n)
+    return start + tl.cast(column, tl.int64) * tensor.stride_k
 
 
 @triton.jit
-def load_at(grid, expert, row, column, mask):
-    return tl.load(address_of(grid, expert, row, column), mask, 0)
+def load_at(tensor, expert, row, column, mask):
+    return tl.load(address_of(tensor, expert, row, column), mask, 0)
 
 
 @triton.jit
@@ -118,13 +112,13 @@ def spread(per_run, RUN: tl.constexpr):
 
 @triton.jit
 def _plus_2_23(unsigned):
-    """2²³ plus a small integer, which is then the float's mantissa. A conversion instruction is far slower."""
+    """Add a small integer to 2²³ by making it the float's mantissa. A conversion instruction is far slower."""
     return (unsigned.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def e2m1_over_2_14(data):
-    """An e2m1's magnitude at the foot of a float16's exponent means its value over 2¹⁴. One word makes two."""
+    """Decode e2m1 to its value over 2¹⁴, two at a time, by placing it in a float16's low exponent bits."""
     pair = data.to(tl.uint32) * 0x1001 & 0x000F000F
     pair = (pair << 9 | pair << 12) & 0x8E008E00
     low, high = pair.to(tl.uint16), (pair >> 16).to(tl.uint16)
@@ -143,18 +137,19 @@ def e4m3(data, NATIVE: tl.constexpr):
 
 @triton.jit
 def fp8_operand(pointers, mask, FP8: tl.constexpr):
-    """e4m3 bytes as the tensor cores take them. As fnuz they mean half their value."""
+    """Load e4m3 bytes as the tensor cores take them. As fnuz they mean half their value."""
     if FP8 == "fn":
         return tl.load(pointers.to(tl.pointer_type(tl.float8e4nv)), mask, 0.0)
     elif FP8 == "fnuz":
         return fnuz_bits(tl.load(pointers, mask, 0)).to(tl.float8e4b8, bitcast=True)
     else:
+        tl.static_assert(FP8 == "none")
         return e4m3(tl.load(pointers, mask, 0), False).to(tl.float16)
 
 
 @triton.jit
 def fnuz_bits(data):
-    """AMD's e4m3 has its one NaN where e4m3fn has −0, and 240 where that has NaN."""
+    """Convert to AMD's e4m3, which has its one NaN where e4m3fn has −0, and 240 where that has NaN."""
     return tl.where(data == 128, 0, tl.where(data & 127 == 127, 128, data)).to(tl.uint8)
 
 

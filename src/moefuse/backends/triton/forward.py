@@ -1,15 +1,15 @@
-"""The forward pass as a chain of launches: logits, top-k and the three stages, or two GEMVs for one token."""
+"""Launches the forward pass: logits, top-k and the three stages, or two GEMVs for one token."""
 
 from torch import Tensor
 
-from ...formats.activation import Rows
+from ...formats import Weight
+from ...formats.activation import Rows, empty_rows
 from ...problem import Problem, Routed, Saved, present
 from ..layout import not_dense, with_dense_copies
-from ..stages import Plan, activations_for, stages_of
-from .gemv import stream_down, stream_low_rank, stream_up
+from ..stages import Down, Plan, Up
+from .gemv import gemv_experts
 from .heuristics import Schedule
-from .plan import Choice, fill_plan
-from .projection import Projection
+from .plan import fill_plan
 from .router import route_tokens
 from .stages import Shared, gather_gemm_activation, gemm_finalize
 
@@ -24,38 +24,22 @@ def forward(
         weights, ids, scores = route_tokens(p, routed)
     shared = None
     if p.shared_down is not None:
-        h = activations_for(p.shared_down, p.activation_formats[1], p.x, len(out))
+        h = _empty_h(p.shared_down, p.activation_formats[1], p.x, len(out))
         shared = Shared(present(p.shared_gate_up), p.shared_up, p.shared_down, h, scores)
-    (_in_stages if tiles.sorts else _streamed)(p, weights, ids, shared, out, saved, tiles)
-
-
-def _in_stages(
-    p: Problem, weights: Tensor, ids: Tensor, shared: Shared | None, out: Tensor, saved: Saved | None, tiles: Schedule
-) -> None:
+    if not tiles.sorts:
+        return gemv_experts(p, weights, ids, shared, out, saved, tiles)
     plan = Plan.empty(ids, p.experts, p.global_experts, max(tiles.up.rows, tiles.down.rows), 1)
     fill_plan(ids, p.expert_map, plan, 1)
-    up, down = stages_of(p, weights, plan, out)
+    h = _empty_h(p.down, p.activation_formats[0], p.x, plan.rows)
+    on_input, on_output = (weights, None) if p.weight_on_input else (None, weights)
+    partitions = tuple((index, p.options.partitions) for index in range(p.options.partitions))
+    up = Up(p.x, p.gate_up, p.gate_up_bias, on_input, plan, h, p.activation, p.interleaved, partitions, p.options)
     gather_gemm_activation(up, tiles.up, shared, p.gate_up_lora, saved)
+    down = Down(h, p.down, p.down_bias, on_output, plan, out, partitions, p.options)
     gemm_finalize(down, tiles.down, shared, p.down_lora, saved)
 
 
-def _streamed(
-    p: Problem, weights: Tensor, ids: Tensor, shared: Shared | None, out: Tensor, saved: Saved | None, tiles: Schedule
-) -> None:
-    x, h, y, gated = Rows(p.x), Rows(out.new_empty(ids.numel(), p.width)), Rows(out), p.activation.gated
-    up = Projection.of(x, h, p.gate_up, None, p.gate_up_bias, gated, p.interleaved)
-    down = Projection.of(h, y, p.down, bias=p.down_bias)
-    shared_up = shared_down = scores = None
-    if shared is not None:
-        shared_up = Projection.of(x, shared.h, shared.activated, shared.linear, gated=gated)
-        shared_down, scores = Projection.of(shared.h, y, shared.down), shared.scores
-    choice = Choice.of(ids, p.expert_map, p.experts)
-    on_input, on_output = (weights, None) if p.weight_on_input else (None, weights)
-    if saved is not None:
-        up, shared_up = up._replace(saved=saved.preact), shared_up and shared_up._replace(saved=saved.shared)
-    if p.gate_up_lora is not None:
-        up = up.plus(stream_low_rank(p.x, p.gate_up_lora, choice, saved and saved.lora_x))
-    stream_up(up, shared_up, choice, tiles.up, on_input, p.activation)
-    if p.down_lora is not None:
-        down = down.plus(stream_low_rank(h.data, p.down_lora, choice, saved and saved.lora_h))
-    stream_down(down, shared_down, choice, tiles.down, on_output, scores)
+def _empty_h(down: Weight, format: str | None, x: Tensor, rows: int) -> Rows:
+    """Allocate what `down` multiplies, in the format that the reference rounds it to."""
+    global_scale = getattr(down, "input_scale", None) if format == "nvfp4" else None
+    return empty_rows(x, rows, down.shape[-1], format, global_scale, bounded=global_scale is not None)

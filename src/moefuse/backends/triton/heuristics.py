@@ -1,8 +1,8 @@
-"""Tiles for the Triton kernels. Over all token counts, a layer meets four tiles for each GEMM and three routers."""
+"""Chooses the forward tiles. Over all token counts, a layer meets four tiles for each GEMM and three routers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ...formats import QuantizedWeight, Weight
 from ...formats.scaled import BLOCK
@@ -13,17 +13,15 @@ INVARIANT_ROWS = 64  # the one token tile of `batch_invariant`: other heights us
 
 @dataclass(frozen=True)
 class Tile:
-    """One program computes `rows` tokens by `columns` weight rows, `depth` of the reduction at a time."""
+    """Gives a program `rows` tokens by `columns` weight rows. Tuning caches know these fields by their order."""
 
     rows: int
     columns: int
-    depth: int
+    block_k: int
     warps: int = 4
     stages: int = 4
-    splits: int = 1  # of the reduction, over programs; only the router's GEMM is split
-
-
-AnyTile = TypeVar("AnyTile", bound=Tile)
+    split_k: int = 1  # Only the router's GEMM is split over programs.
+    tma: bool = False  # The backward pass then loads by TMA the operands that are not gathered, if their layout allows.
 
 
 class Schedule(NamedTuple):
@@ -32,7 +30,7 @@ class Schedule(NamedTuple):
 
     @property
     def sorts(self) -> bool:
-        """Whether slots are grouped by expert. If not, each slot streams its own expert's weights."""
+        """Return whether slots are grouped by expert. If not, each slot is a GEMV of its own."""
         return self.up.rows > 1
 
 
@@ -43,17 +41,17 @@ class Gpu(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """What one launch multiplies."""
+    """Describes what one launch multiplies."""
 
     operands: list[tuple[str | None, Weight]]  # the rows' format and the weight: routed, then any shared expert's
     itemsize: int  # of plain rows
-    widens: bool  # whether to leave registers for widened weights
+    dequantizes: bool  # whether to leave registers for dequantized weights
     out_format: str | None = None
     gated: bool = False
 
     @property
     def least_columns(self) -> int:
-        """A program holds a whole group of the output's scales."""
+        """Return the width at which a program holds a whole group of the output's scales."""
         return (BLOCK if self.out_format == "fp8" else 16) * (2 if self.gated else 1)
 
     @property
@@ -61,26 +59,26 @@ class Gemm(NamedTuple):
         return any(format for format, _ in self.operands)
 
     def operand_size(self, gpu: Gpu) -> int:
-        """Bytes, of the widest that reaches the tensor cores."""
-        narrow = 2 if gpu.fp8 == "none" else 1
-        return max(narrow if all_fp8(*pair) else 4 if pair[0] else self.itemsize for pair in self.operands)
+        """Return the bytes of the widest operand that reaches the tensor cores."""
+        fp8_size = 2 if gpu.fp8 == "none" else 1
+        return max(fp8_size if all_fp8(*pair) else 4 if pair[0] else self.itemsize for pair in self.operands)
 
 
 def all_fp8(format: str | None, weight: Weight) -> bool:
-    """Whether the rows and the weight are FP8, and no group of the rows spans two of the weight's."""
+    """Return whether the rows and the weight are FP8, and no group of the rows spans two of the weight's."""
     if not (format == "fp8" and isinstance(weight, QuantizedWeight) and weight.format == "fp8"):
         return False
     return weight.group_size % BLOCK == 0 or weight.group_size >= weight.shape[-1]
 
 
 def schedules(problem: Problem, gpu: Gpu) -> Iterator[Schedule]:
-    """The cost model's choice, then its neighbours. Some may come twice."""
+    """Yield the heuristics' choice, then its neighbors. Some may come twice."""
     p, tokens, options, gemms = problem, problem.x.shape[0], problem.options, _gemms_of(problem)
     whole_gpu = options.partitions == 1 and options.max_sms is None
     if tokens == 1 and whole_gpu and not (options.batch_invariant or gemms[0].scales_rows):
-        tiles = (_streaming_tile(p.gate_up), _streaming_tile(p.down))
-        for columns, depth in ((1, 1), (2, 1), (0.5, 1), (2, 0.5), (0.5, 2)):
-            yield Schedule(*(replace(t, columns=int(t.columns * columns), depth=int(t.depth * depth)) for t in tiles))
+        tiles = (_gemv_tile(p.gate_up), _gemv_tile(p.down))
+        for n, k in ((1, 1), (2, 1), (0.5, 1), (2, 0.5), (0.5, 2)):
+            yield Schedule(*(replace(t, columns=int(t.columns * n), block_k=int(t.block_k * k)) for t in tiles))
         yield Schedule(*(stage_tile(16, gemm, gpu) for gemm in gemms))
     else:
         rows = token_tile(tokens, p.top_k, p.global_experts)
@@ -88,7 +86,7 @@ def schedules(problem: Problem, gpu: Gpu) -> Iterator[Schedule]:
 
 
 def stage_tiles(rows: int, gemm: Gemm, gpu: Gpu, batch_invariant: bool) -> Iterator[Tile]:
-    """As `schedules`, for one GEMM whose `token_tile` is `rows`."""
+    """Yield the heuristics' choice and its neighbors for one GEMM whose `token_tile` is `rows`."""
     yield (tile := stage_tile(INVARIANT_ROWS if batch_invariant else rows, gemm, gpu))
     if batch_invariant:  # only the pipeline's length leaves every instruction as it is
         for stages in (tile.stages - 1, tile.stages + 1):
@@ -102,29 +100,29 @@ def stage_tiles(rows: int, gemm: Gemm, gpu: Gpu, batch_invariant: bool) -> Itera
 
 
 def token_tile(tokens: int, top_k: int, experts: int) -> int:
-    """Tall enough that, under real routing's skew, most experts' weights are read once."""
+    """Return a tile height at which, under real routing's skew, most experts' weights are read once."""
     average = tokens * top_k / experts
     return 16 if tokens <= 16 or average <= 4 else 64 if average <= 64 else 128
 
 
 def stage_tile(rows: int, gemm: Gemm, gpu: Gpu) -> Tile:
-    """At most `rows` tall."""
-    size, depth = gemm.operand_size(gpu), gemm.operands[0][1].shape[-1]
+    """Return one GEMM's tile, at most `rows` tall."""
+    size, k = gemm.operand_size(gpu), gemm.operands[0][1].shape[-1]
     if size == 1:
         tile = Tile(rows, 64 if rows == 16 else 128, BLOCK, warps=8 if rows == 128 else 4)
     elif gemm.scales_rows:
         tile = Tile(min(rows, 64), 64, 64, stages=3)
-    elif gemm.widens:  # the widened weights take registers, beside the accumulator
+    elif gemm.dequantizes:  # the dequantized weights take registers, beside the accumulator
         tile = Tile(rows, 64, 128) if rows == 16 else Tile(rows, 128, 64 if rows == 128 else 128, warps=8, stages=3)
     elif rows == 16:
         tile = Tile(rows, 64, 256, stages=3)
     elif rows <= 64:
-        tile = Tile(rows, 128, 128 if depth >= 2048 else 64)
-    else:  # a short reduction wants two programs on an SM, so that one multiplies while the other stores
-        tile = Tile(rows, 256, 64, warps=8) if depth > 512 else Tile(rows, 128, 64, warps=8, stages=3)
-    tile = narrowed(tile, size)
+        tile = Tile(rows, 128, 128 if k >= 2048 else 64)
+    else:  # a short K wants two programs on an SM, so that one multiplies while the other stores
+        tile = Tile(rows, 256, 64, warps=8) if k > 512 else Tile(rows, 128, 64, warps=8, stages=3)
+    tile = for_itemsize(tile, size)
     if tile.columns < gemm.least_columns:
-        tile = Tile(min(rows, 64), gemm.least_columns, min(tile.depth, BLOCK // size), warps=8)
+        tile = Tile(min(rows, 64), gemm.least_columns, min(tile.block_k, BLOCK // size), warps=8)
     return fitted(tile, size, _pipeline_bytes(gemm, gpu))
 
 
@@ -132,13 +130,13 @@ def router_tile(problem: Problem | RouterProblem, gpu: Gpu) -> Tile:
     tokens, hidden = problem.x.shape
     columns = max(16, 1 << (problem.experts - 1).bit_length())
     if problem.options.batch_invariant or 64 < tokens <= 2048:
-        tile = Tile(64, min(columns, 64), 64, splits=min(4, -(-hidden // 256)))
+        tile = Tile(64, min(columns, 64), 64, split_k=min(4, -(-hidden // 256)))
     elif tokens <= 64:
-        tile = Tile(16, 16, 256, stages=3, splits=min(8, -(-hidden // 256)))
+        tile = Tile(16, 16, 256, stages=3, split_k=min(8, -(-hidden // 256)))
     else:
         tile = Tile(64, min(columns, 128), 64)
     size = max(problem.x.itemsize, present(problem.router).itemsize)
-    return fitted(narrowed(tile, size), size, gpu.shared_memory)
+    return fitted(for_itemsize(tile, size), size, gpu.shared_memory)
 
 
 def _gemms_of(p: Problem) -> tuple[Gemm, Gemm]:
@@ -147,44 +145,44 @@ def _gemms_of(p: Problem) -> tuple[Gemm, Gemm]:
         experts.append((present(p.shared_gate_up), p.shared_down))
     formats = p.activation_formats[: len(experts)]
     ups, downs = (list(zip(formats, weights, strict=True)) for weights in zip(*experts, strict=True))
-    size, widens = p.x.itemsize, bool(p.quantized)
-    return Gemm(ups, size, widens, formats[0], p.activation.gated), Gemm(downs, size, widens)
+    size, dequantizes = p.x.itemsize, bool(p.quantized)
+    return Gemm(ups, size, dequantizes, formats[0], p.activation.gated), Gemm(downs, size, dequantizes)
 
 
-def _varied(tile: Tile, gemm: Gemm, gpu: Gpu, columns: float, depth: float, stages: float) -> Tile:
-    """Scaled by these factors, as far as registers and shared memory allow."""
+def _varied(tile: Tile, gemm: Gemm, gpu: Gpu, columns: float, block_k: float, stages: float) -> Tile:
+    """Scale a tile by these factors, as far as registers and shared memory allow."""
     accumulators = 2**14 if gemm.scales_rows else 2**15
     width = max(min(int(tile.columns * columns), 256, accumulators // tile.rows), gemm.least_columns)
-    step = max(32, min(int(tile.depth * depth), BLOCK if gemm.scales_rows else 256))
+    step = max(32, min(int(tile.block_k * block_k), BLOCK if gemm.scales_rows else 256))
     warps = 8 if 2 * tile.rows * width >= accumulators else tile.warps
     changed = Tile(tile.rows, width, step, warps, max(2, round(tile.stages * stages)))
     return fitted(changed, gemm.operand_size(gpu), _pipeline_bytes(gemm, gpu))
 
 
 def _pipeline_bytes(gemm: Gemm, gpu: Gpu) -> int:
-    """Odd groups load a scale for each weight or two, and the pipeline holds those too."""
+    """Return the shared memory for operands. Odd groups load a scale for each weight or two, which takes room."""
     weights = (weight for _, weight in gemm.operands if isinstance(weight, QuantizedWeight))
     return gpu.shared_memory // (3 if any(w.group_size % 4 and w.group_size < w.shape[-1] for w in weights) else 1)
 
 
-def _streaming_tile(weight: Weight) -> Tile:
-    depth = weight.shape[2]
+def _gemv_tile(weight: Weight) -> Tile:
+    k = weight.shape[2]
     if isinstance(weight, QuantizedWeight):  # 32 weights a thread: 16 bytes at four bits
-        return Tile(1, 8, 512, stages=1) if depth > 256 else Tile(1, 16, 256, stages=1)
+        return Tile(1, 8, 512, stages=1) if k > 256 else Tile(1, 16, 256, stages=1)
     if weight.stride(1) == 1:
         return Tile(1, 32, 128, stages=3)
-    return Tile(1, 4, 1024, stages=1) if depth > 512 else Tile(1, 16, 256)
+    return Tile(1, 4, 1024, stages=1) if k > 512 else Tile(1, 16, 256)
 
 
-def narrowed(tile: AnyTile, itemsize: int) -> AnyTile:
-    return replace(tile, columns=min(tile.columns, 64), depth=32) if itemsize == 4 else tile
+def for_itemsize(tile: Tile, itemsize: int) -> Tile:
+    return replace(tile, columns=min(tile.columns, 64), block_k=32) if itemsize == 4 else tile
 
 
-def fitted(tile: AnyTile, itemsize: int, shared_memory: int) -> AnyTile:
-    """The nearest tile whose pipeline fits the device."""
-    while (tile.rows + tile.columns) * tile.depth * itemsize * tile.stages > shared_memory:
+def fitted(tile: Tile, itemsize: int, shared_memory: int) -> Tile:
+    """Return the nearest tile whose pipeline fits the device."""
+    while (tile.rows + tile.columns) * tile.block_k * itemsize * tile.stages > shared_memory:
         if tile.stages == 1:
             break
-        shorter = tile.stages > 2 or tile.depth == 16
-        tile = replace(tile, stages=tile.stages - 1) if shorter else replace(tile, depth=tile.depth // 2)
+        shorter = tile.stages > 2 or tile.block_k == 16
+        tile = replace(tile, stages=tile.stages - 1) if shorter else replace(tile, block_k=tile.block_k // 2)
     return tile

@@ -1,4 +1,4 @@
-"""A stable sort of slots by expert, on the device, and the token tiles that follow from it."""
+"""Sorts slots by expert on the device, stably, and lists the token tiles that follow from that."""
 
 from typing import Any, NamedTuple
 
@@ -7,14 +7,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ..stages import Plan
-from .device import await_inputs, target_of
+from .device import pdl_wait, target_of
 
 CHUNK = tl.constexpr(128)  # slots that one program ranks at a time, each against all the others
 MOST_SPANS = 128
 
 
 class Choice(NamedTuple):
-    """Which expert each slot goes to. Kernels take this record whole."""
+    """Says which expert each slot goes to. Kernels take this record whole."""
 
     ids: Tensor  # [T, k], contiguous
     expert_map: Tensor | None
@@ -30,7 +30,7 @@ class Choice(NamedTuple):
 
 @triton.jit
 def expert_of(choice, slot, mask):
-    """The local expert of each slot, or -1."""
+    """Return the local expert of each slot, or -1."""
     expert = tl.load(choice.ids + slot, mask, -1)
     if choice.expert_map is not None:
         expert = tl.load(choice.expert_map + expert, (expert >= 0) & (expert < choice.known), -1)
@@ -52,9 +52,9 @@ def _count_span(choice, first, end, BINS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["slots", "span"])
-def _count_kernel(choice, span_counts, slots, span, BINS: tl.constexpr, CHAINED: tl.constexpr):
+def _count_kernel(choice, span_counts, slots, span, BINS: tl.constexpr, PDL: tl.constexpr):
     first = tl.program_id(0) * span
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     counts = _count_span(choice, first, tl.minimum(first + span, slots), BINS)
     tl.store(span_counts + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
 
@@ -62,12 +62,12 @@ def _count_kernel(choice, span_counts, slots, span, BINS: tl.constexpr, CHAINED:
 @triton.jit(do_not_specialize=["slots", "span"])
 def _sort_kernel(
     choice, span_counts, plan, slots, span,
-    BINS: tl.constexpr, TILE_ROWS: tl.constexpr, ALIGNMENT: tl.constexpr, CHAINED: tl.constexpr,
+    BINS: tl.constexpr, TILE_ROWS: tl.constexpr, ALIGNMENT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Each program places one span of slots. Without `span_counts` it counts the other spans for itself."""
+    """Place one span of slots. Without `span_counts` a program counts the other spans for itself."""
     program, programs, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
     first = program * span
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     if span_counts is None:
         earlier = _count_span(choice, 0, first, BINS)
         counts = earlier + _count_span(choice, first, slots, BINS)

@@ -1,4 +1,4 @@
-"""One GEMM's operands, as both schedules take them, and the part of its weights that a program reads."""
+"""Describes one GEMM's operands for both schedules, and locates the part of its weights that a program reads."""
 
 import math
 from functools import lru_cache
@@ -10,23 +10,17 @@ from torch import Tensor
 
 from ...formats import QuantizedWeight, Weight
 from ...formats.activation import Rows
+from ...tensors import as_bytes
 from ..backward import LowRank
-from ..stages import Partition, columns_of
+from ..stages import Partition, partition_columns
 from .device import store_rounded, target_of
-from .formats import Grid, Packed, as_bytes
+from .formats import Packed, Strided
 from .heuristics import all_fp8
-from .rows import Scales
-
-
-class Term(NamedTuple):
-    """A `LowRank` as kernels take it."""
-
-    rows: Tensor
-    weight: Grid
+from .quantized_rows import Scales
 
 
 class Projection(NamedTuple):
-    """The operands of `rows @ weight[e].T + bias[e]`. Kernels take this record whole; `Any` marks a constexpr."""
+    """Holds the operands of `rows @ weight[e].T + bias[e]`. Kernels take it whole, and `Any` marks a constexpr."""
 
     rows: Tensor  # [..., K], contiguous
     out: Tensor  # [..., N], contiguous
@@ -49,11 +43,11 @@ class Projection(NamedTuple):
     transposed: Any  # `packed` is [E, K, N]
     rows_format: Any  # "plain", "fp8" or "nvfp4"
     out_format: Any
-    all_fp8: Any  # as `tuning.triton.all_fp8`
+    all_fp8: Any  # as `heuristics.all_fp8`
     tf32x3: Any  # as for `dot`
-    saved: Tensor | None = None  # [slots, N or 2N]: where to keep what the activation is given
-    scale: float | None = None  # of the product
-    term: Term | None = None  # a low-rank one, which joins the sum
+    saved: Tensor | None = None  # [slots, N or 2N]: where to keep the pre-activation
+    scale: float | None = None  # It multiplies the accumulator.
+    lora: LowRank | None = None  # Its weight is `Strided`.
     rank: Any = tl.constexpr(0)
 
     @classmethod
@@ -68,7 +62,7 @@ class Projection(NamedTuple):
         interleaved: bool = False,
         transposed: bool = False,
     ) -> "Projection":
-        """A gated `weight` holds the up rows too, unless there is an `up_weight`."""
+        """Describe a GEMM. A gated `weight` holds the up rows too, unless there is an `up_weight`."""
         width, split, stacked = out.columns, gated and not interleaved, len(weight.shape) == 3
         dense, packed, strides, alignment = None, None, [0, 0, 0], 0
         if isinstance(weight, QuantizedWeight):
@@ -80,12 +74,7 @@ class Projection(NamedTuple):
                 weight, up_weight = weight.contiguous(), up_weight.contiguous()
             dense, strides = weight, [0, *weight.stride()][-3:]
             alignment = math.gcd(16, *(half.data_ptr() for half in (weight, up_weight) if half is not None))
-        activations: list[Any] = [
-            as_bytes(rows.data),
-            as_bytes(out.data),
-            Scales.of(rows, stacked),
-            Scales.of(out, stacked),
-        ]
+        activations = as_bytes(rows.data), as_bytes(out.data), Scales.of(rows, stacked), Scales.of(out, stacked)
         form = (2 if gated else 1, split, transposed, rows.format or "plain", out.format or "plain")
         path = (all_fp8(rows.format, weight), target_of(rows.data.device).nvidia)
         constants = (0, width, *strides, width, rows.columns, alignment, *form, *path)
@@ -94,14 +83,14 @@ class Projection(NamedTuple):
     def plus(self, low_rank: LowRank | None) -> "Projection":
         if low_rank is None:
             return self
-        term = Term(low_rank.rows, Grid.of(low_rank.weight, True))
-        return self._replace(term=term, rank=_constant(low_rank.rows.shape[1]))
+        lora = LowRank(low_rank.rows, Strided.of(low_rank.weight, True))  # type: ignore[arg-type]
+        return self._replace(lora=lora, rank=_constant(low_rank.rows.shape[1]))
 
-    def share(self, partition: Partition) -> "Projection":
+    def partition(self, partition: Partition) -> "Projection":
         if partition[1] == 1:
             return self
         width, format = self.N.value, self.out_format.value
-        first, last = window(columns_of(partition, width, None if format == "plain" else format), width)
+        first, last = window(partition_columns(partition, width, None if format == "plain" else format), width)
         return self._replace(first=first, last=last)
 
     def column_tiles(self, columns: int) -> int:
@@ -112,14 +101,14 @@ class Projection(NamedTuple):
 _constant = lru_cache(maxsize=4096, typed=True)(tl.constexpr)  # making them is most of a record's cost
 
 
-def window(share: range, columns: int) -> tuple[Any, Any]:
-    """Its first column and its end. Only the whole width is a constexpr, so that partitions share a kernel."""
-    return (_constant(0), _constant(columns)) if len(share) == columns else (share.start, share.stop)
+def window(own: range, columns: int) -> tuple[Any, Any]:
+    """Return the first column and the end. Only the whole width is a constexpr, so that partitions share a kernel."""
+    return (_constant(0), _constant(columns)) if len(own) == columns else (own.start, own.stop)
 
 
 @triton.jit
-def rows_of(p, tile, COLUMNS: tl.constexpr):
-    """For one column tile: each weight row's index, into the expert's bias too, and whether it exists."""
+def weight_row_indices(p, tile, COLUMNS: tl.constexpr):
+    """Return the index of each weight row of a column tile, into the expert's bias too, and whether it exists."""
     column = tl.arange(0, COLUMNS)
     if p.split:
         row = tile * (COLUMNS // 2) + p.first + column % (COLUMNS // 2)
@@ -130,8 +119,8 @@ def rows_of(p, tile, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def weight_rows(p, expert, tile, COLUMNS: tl.constexpr):
-    """For one column tile of a dense weight: where each row starts, and whether it exists."""
+def weight_row_pointers(p, expert, tile, COLUMNS: tl.constexpr):
+    """Return where each row of a dense weight's column tile starts, and whether it exists."""
     base, column = expert.to(tl.int64) * p.stride_e, tl.arange(0, COLUMNS)
     if p.up_weight is None:
         row = tile * COLUMNS + p.first * p.halves + column

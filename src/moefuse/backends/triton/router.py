@@ -1,4 +1,6 @@
-"""The router: a GEMM for the logits, then one warp or a few per token for the top-k."""
+"""Runs the router: a split-K GEMM for the logits, then one warp or a few per token for the top-k."""
+
+from typing import Any
 
 import torch
 import triton
@@ -8,7 +10,7 @@ from torch import Tensor
 from ...problem import Problem, Routed, RouterProblem, present
 from ...routing import Routing
 from ..layout import dense_as
-from .device import accumulator, await_inputs, dot, store_rounded, target_of
+from .device import accumulator, dot, pdl_wait, store_rounded, target_of
 from .heuristics import router_tile
 
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -19,27 +21,27 @@ EXCLUDED = tl.constexpr(-(2**31))  # ranks below every key of `_ordered`
 def _logits_kernel(
     x, router, partials, tokens,
     EXPERTS: tl.constexpr, HIDDEN: tl.constexpr, STRIDES: tl.constexpr, TILE: tl.constexpr, TF32X3: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """`partials[t, s]` is token t's logits over the s-th part of the hidden size."""
-    steps: tl.constexpr = (HIDDEN + TILE.splits * TILE.depth - 1) // (TILE.splits * TILE.depth)
+    """Write token t's logits over the s-th split of K to `partials[t, s]`."""
+    steps: tl.constexpr = (HIDDEN + TILE.split_k * TILE.block_k - 1) // (TILE.split_k * TILE.block_k)
     column_tiles: tl.constexpr = (EXPERTS + TILE.columns - 1) // TILE.columns
     token = (tl.program_id(0) // column_tiles).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
     expert = tl.program_id(0) % column_tiles * TILE.columns + tl.arange(0, TILE.columns)[None, :]
     split = tl.program_id(1)
-    total = accumulator(TILE.rows, TILE.columns)
-    await_inputs(CHAINED)
+    acc = accumulator(TILE.rows, TILE.columns)
+    pdl_wait(PDL)
     for step in range(steps):
-        k = (split * steps + step) * TILE.depth + tl.arange(0, TILE.depth)
+        k = (split * steps + step) * TILE.block_k + tl.arange(0, TILE.block_k)
         rows = tl.load(x + token * HIDDEN + k[None, :], (token < tokens) & (k[None, :] < HIDDEN), 0.0)
         weights = router + expert.to(tl.int64) * STRIDES[0] + k[:, None].to(tl.int64) * STRIDES[1]
-        total = dot(rows, tl.load(weights, (expert < EXPERTS) & (k[:, None] < HIDDEN), 0.0), total, TF32X3)
-    tl.store(partials + (token * TILE.splits + split) * EXPERTS + expert, total, (token < tokens) & (expert < EXPERTS))
+        acc = dot(rows, tl.load(weights, (expert < EXPERTS) & (k[:, None] < HIDDEN), 0.0), acc, TF32X3)
+    tl.store(partials + (token * TILE.split_k + split) * EXPERTS + expert, acc, (token < tokens) & (expert < EXPERTS))
 
 
 @triton.jit
 def _ordered(values):
-    """int32 keys that sort as the floats do, with NaN last. Integer reductions take one instruction a warp."""
+    """Return int32 keys that sort as the floats do, with NaN last. Integer reductions take one instruction a warp."""
     values = tl.where(values > LOWEST, values, LOWEST)
     bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
@@ -59,6 +61,7 @@ def _scores(logits, real, ROUTING: tl.constexpr):
     elif ROUTING.scoring == "sigmoid":
         return tl.sigmoid(logits)
     else:
+        tl.static_assert(ROUTING.scoring == "sqrt_softplus")
         small = tl.exp(-tl.abs(logits))  # log(1 + small) loses it; the series does not
         log1p = tl.where(small < 0.02, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
         return tl.sqrt(tl.where(logits < 0, 0.0, logits) + log1p)
@@ -66,7 +69,7 @@ def _scores(logits, real, ROUTING: tl.constexpr):
 
 @triton.jit
 def _group_merit(keys, values, real, BEST_TWO: tl.constexpr):
-    """A key for each row of `[groups, members]`."""
+    """Return a key for each row of `[groups, members]`."""
     if BEST_TWO:
         member = tl.arange(0, values.shape[1])[None, :]
         values = tl.where(real, tl.where(values > LOWEST, values, LOWEST), -float("inf"))
@@ -79,19 +82,19 @@ def _group_merit(keys, values, real, BEST_TWO: tl.constexpr):
 @triton.jit
 def _select_kernel(
     partials, router_bias, selection_bias, logits_out, weights_out, ids_out, x, shared_gate, shared_scores,
-    EXPERTS: tl.constexpr, SPLITS: tl.constexpr, HIDDEN: tl.constexpr, ROUTING: tl.constexpr,
-    GROUPS: tl.constexpr, BEST_TWO: tl.constexpr, CHAINED: tl.constexpr,
+    EXPERTS: tl.constexpr, SPLIT_K: tl.constexpr, HIDDEN: tl.constexpr, ROUTING: tl.constexpr,
+    GROUPS: tl.constexpr, BEST_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     size: tl.constexpr = EXPERTS // GROUPS
     group = tl.arange(0, triton.next_power_of_2(GROUPS))
     member = tl.arange(0, triton.next_power_of_2(size))[None, :]
     expert, real = group[:, None] * size + member, (group[:, None] < GROUPS) & (member < size)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
 
-    logits = tl.load(partials + token * SPLITS * EXPERTS + expert, real, 0.0).to(tl.float32)
-    for split in tl.static_range(1, SPLITS):
-        logits += tl.load(partials + (token * SPLITS + split) * EXPERTS + expert, real, 0.0)
+    logits = tl.load(partials + token * SPLIT_K * EXPERTS + expert, real, 0.0).to(tl.float32)
+    for split in tl.static_range(1, SPLIT_K):
+        logits += tl.load(partials + (token * SPLIT_K + split) * EXPERTS + expert, real, 0.0)
     if router_bias is not None:
         logits += tl.load(router_bias + expert, real, 0.0).to(tl.float32)
     if logits_out is not None:
@@ -126,21 +129,21 @@ def _select_kernel(
     tl.store(ids_out + token * ROUTING.top_k + rank, ids, chosen)
 
     if shared_gate is not None:
-        products = tl.zeros((1024,), tl.float32)
+        terms = tl.zeros((1024,), tl.float32)
         for start in range(0, HIDDEN, 1024):
             k = start + tl.arange(0, 1024)
             row = tl.load(x + token * HIDDEN + k, k < HIDDEN, 0.0).to(tl.float32)
-            products += row * tl.load(shared_gate + k, k < HIDDEN, 0.0).to(tl.float32)
-        tl.store(shared_scores + token, tl.sigmoid(tl.sum(products)))
+            terms += row * tl.load(shared_gate + k, k < HIDDEN, 0.0).to(tl.float32)
+        tl.store(shared_scores + token, tl.sigmoid(tl.sum(terms)))
 
 
 @triton.jit
 def _routing_gradient_kernel(
-    grad_weights, logits, ids, out, EXPERTS: tl.constexpr, ROUTING: tl.constexpr, CHAINED: tl.constexpr
+    grad_weights, logits, ids, out, EXPERTS: tl.constexpr, ROUTING: tl.constexpr, PDL: tl.constexpr
 ):
-    """As `routing.choose_backward`, with a token's k gradients spread over all of its experts."""
+    """Compute `routing.choose_backward`, with a token's k gradients spread over all of its experts."""
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(EXPERTS))
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     own = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0)
     grad, chosen = tl.zeros_like(own), expert < 0
     for turn in range(ROUTING.top_k):
@@ -159,6 +162,8 @@ def _routing_gradient_kernel(
         own = tl.where(own < -30, -30.0, own)
         root = _scores(own, chosen, ROUTING)
         grad *= tl.sigmoid(own) / (2 * root * root)
+    else:
+        tl.static_assert(ROUTING.scoring == "softmax")
     grad = tl.where(chosen, grad, 0.0)
     if ROUTING.scoring == "softmax" and not ROUTING.renormalize:
         grad -= scores * tl.sum(grad)
@@ -166,7 +171,7 @@ def _routing_gradient_kernel(
 
 
 def _warps_for(experts: int) -> int:
-    """Of a program that holds one token's logits."""
+    """Return the warps of a program that holds one token's logits."""
     return 1 if experts <= 512 else 8
 
 
@@ -179,26 +184,29 @@ def routing_backward(grad_weights: Tensor, logits: Tensor, ids: Tensor, routing:
 
 def route_tokens(p: Problem, routed: Routed | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return weights, ids and the shared expert's scores, if it has a gate. Fill `routed` if that is given."""
-    partials, routing = _partial_logits(p), present(p.routing)
-    outputs = (None, *_empty_choice(partials, routing)) if routed is None else routed
+    partials = _partial_logits(p)
+    if routed is None:
+        weights = partials.new_empty(len(partials), p.top_k)
+    outputs = routed or (None, weights, torch.empty_like(weights, dtype=torch.int32))
     scores = None if p.shared_gate is None else partials.new_empty(len(partials))
-    _select(partials, routing, p.router_bias, p.selection_bias, outputs, p.x, p.shared_gate, scores)
+    _select(p, partials, *outputs, gate=(p.x, p.shared_gate, scores))
     return outputs[1], outputs[2], scores
 
 
 def route(p: RouterProblem, routed: Routed) -> None:
-    x, router_bias, selection_bias = (t if t is None else dense_as(t) for t in (p.x, p.router_bias, p.selection_bias))
+    names = ("x", "router_bias", "selection_bias")
+    p = p._replace(**{name: dense_as(t) for name in names if (t := getattr(p, name)) is not None})  # type: ignore[arg-type]
     if p.router is None:
-        _select(present(x)[:, None], p.routing, None, selection_bias, (None, routed.weights, routed.ids))
+        _select(p, p.x[:, None], None, routed.weights, routed.ids)
     else:
-        _select(_partial_logits(p._replace(x=present(x))), p.routing, router_bias, selection_bias, routed)
+        _select(p, _partial_logits(p), *routed)
 
 
 def _partial_logits(p: Problem | RouterProblem) -> Tensor:
     (tokens, hidden), router, target = p.x.shape, present(p.router), target_of(p.x.device)
     tile = router_tile(p, target.gpu)
-    partials = p.x.new_empty(tokens, tile.splits, p.experts, dtype=torch.float32)
-    grid = (triton.cdiv(tokens, tile.rows) * triton.cdiv(p.experts, tile.columns), tile.splits)
+    partials = p.x.new_empty(tokens, tile.split_k, p.experts, dtype=torch.float32)
+    grid = (triton.cdiv(tokens, tile.rows) * triton.cdiv(p.experts, tile.columns), tile.split_k)
     launch = target.launch(tile.warps, tile.stages)
     _logits_kernel[grid](
         p.x, router, partials, tokens, p.experts, hidden, router.stride(), tile, target.nvidia, **launch
@@ -206,26 +214,13 @@ def _partial_logits(p: Problem | RouterProblem) -> Tensor:
     return partials
 
 
-def _empty_choice(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    weights = logits.new_empty(len(logits), routing.top_k, dtype=torch.float32)
-    return weights, torch.empty_like(weights, dtype=torch.int32)
-
-
-def _select(
-    partials: Tensor,
-    routing: Routing,
-    router_bias: Tensor | None,
-    selection_bias: Tensor | None,
-    outputs: tuple[Tensor | None, Tensor, Tensor],
-    x: Tensor | None = None,
-    shared_gate: Tensor | None = None,
-    shared_scores: Tensor | None = None,
-) -> None:
-    tokens, splits, experts = partials.shape
+def _select(p: Problem | RouterProblem, partials: Tensor, *outputs: Any, gate: tuple[Any, ...] = (None,) * 3) -> None:
+    """Fill `outputs`: the logits or None, weights and ids. `gate` is x, the shared expert's gate and its scores."""
+    (tokens, split_k, experts), routing = partials.shape, present(p.routing)
     _select_kernel[(tokens,)](
-        *(partials, router_bias, selection_bias, *outputs, x, shared_gate, shared_scores),
-        *(experts, splits, 0 if shared_gate is None else len(shared_gate), routing),
+        *(partials, p.router_bias, p.selection_bias, *outputs, *gate),
+        *(experts, split_k, 0 if gate[1] is None else len(gate[1]), routing),
         GROUPS=routing.groups if routing.top_groups < routing.groups else 1,
-        BEST_TWO=routing.sums_best_two(experts, selection_bias is not None),
+        BEST_TWO=routing.sums_best_two(experts, p.selection_bias is not None),
         **target_of(partials.device).launch(_warps_for(experts)),
     )

@@ -1,4 +1,4 @@
-"""The three stages. The layer runs these, and adds its schedule's tiles and its shared expert."""
+"""Launches the three stages. The layer runs these too, and adds its schedule's tiles and its shared expert."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from ...formats.activation import Rows, activation_format
 from ...problem import LoRA, Saved
 from ...settings import Options
 from ..backward import LowRank, Operand
-from ..stages import Down, Partition, Plan, Stages, Up, columns_of
+from ..stages import Down, Partition, Plan, Stages, Up, partition_columns
 from ..streams import on_forked_streams
 from .adapters import dense_factor, shrink
 from .device import Target, target_of
@@ -19,14 +19,14 @@ from .gemm import grouped_gemm, sum_slots
 from .heuristics import Gemm, Tile, stage_tiles
 from .plan import fill_plan
 from .projection import Projection
-from .rows import to_fp8
+from .quantized_rows import to_fp8
 
 
 class Shared(NamedTuple):
-    """A shared expert, whose tiles join the routed experts' grids."""
+    """Holds a shared expert, whose tiles join the routed experts' grids."""
 
-    activated: Weight
-    linear: Tensor | None
+    gate_up: Weight
+    up: Tensor | None
     down: Weight
     h: Rows  # [T, Is]
     scores: Tensor | None  # [T]
@@ -37,20 +37,20 @@ def gather_gemm_activation(
 ) -> None:
     gated, format = up.activation.gated, activation_format(up.options.precision, up.gate_up)
     tile = tile or next(_tiles(up))
-    x = _rounded(up.x, format, up.gate_up)
+    x = _quantized(up.x, format, up.gate_up)
     routed, common = Projection.of(x, up.h, up.gate_up, None, up.bias, gated, up.interleaved), None
     if shared is not None:
-        own = x if shared.h.format == "fp8" else _rounded(up.x, shared.h.format, shared.activated)
-        common = Projection.of(own, shared.h, shared.activated, shared.linear, gated=gated)
+        own = x if shared.h.format == "fp8" else _quantized(up.x, shared.h.format, shared.gate_up)
+        common = Projection.of(own, shared.h, shared.gate_up, shared.up, gated=gated)
     if lora is not None:
-        routed = routed.plus(_low_rank(Operand(up.x, up.plan.row_of.shape[1]), lora, up.plan, saved and saved.lora_x))
+        routed = routed.plus(_low_rank(Operand(up.x, up.plan.top_k), lora, up.plan, saved and saved.lora_x))
     if saved is not None:
         routed, common = routed._replace(saved=saved.preact), common and common._replace(saved=saved.shared)
 
     def launch(partition: Partition, target: Target, most_programs: int | None) -> None:
         grouped_gemm(
-            *(routed.share(partition), common and common.share(partition), up.plan, tile, target),
-            slots_per_row=up.plan.row_of.shape[1],
+            *(routed.partition(partition), common and common.partition(partition), up.plan, tile, target),
+            slots_per_row=up.plan.top_k,
             scatter=False,
             activation=up.activation,
             before_bias=up.weights,
@@ -69,26 +69,24 @@ def gemm_finalize(
 ) -> None:
     out, plan, h = down.out, down.plan, down.h
     if h.format is None:
-        h = _rounded(h.data, activation_format(down.options.precision, down.down), down.down)
+        h = _quantized(h.data, activation_format(down.options.precision, down.down), down.down)
     tile = tile or next(_tiles(down))
     parts = out.new_empty(plan.row_of.numel(), out.shape[1])
     routed = Projection.of(h, Rows(parts), down.down, bias=down.bias)
     if lora is not None:
         routed = routed.plus(_low_rank(Operand(h.data), lora, plan, saved and saved.lora_h))
-    common, scores = (
-        (None, None) if shared is None else (Projection.of(shared.h, Rows(out), shared.down), shared.scores)
-    )
+    common, scores = shared and Projection.of(shared.h, Rows(out), shared.down), shared and shared.scores
 
     def launch(partition: Partition, target: Target, most_programs: int | None) -> None:
         grouped_gemm(
-            *(routed.share(partition), common and common.share(partition), plan, tile, target),
+            *(routed.partition(partition), common and common.partition(partition), plan, tile, target),
             slots_per_row=None,
             scatter=True,
             after_bias=down.weights,
             most_programs=most_programs,
         )
-        share = columns_of(partition, out.shape[1])
-        sum_slots(parts, plan, out, share, target, shared=shared is not None, shared_scores=scores)
+        columns = partition_columns(partition, out.shape[1])
+        sum_slots(parts, plan, out, columns, target, shared=shared is not None, shared_scores=scores)
 
     _side_by_side(launch, down.partitions, down.options, out.device)
 
@@ -101,15 +99,15 @@ def _low_rank(operand: Operand, lora: LoRA, plan: Plan, kept: Tensor | None) -> 
     return LowRank(rows, b)
 
 
-def _rounded(rows: Tensor, format: str | None, weight: Weight) -> Rows:
-    """FP8 takes a pass of its own, for the tensor cores' sake. NVFP4 is rounded as it loads, by each expert's scale."""
+def _quantized(rows: Tensor, format: str | None, weight: Weight) -> Rows:
+    """Quantize FP8 in a pass of its own, for the MMA's sake. NVFP4 is rounded as it loads, by each expert's scale."""
     if format == "nvfp4" and isinstance(weight, QuantizedWeight):
         return Rows(rows, None, format, weight.input_scale)
     return to_fp8(rows) if format == "fp8" else Rows(rows)
 
 
 def _tiles(stage: Up | Down) -> Iterator[Tile]:
-    """The cost model's choice first."""
+    """Yield a stage's tiles, the heuristics' choice first."""
     if isinstance(stage, Up):
         like, weight, format, epilogue = stage.x, stage.gate_up, None, (stage.h.format, stage.activation.gated)
     else:
@@ -125,19 +123,16 @@ def _side_by_side(
     options: Options,
     device: torch.device,
 ) -> None:
-    """Launch each share on a stream of its own, with its part of the SMs. They all join the current stream.
-
-    `launch` must not allocate: torch ties memory to the stream that asked for it.
-    """
-    target, shares = target_of(device), partitions[0][1]
+    """Call `launch` for each partition on a forked stream, with its part of the SMs. It must not allocate."""
+    target, count = target_of(device), partitions[0][1]
     sms = min(target.sms, options.max_sms or target.sms)
-    most_programs = None if (sms, shares) == (target.sms, 1) else max(1, sms // shares)
+    most_programs = None if (sms, count) == (target.sms, 1) else max(1, sms // count)
     if len(partitions) == 1 or device.type != "cuda":
         for partition in partitions:
             launch(partition, target, most_programs)
         return
-    unchained = target._replace(chained=False)  # a chain does not cross streams
-    on_forked_streams(lambda index: launch(partitions[index], unchained, most_programs), len(partitions), sms)
+    without_pdl = target._replace(pdl=False)  # PDL does not cross streams.
+    on_forked_streams(lambda index: launch(partitions[index], without_pdl, most_programs), len(partitions), sms)
 
 
 STAGES = Stages(fill_plan, gather_gemm_activation, gemm_finalize, lambda stage: list(dict.fromkeys(_tiles(stage))))

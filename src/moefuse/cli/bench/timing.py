@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...autotuning.clocks import Call, Filler, GraphClock
+from ...autotuning.clocks import Call, GraphClock, L2Flush
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -45,7 +45,7 @@ class Timer:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.on_gpu = device, device.type == "cuda"
-        self._flush = Filler(device, 0 if self.on_gpu else _HOST_FLUSH_BYTES)
+        self._flush = L2Flush(device, 0 if self.on_gpu else _HOST_FLUSH_BYTES)
 
     def measure(self, forward: Forward, batches: Sequence[Tensor]) -> Timing:
         """Return the median time of one call. A GPU replays it from a CUDA graph, unless it waits for the host."""

@@ -1,4 +1,4 @@
-"""How a tile of activations in 8 or 4 bits is made, stored and loaded. `formats/rows.py` is the specification."""
+"""Quantizes, stores and loads tiles of activations in 8 or 4 bits. `formats/activation.py` is the specification."""
 
 from typing import Any, NamedTuple
 
@@ -8,17 +8,18 @@ from torch import Tensor
 
 from ...formats.activation import Rows, empty_rows
 from ...formats.scaled import BLOCK
-from .device import await_inputs, target_of
-from .formats import Grid, as_bytes, e2m1_over_2_14, e4m3, spread
+from ...tensors import as_bytes
+from .device import pdl_wait, target_of
+from .formats import Strided, e2m1_over_2_14, e4m3, spread
 
 FP8_GROUP, FP4_GROUP = tl.constexpr(BLOCK), tl.constexpr(16)
 
 
 class Scales(NamedTuple):
-    """What goes with the data of `Rows`. `Any` marks a constexpr."""
+    """Holds the scales of a `Rows` as kernels take them. `Any` marks a constexpr."""
 
     start: Tensor | None  # None for plain data that is rounded to nvfp4 as it loads
-    global_scale: Grid
+    global_scale: Strided
     swizzled: Any
 
     @classmethod
@@ -26,28 +27,27 @@ class Scales(NamedTuple):
         if rows.format is None:
             return None
         start = None if rows.scale is None else as_bytes(rows.scale)
-        return cls(start, Grid.of(rows.global_scale, stacked), tl.constexpr(rows.swizzled))
+        return cls(start, Strided.of(rows.global_scale, stacked), tl.constexpr(rows.swizzled))
 
 
 @triton.jit
-def load_rows(
-    data, scales, expert, row, live, first, K: tl.constexpr, FORMAT: tl.constexpr, DEPTH: tl.constexpr
-):  # fmt: skip
-    """float32 `[rows, DEPTH]`, from column `first`, a multiple of DEPTH. Zeros where there is no value."""
+def load_rows(data, scales, expert, row, live, first, K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Return float32 `[rows, BLOCK_K]` from column `first`, a multiple of BLOCK_K. What is masked is zero."""
     row, live = row.to(tl.int64)[:, None], live[:, None]
-    column = first + tl.arange(0, DEPTH)[None, :]
+    column = first + tl.arange(0, BLOCK_K)[None, :]
     if FORMAT == "fp8":
-        tl.static_assert(DEPTH <= FP8_GROUP)
+        tl.static_assert(BLOCK_K <= FP8_GROUP)
         scale = tl.load(scales.start + row * tl.cdiv(K, FP8_GROUP) + first // FP8_GROUP, live, 0.0)
         return e4m3(tl.load(data + row * K + column, live & (column < K), 0), False) * scale
     else:
+        tl.static_assert(FORMAT == "nvfp4")
         whole = _global_scale(scales, expert)
         if scales.start is None:
             values = tl.load(data + row * K + column, live & (column < K), 0.0).to(tl.float32)
             packed, scale = _to_nvfp4(values, whole, scales.global_scale.start is not None)
         else:
-            byte = first // 2 + tl.arange(0, DEPTH // 2)[None, :]
-            group = first // FP4_GROUP + tl.arange(0, DEPTH // FP4_GROUP)[None, :]
+            byte = first // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
+            group = first // FP4_GROUP + tl.arange(0, BLOCK_K // FP4_GROUP)[None, :]
             packed = tl.load(data + row * (K // 2) + byte, live & (byte < K // 2), 0)
             scale = tl.load(_fp4_scale_at(scales, row, group, K), live & (group < K // FP4_GROUP), 0)
             scale = e4m3(scale, False) if scale.dtype == tl.uint8 else scale.to(tl.float32)
@@ -68,6 +68,7 @@ def store_rows(data, scales, expert, row, live, first, last, values, N: tl.const
         tl.store(data + row * N + column, _e4m3_code(_divided(values, scale, FP8_GROUP)), live & (column < last))
         tl.store(scales.start + row * tl.cdiv(N, FP8_GROUP) + group, scale, live & (group * FP8_GROUP < last))
     else:
+        tl.static_assert(FORMAT == "nvfp4")
         BOUNDED: tl.constexpr = scales.start.dtype.element_ty == tl.uint8
         packed, scale = _to_nvfp4(values, _global_scale(scales, expert), BOUNDED)
         byte = first // 2 + tl.arange(0, COLUMNS // 2)[None, :]
@@ -79,12 +80,12 @@ def store_rows(data, scales, expert, row, live, first, last, values, N: tl.const
 
 @triton.jit
 def _global_scale(scales, expert):
-    grid = scales.global_scale
-    if grid.start is None:
+    table = scales.global_scale
+    if table.start is None:
         return tl.full((), 1.0, tl.float32)
     else:
-        own = grid.start + expert * grid.stride_e
-        largest = tl.maximum(tl.load(own), tl.load(own + grid.stride_n))
+        own = table.start + expert * table.stride_e
+        largest = tl.maximum(tl.load(own), tl.load(own + table.stride_n))
         return tl.where(largest == 0, 1.0, largest)
 
 
@@ -100,7 +101,7 @@ def _fp4_scale_at(scales, row, group, COLUMNS: tl.constexpr):
 
 @triton.jit
 def _group_maxima(values, GROUP: tl.constexpr):
-    """NaN for a group that is not all finite. A GPU's maximum passes over NaN."""
+    """Return each group's largest magnitude, or NaN if it is not all finite. A GPU's maximum passes over NaN."""
     sizes = tl.where(values == values, tl.abs(values), float("inf"))
     maxima = tl.max(sizes.reshape(values.shape[0], values.shape[1] // GROUP, GROUP), 2)
     return tl.where(maxima == float("inf"), float("nan"), maxima)
@@ -108,13 +109,13 @@ def _group_maxima(values, GROUP: tl.constexpr):
 
 @triton.jit
 def _divided(values, scale, GROUP: tl.constexpr):
-    """Correctly rounded, since quotients of 16-bit values often lie exactly between two codes."""
+    """Divide with correct rounding, since quotients of 16-bit values often lie exactly between two codes."""
     return tl.div_rn(values, spread(scale, GROUP).broadcast_to(values.shape))
 
 
 @triton.jit
 def _nearest(size, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr):
-    """A magnitude at fewer bits, ties to even: adding a large power of two pushes the others out."""
+    """Round a magnitude to fewer bits, ties to even: adding a large power of two pushes the others out."""
     exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23 & 255, 127 + LEAST_EXPONENT)
     large = (tl.minimum(exponent + (23 - MANTISSA), 254) << 23).to(tl.float32, bitcast=True)
     return size + large - large
@@ -122,7 +123,7 @@ def _nearest(size, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr):
 
 @triton.jit
 def _e4m3_code(values):
-    """Saturating. As bit operations, so that GPUs with other FP8 types, or none, give the same bytes."""
+    """Encode with saturation, in bit operations, so that GPUs with other FP8 types, or none, give the same bytes."""
     size = _nearest(tl.minimum(tl.abs(values), 448.0), 3, -6)
     code = (size * 2.0**-8).to(tl.float16).to(tl.int16, bitcast=True) >> 7
     return tl.where(values == values, code | values.to(tl.int32, bitcast=True) >> 24 & 128, 127).to(tl.uint8)
@@ -130,7 +131,7 @@ def _e4m3_code(values):
 
 @triton.jit
 def _to_nvfp4(values, global_scale, BOUNDED: tl.constexpr):
-    """Packed codes and float32 block scales. `BOUNDED` keeps those within e4m3's range."""
+    """Return packed codes and float32 block scales. `BOUNDED` keeps those within e4m3's range."""
     scale = tl.div_rn(_group_maxima(values, FP4_GROUP), 6.0)
     if BOUNDED:
         scale = tl.div_rn(scale, global_scale.broadcast_to(scale.shape))
@@ -146,11 +147,11 @@ def _to_nvfp4(values, global_scale, BOUNDED: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _quantize_kernel(source, data, scales, rows, K: tl.constexpr, ROWS: tl.constexpr, CHAINED: tl.constexpr):
+def _quantize_kernel(source, data, scales, rows, K: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr):
     groups = tl.cdiv(K, FP8_GROUP)
     row, first = tl.program_id(0) // groups * ROWS + tl.arange(0, ROWS), tl.program_id(0) % groups * FP8_GROUP
     column = first + tl.arange(0, FP8_GROUP)[None, :]
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     values = tl.load(source + row.to(tl.int64)[:, None] * K + column, (row < rows)[:, None] & (column < K), 0.0)
     store_rows(data, scales, 0, row, row < rows, first, K, values.to(tl.float32), K, "fp8")
 

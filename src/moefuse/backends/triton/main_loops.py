@@ -1,0 +1,112 @@
+"""Defines the grouped GEMM's main loops: some rows times one column tile of an expert's weights, in float32."""
+
+import triton
+import triton.language as tl
+
+from .device import accumulator, dot, rounded
+from .formats import address_of, fp8_operand, load_at, load_tile
+from .projection import weight_row_indices, weight_row_pointers
+from .quantized_rows import FP8_GROUP, load_rows
+
+
+@triton.jit
+def main_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr):
+    if p.all_fp8:
+        return _fp8_loop(p, expert, column_tile, sources, live, TILE)
+    elif p.rows_format != "plain":
+        return _float32_loop(p, expert, column_tile, sources, live, TILE)
+    elif p.weight is not None:
+        return _dense_loop(p, expert, column_tile, sources, live, TILE)
+    else:
+        return _dequantizing_loop(p, expert, column_tile, sources, live, TILE)
+
+
+@triton.jit
+def lora_expand(p, acc, expert, column_tile, row, live):
+    """Add the projection's LoRA expand, if it has one, as more steps along K."""
+    if p.rank > 0:
+        BLOCK_K: tl.constexpr = 16 if p.rank <= 16 else 32
+        index, exists = weight_row_indices(p, column_tile, acc.shape[1])
+        for done in tl.static_range(0, p.rank, BLOCK_K):
+            r = done + tl.arange(0, BLOCK_K)
+            rows = p.lora.rows + row.to(tl.int64)[:, None] * p.rank + r[None, :]
+            mask = exists[None, :] & (r[:, None] < p.rank)
+            weights = load_at(p.lora.weight, expert, index[None, :], r[:, None], mask)
+            acc = dot(tl.load(rows, live[:, None] & (r[None, :] < p.rank), 0.0), weights, acc)
+    return acc
+
+
+@triton.jit
+def _dense_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr):
+    starts, exists = weight_row_pointers(p, expert, column_tile, TILE.columns)
+    k = tl.arange(0, TILE.block_k)
+    rows = p.rows + sources.to(tl.int64)[:, None] * p.K + k[None, :]
+    weights = starts[None, :] + k[:, None].to(tl.int64) * p.stride_k
+    acc = accumulator(TILE.rows, TILE.columns)
+    for done in range(0, p.K, TILE.block_k):
+        row_mask, weight_mask = live[:, None], exists[None, :]
+        if p.K % TILE.block_k != 0:
+            row_mask, weight_mask = row_mask & (k[None, :] < p.K - done), weight_mask & (k[:, None] < p.K - done)
+        acc = dot(tl.load(rows, row_mask, 0.0), tl.load(weights, weight_mask, 0.0), acc)
+        rows, weights = rows + TILE.block_k, weights + TILE.block_k * p.stride_k
+    return acc
+
+
+@triton.jit
+def _dequantizing_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr):
+    """Multiply with the dequantized weights as the left operand, which is the one that wgmma takes from registers."""
+    index, exists = weight_row_indices(p, column_tile, TILE.columns)
+    k = tl.arange(0, TILE.block_k)
+    rows = p.rows + sources.to(tl.int64)[None, :] * p.K + k[:, None]
+    acc = accumulator(TILE.columns, TILE.rows)
+    for done in range(0, p.K, TILE.block_k):
+        row_mask = live[None, :]
+        if p.K % TILE.block_k != 0:
+            row_mask &= k[:, None] < p.K - done
+        if p.transposed:
+            weights = load_tile(p.packed, expert, done + k, k < p.K - done, column_tile * TILE.columns, TILE.columns).T
+        else:
+            weights = load_tile(p.packed, expert, index, exists, done, TILE.block_k)
+        acc = dot(rounded(weights, p.rows.dtype.element_ty), tl.load(rows, row_mask, 0.0), acc)
+        rows += TILE.block_k
+    return acc.T
+
+
+@triton.jit
+def _fp8_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr):
+    """Multiply FP8 by FP8. A K block lies within one group of both, so it is scaled and then added in float32."""
+    tl.static_assert(TILE.block_k <= FP8_GROUP)
+    k, sources = tl.arange(0, TILE.block_k), sources.to(tl.int64)
+    index, exists = weight_row_indices(p, column_tile, TILE.columns)
+    weights = address_of(p.packed.data, expert, index[:, None], k[None, :])
+    rows = p.rows + sources[None, :] * p.K + k[:, None]
+    row_scales = p.rows_scales.start + sources * tl.cdiv(p.K, FP8_GROUP)
+    acc = accumulator(TILE.columns, TILE.rows)
+    for done in range(0, p.K, TILE.block_k):
+        row_mask, weight_mask = live[None, :], exists[:, None]
+        if p.K % TILE.block_k != 0:
+            row_mask, weight_mask = row_mask & (k[:, None] < p.K - done), weight_mask & (k[None, :] < p.K - done)
+        part = tl.dot(fp8_operand(weights, weight_mask, p.packed.fp8), fp8_operand(rows, row_mask, p.packed.fp8))
+        scale = load_at(p.packed.scale, expert, index // p.packed.rows_per_scale, done // p.packed.group, exists)
+        if p.packed.fp8 == "fnuz":  # each operand's bits mean half as much
+            scale *= 4
+        acc += part * scale[:, None] * tl.load(row_scales + done // FP8_GROUP, live, 0.0)[None, :]
+        rows, weights = rows + TILE.block_k, weights + TILE.block_k * p.packed.data.stride_k
+    return acc.T
+
+
+@triton.jit
+def _float32_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr):
+    """Multiply quantized rows that no MMA takes, in float32, since a rounding would flip codes in the epilogue."""
+    acc = accumulator(TILE.columns, TILE.rows)
+    for done in range(0, p.K, TILE.block_k):
+        if p.weight is not None:
+            starts, exists = weight_row_pointers(p, expert, column_tile, TILE.columns)
+            k = done + tl.arange(0, TILE.block_k)[None, :]
+            weights = tl.load(starts[:, None] + k.to(tl.int64) * p.stride_k, exists[:, None] & (k < p.K), 0.0)
+        else:
+            index, exists = weight_row_indices(p, column_tile, TILE.columns)
+            weights = load_tile(p.packed, expert, index, exists, done, TILE.block_k)
+        rows = load_rows(p.rows, p.rows_scales, expert, sources, live, done, p.K, p.rows_format, TILE.block_k)
+        acc = dot(weights.to(tl.float32), rows.T, acc, p.tf32x3)
+    return acc.T
