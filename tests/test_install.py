@@ -34,7 +34,7 @@ def sources_in(package):
 def assert_complete(site):
     shipped = sources_in(site / "moefuse")
     assert shipped == sources_in(ROOT / "src/moefuse")
-    assert {"py.typed", "backends/hopper/kernels/layer.cu"} <= shipped
+    assert {"py.typed", "backends/cuda/kernels/sm90/layer.cu", "backends/cuda/kernels/common/gemv.cuh"} <= shipped
     (distribution,) = metadata.distributions(name="moefuse", path=[str(site)])
     assert distribution.metadata["License-Expression"] == "Apache-2.0"
     assert distribution.read_text("licenses/LICENSE") == (ROOT / "LICENSE").read_text()
@@ -127,5 +127,5 @@ def test_importing_loads_nothing_heavy_and_asks_nothing_of_a_gpu():
     """
     added = output_of(sys.executable, "-c", script, PYTHONPATH=str(ROOT / "src"), VLLM_PLUGINS="").split()
     assert {name.partition(".")[0] for name in added} - sys.stdlib_module_names <= {"moefuse", "safetensors"}
-    on_first_use = ("cli", "integrations.transformers", "backends.hopper", "backends.triton", "backends.cpu")
+    on_first_use = ("cli", "integrations.transformers", "backends.cuda", "backends.triton", "backends.cpu")
     assert not {f"moefuse.{name}" for name in on_first_use} & set(added)

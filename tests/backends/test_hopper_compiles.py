@@ -1,6 +1,8 @@
 """NVRTC builds each schedule of the Hopper kernels without a GPU, and the host's view of a layer is right."""
 
 import re
+import struct
+from types import SimpleNamespace
 
 import packed_layers
 import pytest
@@ -9,15 +11,16 @@ from machine_code import innermost_loops
 from support import CPU, GPT_OSS, experts_case, layer_case, quantized
 
 from moefuse import Activation, LoRA, QuantizedWeight, Routing, backends, quantize
-from moefuse.backends.hopper import heuristics, source
-from moefuse.backends.hopper.matrices import matrices_of, transposed_mask
+from moefuse.backends.cuda import abi, sm90
+from moefuse.backends.cuda.matrices import Gemms, Role
+from moefuse.backends.cuda.variant import variant_of
 from moefuse.functional import layer_problem
 from moefuse.problem import Problem
 from moefuse.settings import Options
 
 pytest.importorskip("cuda.bindings.nvrtc")
-from moefuse.backends.hopper import compiler, wgrad
-from moefuse.backends.hopper.backward import mirrored_down, mirrored_gate_up
+from moefuse.backends.cuda import nvrtc, wgrad
+from moefuse.backends.cuda.backward import HopperBackward
 
 GROUPED = Routing(6, scoring="sigmoid", groups=4, top_groups=2, renormalize=True)
 LAYERS = {
@@ -52,9 +55,13 @@ def default_schedules(problem, **options):
     return list(dict.fromkeys(hopper.schedules(batch)[0] for batch in batches))
 
 
-def assert_compiles_with_a_pipelined_main_loop(problem, schedule, role=source.INFERENCE, undone=None):
+def variant(problem, schedule, gemms=None):
+    return variant_of(sm90.backend, problem, gemms or Gemms.forward(problem), schedule, 132)
+
+
+def assert_compiles_with_a_pipelined_main_loop(problem, schedule, gemms=None):
     assert backends.load("hopper").declines(problem) is None
-    assert_pipelined(*compiler.build(source.variant_of(problem, schedule, 132, role, undone).headers()))
+    assert_pipelined(*nvrtc.build(sm90.backend, variant(problem, schedule, gemms).header()))
 
 
 def assert_pipelined(binary, report):
@@ -63,45 +70,47 @@ def assert_pipelined(binary, report):
 
 
 @pytest.mark.parametrize("name", [*LAYERS, "given ids"])
-@pytest.mark.parametrize("schedule", ["STREAM", "DECODE", "BATCH", "PREFILL"])
+@pytest.mark.parametrize("schedule", ["GEMV", "DECODE", "BATCH", "PREFILL"])
 def test_dense_weights_compile(name, schedule):
-    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(heuristics, schedule))
+    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(sm90, schedule))
 
 
 @pytest.mark.parametrize("name", packed_layers.LAYERS)
-@pytest.mark.parametrize("schedule", ["STREAM", "PACKED_DECODE"])
+@pytest.mark.parametrize("schedule", ["GEMV", "PACKED_DECODE"])
 def test_every_format_compiles(name, schedule):
-    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(heuristics, schedule))
+    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(sm90, schedule))
 
 
 @pytest.mark.parametrize(
     ("name", "schedule"),
     [
-        ("mxfp4_as_gpt_oss", "PACKED_NARROW"),
-        ("fp8_blocks", "FP8_PRODUCTS"),
-        ("fp8_rows_ungated", "FP8_PRODUCTS"),
+        ("mxfp4_as_gpt_oss", "PACKED_SMALL"),
+        ("fp8_blocks", "FP8_MMA"),
+        ("fp8_rows_ungated", "FP8_MMA"),
         pytest.param("zero_points_in_float16", "PACKED_BATCH", marks=pytest.mark.slow),
         pytest.param("nvfp4_beside_a_dense_shared_expert", "PACKED_PREFILL", marks=pytest.mark.slow),
     ],
 )
 def test_wide_tiles_of_packed_weights_compile(name, schedule):
-    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(heuristics, schedule))
+    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(sm90, schedule))
 
 
 @pytest.mark.parametrize(
     ("name", "schedule"),
-    [("ungated", "STREAM"), ("gpt-oss", "DECODE"), ("deepseek", "PREFILL"), ("mxfp4_as_gpt_oss", "PACKED_DECODE")],
+    [("ungated", "GEMV"), ("gpt-oss", "DECODE"), ("deepseek", "PREFILL"), ("mxfp4_as_gpt_oss", "PACKED_DECODE")],
 )
 def test_saving_compiles(name, schedule):
-    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(heuristics, schedule), source.Role(saves=True))
+    problem = problem_of(name)
+    gemms = Gemms.forward(problem)._replace(role=Role.SAVES)
+    assert_compiles_with_a_pipelined_main_loop(problem, getattr(sm90, schedule), gemms)
 
 
 @pytest.mark.parametrize(
     ("name", "schedule", "ranks"),
     [
-        ("deepseek", "STREAM", {"gate_up": 16, "down": 24}),
-        ("ungated", "STREAM", {"gate_up": 3}),
-        ("fp8_blocks", "STREAM", {"down": 64}),
+        ("deepseek", "GEMV", {"gate_up": 16, "down": 24}),
+        ("ungated", "GEMV", {"gate_up": 3}),
+        ("fp8_blocks", "GEMV", {"down": 64}),
         ("gpt-oss", "BATCH", {"gate_up": 64}),
         ("nvfp4_beside_a_dense_shared_expert", "PACKED_DECODE", {"gate_up": 8, "down": 40}),
         pytest.param("deepseek", "PREFILL", {"gate_up": 64, "down": 16}, marks=pytest.mark.slow),
@@ -110,43 +119,45 @@ def test_saving_compiles(name, schedule):
 )
 def test_adapters_compile(name, schedule, ranks):
     problem = with_adapters(problem_of(name), torch.float32, **ranks)
-    assert_compiles_with_a_pipelined_main_loop(problem, getattr(heuristics, schedule))
+    assert_compiles_with_a_pipelined_main_loop(problem, getattr(sm90, schedule))
 
 
 @pytest.mark.parametrize(
     ("activation", "schedule"),
     [(GPT_OSS, "PREFILL"), *((Activation(name), "DECODE") for name in ("geglu", "geglu_tanh", "reglu", "relu2"))],
 )
-def test_the_gradient_of_the_pre_activations_compiles(activation, schedule):
-    problem = mirrored_down(with_adapters(problem_of("given ids"), down=16).replace(interleaved=True))
-    schedule = getattr(heuristics, schedule)._replace(few_tokens=False)
-    assert_compiles_with_a_pipelined_main_loop(problem, schedule, source.Role(first_only=True), activation)
+def test_the_down_dgrad_compiles(activation, schedule):
+    problem = with_adapters(problem_of("given ids"), down=16).replace(interleaved=True, activation=activation)
+    schedule = getattr(sm90, schedule)._replace(few_tokens=False)
+    assert_compiles_with_a_pipelined_main_loop(problem, schedule, Gemms.dgrad(problem, Role.DOWN_DGRAD))
 
 
-def test_the_gradient_of_x_compiles():
-    problem = mirrored_gate_up(with_adapters(problem_of("given ids"), gate_up=16))
+def test_the_gate_up_dgrad_compiles():
+    problem = with_adapters(problem_of("given ids"), gate_up=16)
     assert_compiles_with_a_pipelined_main_loop(
-        problem, heuristics.PREFILL, source.Role(second_only=True, adds_to_out=True)
+        problem, sm90.PREFILL, Gemms.dgrad(problem, Role.GATE_UP_DGRAD)._replace(adds_to_out=True)
     )
 
 
 @pytest.mark.parametrize(("gathers_left", "dtype"), [(False, torch.bfloat16), (True, torch.float16)])
-def test_the_weights_gradient_compiles(gathers_left, dtype):
-    assert_pipelined(*compiler.build(wgrad.Variant(12, 328, 520, 3, gathers_left, dtype).headers(), "outer.cu"))
+def test_the_wgrad_compiles(gathers_left, dtype):
+    assert_pipelined(
+        *nvrtc.build(sm90.backend, wgrad.Variant(12, 328, 520, 3, gathers_left, dtype).header(), "wgrad.cu")
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "schedule"),
-    [("deepseek", "PREFILL"), ("fp8_blocks", "FP8_PREFILL"), ("mxfp4_as_gpt_oss", "PACKED_NARROW")],
+    [("deepseek", "PREFILL"), ("fp8_blocks", "FP8_PREFILL"), ("mxfp4_as_gpt_oss", "PACKED_SMALL")],
 )
-def test_no_wide_multiply_runs_beside_the_layers_products(name, schedule, tmp_path):
-    binary, _ = compiler.build(source.variant_of(problem_of(name), getattr(heuristics, schedule), 132).headers())
+def test_no_wide_multiply_runs_beside_the_layers_wgmma(name, schedule, tmp_path):
+    binary, _ = nvrtc.build(sm90.backend, variant(problem_of(name), getattr(sm90, schedule)).header())
     assert_main_loops_have_no_wide_multiply(innermost_loops(binary, "experts", tmp_path))
 
 
-def test_no_wide_multiply_runs_beside_the_gradients_products(tmp_path):
-    binary, _ = compiler.build(wgrad.Variant(12, 328, 520, 4, False, torch.bfloat16).headers(), "outer.cu")
-    assert_main_loops_have_no_wide_multiply(innermost_loops(binary, "outer", tmp_path))
+def test_no_wide_multiply_runs_beside_the_wgrads_wgmma(tmp_path):
+    binary, _ = nvrtc.build(sm90.backend, wgrad.Variant(12, 328, 520, 4, False, torch.bfloat16).header(), "wgrad.cu")
+    assert_main_loops_have_no_wide_multiply(innermost_loops(binary, "wgrad", tmp_path))
 
 
 def assert_main_loops_have_no_wide_multiply(loops):
@@ -157,6 +168,43 @@ def assert_main_loops_have_no_wide_multiply(loops):
         assert not [opcode for opcode in opcodes if opcode.startswith(("IMAD.WIDE", "IMAD.HI"))]
 
 
+@pytest.mark.parametrize("name", ["deepseek", "mxfp4_as_gpt_oss"])
+def test_the_common_kernels_need_nothing_of_hopper(name, monkeypatch):
+    common = {path: text for path, text in nvrtc.kernel_sources("sm90").items() if path.startswith("common/")}
+    main = "".join(f'#include "{path}"\n' for path in common)
+    monkeypatch.setattr(nvrtc, "kernel_sources", lambda folder: {**common, "sm80/layer.cu": main})
+    ampere = SimpleNamespace(target="sm_80", folder="sm80", declarations=lambda variant: ())
+    binary, _ = nvrtc.build(ampere, variant(problem_of(name), sm90.GEMV)._replace(architecture=ampere).header())
+    assert b".text.gemv" in binary and b".text.few_logits" in binary
+
+
+def test_a_struct_that_the_compiler_lays_out_otherwise_does_not_build():
+    header = wgrad.Variant(12, 328, 520, 4, False, torch.bfloat16).header()
+    with pytest.raises(RuntimeError, match="static assertion failed"):
+        nvrtc.build(sm90.backend, header.replace("const int* slots; ", "int more; const int* slots; "), "wgrad.cu")
+
+
+def test_arguments_are_packed_by_name():
+    table = abi.Struct("Table", ("int", "count"), (abi.LORA, "loras[2]"), ("float", "scale"), ("int", "last"))
+    tensor, packed = torch.empty(1), table.packer(["scale", "loras[1].b", "count"])([0.5, 2**40, -3])
+    table.update(packed, {"loras[0].shrunk": tensor, "loras[0].a": None, "last": 7})
+    assert packed == struct.pack("i6Qfi", -3, 0, 0, tensor.data_ptr(), 0, 2**40, 0, 0.5, 7)
+
+
+def test_the_backward_pass_names_what_falls_to_triton():
+    def describe(case):
+        return HopperBackward(sm90.backend).describe(layer_problem(**case))
+
+    case = layer_case(CPU, hidden=256, width=128)
+    assert describe(case) == "hopper"
+    reason = "(the weights are quantized)"
+    assert describe(quantized(case, "int8")) == f"triton for down dgrad {reason}, gate_up dgrad {reason}"
+    reason = "(the routing weights are on the input)"
+    expected = f"triton for gate_up dgrad {reason}, gate_up wgrad {reason}, the rest on hopper"
+    assert describe({**case, "weight_on_input": True}) == expected
+    assert describe(layer_case(CPU, hidden=256, width=64)).startswith("triton for down wgrad (a size is under 128")
+
+
 def test_partitions_compile():
     problem = problem_of("deepseek").replace(options=Options(partitions=3))
     assert_compiles_with_a_pipelined_main_loop(problem, backends.load("hopper").schedules(problem)[0])
@@ -164,24 +212,24 @@ def test_partitions_compile():
 
 def test_token_counts_share_a_few_variants():
     dense, fp8, nvfp4 = map(problem_of, ("ungated", "fp8_blocks", "nvfp4_beside_a_dense_shared_expert"))
-    assert default_schedules(dense) == [heuristics.STREAM, heuristics.DECODE, heuristics.BATCH, heuristics.PREFILL]
-    assert default_schedules(dense, batch_invariant=True) == [heuristics.BATCH, heuristics.PREFILL]
+    assert default_schedules(dense) == [sm90.GEMV, sm90.DECODE, sm90.BATCH, sm90.PREFILL]
+    assert default_schedules(dense, batch_invariant=True) == [sm90.BATCH, sm90.PREFILL]
     assert [schedule.tile_tokens for schedule in default_schedules(nvfp4)] == [16, 16, 32, 64, 160, 160]
-    assert default_schedules(fp8) == [heuristics.STREAM, heuristics.DECODE, heuristics.FP8_PRODUCTS]
-    assert default_schedules(fp8, batch_invariant=True) == [heuristics.FP8_PRODUCTS]
-    assert heuristics.FP8_PRODUCTS not in default_schedules(fp8, precision="a16")
-    assert heuristics.FP8_PRODUCTS not in default_schedules(with_adapters(fp8, down=8))
+    assert default_schedules(fp8) == [sm90.GEMV, sm90.DECODE, sm90.FP8_MMA]
+    assert default_schedules(fp8, batch_invariant=True) == [sm90.FP8_MMA]
+    assert sm90.FP8_MMA not in default_schedules(fp8, precision="a16")
+    assert sm90.FP8_MMA not in default_schedules(with_adapters(fp8, down=8))
     longer = dense.replace(x=dense.x[:1].expand(999, -1))
-    assert source.variant_of(longer, heuristics.BATCH, 132) == source.variant_of(dense, heuristics.BATCH, 132)
+    assert variant(longer, sm90.BATCH) == variant(dense, sm90.BATCH)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_matrices_part_gate_and_up(interleaved):
     problem = layer_problem(**layer_case(CPU, width=24, interleaved=interleaved))
     halves = problem.gate_up.unflatten(1, (-1, 2)).unbind(2) if interleaved else problem.gate_up.chunk(2, 1)
-    for matrix, half in zip(matrices_of(problem), halves, strict=False):
+    for matrix, half in zip(Gemms.forward(problem).matrices, halves, strict=False):
         assert torch.equal(problem.gate_up.as_strided(matrix.shape, matrix.strides, matrix.offset), half)
-    assert transposed_mask(problem) == 0
+    assert Gemms.forward(problem).transposed_mask == 0
 
 
 @pytest.mark.parametrize(
@@ -223,15 +271,17 @@ def test_declines_packed_weights_that_it_cannot_read():
 def test_the_cache_spares_a_build_and_survives_damage(tmp_path, monkeypatch):
     monkeypatch.setenv("MOEFUSE_CACHE_DIR", str(tmp_path))
     builds = []
-    monkeypatch.setattr(compiler, "build", lambda headers, main: builds.append(headers) or (repr(headers).encode(), ""))
-    first, second = {"a": "1"}, {"a": "2"}
-    assert [compiler.cached_binary(headers) for headers in (first, first)] == [repr(first).encode()] * 2
+    monkeypatch.setattr(
+        nvrtc, "build", lambda architecture, header, main: builds.append(header) or (repr(header).encode(), "")
+    )
+    first, second = "one header", "another"
+    assert [nvrtc.cached_binary(sm90.backend, header) for header in (first, first)] == [repr(first).encode()] * 2
     assert builds == [first]
     (file,) = tmp_path.rglob("*.cubin")
     file.write_bytes(file.read_bytes()[:-2])
-    assert compiler.cached_binary(first) == compiler.cached_binary(first) == repr(first).encode()
-    assert compiler.cached_binary(second) == repr(second).encode()
+    assert nvrtc.cached_binary(sm90.backend, first) == nvrtc.cached_binary(sm90.backend, first) == repr(first).encode()
+    assert nvrtc.cached_binary(sm90.backend, second) == repr(second).encode()
     assert builds == [first, first, second]
 
     monkeypatch.setenv("MOEFUSE_CACHE_DIR", str(file))  # cannot be written to, even by root
-    assert compiler.cached_binary(first) == repr(first).encode()
+    assert nvrtc.cached_binary(sm90.backend, first) == repr(first).encode()

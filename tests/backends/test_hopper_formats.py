@@ -17,7 +17,7 @@ pytestmark = [
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("tokens", TOKENS)
-def test_widened_weights(target, name, tokens):
+def test_dequantized_weights(target, name, tokens):
     case = LAYERS[name](target, tokens)
     poison("cuda")
     with moefuse.options(precision="a16"):
@@ -28,7 +28,7 @@ def test_widened_weights(target, name, tokens):
 
 @pytest.mark.parametrize("name", FP8_LAYERS)
 @pytest.mark.parametrize("tokens", [70, 900])
-def test_fp8_products_round_as_specified(target, name, tokens):
+def test_fp8_mma_rounds_as_specified(target, name, tokens):
     """A last bit may flip a code, so the measure is the rounding's own effect: leaving out x's or h's costs half.
 
     One flip can exceed the mean's bound in its own token. A token alone is held to its bits in a batch, below.
@@ -44,7 +44,7 @@ def test_fp8_products_round_as_specified(target, name, tokens):
     assert_close(y, expected, effect / 2)
 
 
-def test_auto_takes_fp8_products_only_for_many_rows(target):
+def test_auto_takes_fp8_mma_only_for_many_rows(target):
     for tokens, precision in ((9, "a16"), (900, "a8")):
         case = LAYERS["fp8_blocks"](target, tokens)
         with moefuse.options(precision=precision):
@@ -65,7 +65,7 @@ def test_a_token_keeps_its_bits_beside_any_others(target, name):
             assert_same_bits(run(case), whole)
 
 
-def test_fp8_products_of_zeros_are_zeros(target):
+def test_fp8_mma_of_zeros_is_zero(target):
     case = FP8_LAYERS["fp8_rows_ungated"](target, 70)
     case["x"][5] = 0
     with moefuse.options(precision="a8"):

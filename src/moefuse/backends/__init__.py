@@ -12,7 +12,7 @@ from ..settings import BACKENDS
 from .backward import Backward
 from .base import Backend, Needs
 
-_MODULES = {"reference": "torch"}  # Any other backend's module has its name.
+_MODULES = {"reference": "torch", "hopper": "cuda.sm90"}  # Any other backend's module has its name.
 _log = logging.getLogger(__name__)
 
 

@@ -1,0 +1,64 @@
+// The router's split-K logits for many tokens, on wgmma.
+#include "common/logits.cuh"
+#include "sm90/ptx.cuh"
+
+// Two warpgroups take 128 logits, 128 tokens and one split of K. They leave registers for `select`.
+extern "C" __global__ void __maxnreg__(128) logits(const __grid_constant__ Arguments a) {
+  constexpr int TILE = 128, OPERAND_BYTES = TILE * LINE_BYTES, RING = LOGITS_SHARED_BYTES / (2 * OPERAND_BYTES);
+  constexpr int AHEAD = RING - 2;  // The wgmma of this stage and of the one before may be in flight.
+  extern __shared__ __align__(1024) char memory[];
+  const int first_logit = blockIdx.x * TILE, first_token = blockIdx.y * TILE, warp = warp_id(), lane = lane_id();
+  const int steps =
+      COPIES ? 2 * ceil_div(ceil_div(HIDDEN, 2 * LINE), a.splits) : ceil_div(ceil_div(HIDDEN, LINE), a.splits);
+  const auto stage = [&](int step) { return shared_address(memory) + step % RING * 2 * OPERAND_BYTES; };
+
+  const auto load = [&](int step) {
+    const int vec = threadIdx.x % 8, k = (blockIdx.z * steps + step) * LINE + vec * 8;
+#pragma unroll
+    for (int i = 0; i < TILE / 32; i++) {
+      const int line = 32 * i + threadIdx.x / 8, logit = first_logit + line, token = first_token + line;
+      const u32 target = stage(step) + swizzled(line, vec);
+      if (step < steps && logit < LOGITS) cp_async_16(target, router_row(a, logit) + k, k < HIDDEN);
+      if (step < steps && token < a.tokens)
+        cp_async_16(target + OPERAND_BYTES, a.x + i64(token) * HIDDEN + k, k < HIDDEN);
+    }
+    cp_async_commit();
+  };
+
+  // Two K steps hold one quantization group of each token's activations.
+  const auto copy_group = [&](int first_step) {
+    const int vec = threadIdx.x % 16, column = (blockIdx.z * steps + first_step) * LINE + vec * 8;
+    const char* lines = memory + (first_step + vec / 8) % RING * 2 * OPERAND_BYTES + OPERAND_BYTES;
+#pragma unroll
+    for (int i = 0; i < TILE / 16; i++) {
+      const int line = 16 * i + threadIdx.x / 16;
+      store_copies(a, first_token + line, column, *reinterpret_cast<const uint4*>(lines + swizzled(line, vec % 8)));
+    }
+  };
+
+  griddepcontrol_wait();
+  for (int step = 0; step < AHEAD; step++) load(step);
+  clear_counters(a);
+  float acc[TILE / 2] OVERWRITTEN;
+  for (int step = 0; step < steps; step++) {
+    cp_async_wait<AHEAD - 1>();
+    fence_proxy_async();
+    __syncthreads();
+    const u64 weights = smem_descriptor(stage(step) + warp / 4 * 64 * LINE_BYTES);
+    const u64 tokens = smem_descriptor(stage(step) + OPERAND_BYTES);
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < 4; k++) Wgmma<TILE>::run<false>(acc, weights + 2 * k, tokens + 2 * k, step + k > 0);
+    wgmma_commit();
+    load(step + AHEAD);
+    if (COPIES && step % 2 == 1 && step / 2 % gridDim.x == blockIdx.x) copy_group(step - 1);
+    wgmma_wait<1>();
+  }
+  wgmma_wait<0>();
+  fence_operand(acc);
+#pragma unroll
+  for (int i = 0; i < TILE / 2; i++) {
+    const int token = first_token + i / 4 * 8 + lane % 4 * 2 + i % 2;
+    store_partial(a, token, blockIdx.z, first_logit + 16 * warp + i / 2 % 2 * 8 + lane / 4, acc[i]);
+  }
+}

@@ -1,0 +1,51 @@
+// The main loop. Except for FP8 MMA, weights are wgmma's M dimension and tokens its N, which steps by 8, so almost
+// nothing is padded. An output's terms are added in the same order at every N, so its bits do not depend on the batch.
+#include "sm90/fp8.cuh"
+
+// N is part of the instruction, so there is a loop for each. A binary search finds it among FEWEST to MOST strides.
+template <int STRIDE, int FEWEST = 1, int MOST = TILE_TOKENS / STRIDE, class Step>
+__forceinline__ void main_loop(int rows, const Step& step, int steps, Accumulators& acc, Pipeline& pipeline,
+                               Cursor<STAGES>& stage) {
+  constexpr int MIDDLE = (FEWEST + MOST) / 2;
+  if constexpr (FEWEST == MOST) {
+#pragma unroll 1
+    for (int done = 0; done < steps; done++, stage.advance()) {
+      pipeline.full[stage.index].wait(stage.parity);
+      step.template run<STRIDE * MOST>(acc, pipeline.stages[stage.index], done);
+      release(pipeline, stage.index);
+    }
+  } else if (rows <= STRIDE * MIDDLE) main_loop<STRIDE, FEWEST, MIDDLE>(rows, step, steps, acc, pipeline, stage);
+  else main_loop<STRIDE, MIDDLE + 1, MOST>(rows, step, steps, acc, pipeline, stage);
+}
+
+template <class Format>
+__forceinline__ void multiply_tile(const Arguments& a, const Tile& tile, Accumulators& acc, Pipeline& pipeline,
+                                   Cursor<STAGES>& stage, int consumer) {
+  // Few of the shared expert's tiles are partial, so a format that only it has gets half of the loops.
+  constexpr int OWN = matrices_in<Format>(), STRIDE = OWN & (1 << GATE | 1 << DOWN) ? 8 : 16;
+  const int rows = warp_uniform(tile.rows), steps = warp_uniform(tile.steps<Format>());
+  const auto by = [&](auto step) INLINED_LAMBDA { main_loop<STRIDE>(rows, step, steps, acc, pipeline, stage); };
+  // Uninitialized accumulators would stay live through other kinds of tiles, and through the epilogue.
+  if constexpr (Format::FP8_INPUT || HAS_LORA || DOWN_DGRAD || OWN != (UP_MATRICES | DOWN_MATRICES)) {
+#pragma unroll
+    for (int i = 0; i < TILE_TOKENS; i++) acc[i % 2][i / 2] = 0;
+    fence_operand(acc[0]), fence_operand(acc[1]);
+  }
+  if constexpr (Format::FP8_INPUT) {
+    if (rows > 64) multiply_fp8<Format, 2>(acc, steps, pipeline, stage, consumer);
+    else multiply_fp8<Format, 1>(acc, steps, pipeline, stage, consumer);
+  } else if constexpr (Format::DEQUANTIZED) by(DequantizeStep<Format>(a, tile, consumer));
+  else if constexpr (TRANSPOSED == 0 || TRANSPOSED == OWN) by(DenseStep<TRANSPOSED != 0>{consumer});
+  else if constexpr (DGRAD) by(DenseStep<(TRANSPOSED >> (DOWN_DGRAD ? GATE : DOWN) & 1)>{consumer});
+  else if (warp_uniform(tile.transposed())) by(DenseStep<true>{consumer});
+  else by(DenseStep<false>{consumer});
+  fence_operand(acc[0]), fence_operand(acc[1]);
+}
+
+// Releases the stages of a consumer whose weight rows lie past the matrix's end.
+inline void skip_steps(int steps, Pipeline& pipeline, Cursor<STAGES>& stage) {
+  for (int step = 0; step < steps; step++, stage.advance()) {
+    pipeline.full[stage.index].wait(stage.parity);
+    release(pipeline, stage.index);
+  }
+}

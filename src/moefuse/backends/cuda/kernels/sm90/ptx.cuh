@@ -1,0 +1,145 @@
+// The PTX instructions that Hopper adds: clusters, mbarriers, TMA and wgmma.
+#include "common/ptx.cuh"
+
+inline int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+inline u32 mapa(int rank, const void* pointer) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+inline void barrier_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+template <int COUNT> void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+struct Mbarrier {
+  u64 state;
+
+  void init(int arrivals) { PTX("mbarrier.init.shared::cta.b64 [%0], %1;", "r"(shared_address(this)), "r"(arrivals)); }
+  void arrive() { PTX("mbarrier.arrive.shared::cta.b64 _, [%0];", "r"(shared_address(this))); }
+  void arrive_cluster(int rank) { PTX("mbarrier.arrive.shared::cluster.b64 _, [%0];", "r"(mapa(rank, this))); }
+  void arrive_expect_tx_cluster(int rank, int bytes) {
+    PTX("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;", "r"(mapa(rank, this)), "r"(bytes));
+  }
+  // Stores to another block's `target`, and counts the 4 bytes on that block's copy of this barrier.
+  void st_async(int rank, int* target, int value) {
+    PTX("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];", "r"(mapa(rank, target)),
+        "r"(value), "r"(mapa(rank, this)));
+  }
+  void arrive_expect_tx(int bytes) {
+    PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", "r"(shared_address(this)), "r"(bytes));
+  }
+  // Arrives once this thread's earlier cp.async copies have landed.
+  void cp_async_arrive() { PTX("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];", "r"(shared_address(this))); }
+  // On a new barrier a wait for parity 1 returns at once.
+  void wait(u32 parity) {
+    while (!test_wait<true>(parity)) {
+    }
+  }
+  // With SUSPENDS it is try_wait, which may sleep for a short while.
+  template <bool SUSPENDS = false> bool test_wait(u32 parity) {
+    u32 done;
+#define WAIT(kind)                                                                                           \
+  asm volatile("{.reg .pred p; mbarrier." kind ".parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}" \
+               : "=r"(done)                                                                                  \
+               : "r"(shared_address(this)), "r"(parity)                                                      \
+               : "memory")
+    if constexpr (SUSPENDS) WAIT("try_wait");
+    else WAIT("test_wait");
+#undef WAIT
+    return done;
+  }
+};
+
+// A position in a ring of barriers, like CUTLASS's PipelineState.
+template <int SIZE> struct Cursor {
+  int index = 0;
+  u32 parity = 0;
+
+  Cursor next() const { return index + 1 == SIZE ? Cursor{0, parity ^ 1} : Cursor{index + 1, parity}; }
+  void advance() { *this = next(); }
+};
+
+// Orders generic accesses to shared memory before those of TMA and wgmma.
+inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+inline void prefetch_tensormap(const TensorMap& map) { PTX("prefetch.tensormap [%0];", "l"(&map)); }
+
+// Loads one box of a tensor map, into this block or by multicast into both of a cluster. Out of bounds it gives zeros.
+inline void tma_load(u32 target, const TensorMap& map, int3 corner, Mbarrier& full, u64 policy, bool to_both) {
+#define COPY(multicast, mask)                                                                 \
+  PTX("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], " mask "%6;",                          \
+      "r"(target), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(&full)), "l"(policy))
+  if (to_both) COPY(".multicast::cluster", "3, ");
+  else COPY("", "");
+#undef COPY
+}
+
+inline void tma_load_multicast(u32 target, const TensorMap& map, int4 corner, Mbarrier& full) {
+  PTX("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], 3;",
+      "r"(target), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(shared_address(&full)));
+}
+
+// Stores one box, marked to be evicted first since nothing reads it soon.
+inline void tma_store(const TensorMap& map, int3 corner, u32 source) {
+  PTX("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+      "cp.async.bulk.commit_group;",
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(source), "l"(createpolicy(true)));
+}
+template <int PENDING> void tma_store_wait() { PTX("cp.async.bulk.wait_group.read %0;", "n"(PENDING)); }
+
+// Returns wgmma's descriptor of an operand in swizzled lines, with 1,024 bytes from one group of 8 lines to the next.
+// An MN-major operand may be several lines wide, `block_bytes` apart.
+inline u64 smem_descriptor(u32 address, int block_bytes = 16) {
+  return u64(address >> 4 & 0x3FFF) | u64(block_bytes / 16) << 16 | 64ull << 32 | 1ull << 62;
+}
+
+// This marks accumulators that their first wgmma overwrites. Unless they are initialized, CUDA 12 serializes wgmma.
+#if __CUDACC_VER_MAJOR__ < 13
+#define OVERWRITTEN = {}
+#else
+#define OVERWRITTEN
+#endif
+
+inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> void wgmma_wait() { PTX("wgmma.wait_group.sync.aligned %0;", "n"(PENDING)); }
+// Keeps the compiler from reading accumulators before `wgmma_wait`.
+template <int COUNT> void fence_operand(float (&acc)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(acc[i])::"memory");
+}
+// Keeps it from computing register operands after `wgmma_fence`.
+inline void fence_operand(u32 (&pairs)[4]) {
+  asm volatile("" : "+r"(pairs[0]), "+r"(pairs[1]), "+r"(pairs[2]), "+r"(pairs[3]));
+}
+
+// Stores four 8 x 8 matrices, TRANSPOSED or not. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool TRANSPOSED> void stmatrix(u32 address, const u32 (&m)[4]) {
+#define STORE(layout)                                                                                        \
+  PTX("stmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 [%0], {%1, %2, %3, %4};", "r"(address), "r"(m[0]), \
+      "r"(m[1]), "r"(m[2]), "r"(m[3]))
+  if constexpr (TRANSPOSED) STORE(".trans");
+  else STORE("");
+#undef STORE
+}
+
+// Stores a warp's 16 rows of 64 columns as swizzled lines, from 32 of each thread's accumulators.
+template <class T> void store_lines(u32 address, const float* acc) {
+#pragma unroll
+  for (int sixteen = 0; sixteen < 4; sixteen++) {
+    const auto pair = [&](int i) { return pack<T>(acc[8 * sixteen + 2 * i], acc[8 * sixteen + 2 * i + 1]); };
+    stmatrix<false>(address + swizzled(lane_id() % 16, 2 * sixteen + lane_id() / 16),
+                    {pair(0), pair(1), pair(2), pair(3)});
+  }
+}

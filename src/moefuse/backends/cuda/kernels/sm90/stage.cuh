@@ -1,0 +1,63 @@
+// One K step of a tile in shared memory. Each format divides a stage's bytes in its own way.
+#include "common/inputs.cuh"
+#include "common/sort.cuh"
+
+constexpr int common_divisor(int a, int b) { return b == 0 ? a : common_divisor(b, a % b); }
+
+// The scales or zero points that a weight row needs for a K step. cp.async copies aligned units of 4 bytes or more, so
+// they may start a few bytes into their place.
+template <class Format, Param PARAM, int BLOCK_K> struct ScaleTile {
+  using Entry = Either<PARAM == SCALE_PARAM, typename Format::Scale, typename Format::Zero>;
+  static constexpr int GROUP = given<Entry> ? Format::GROUP : BLOCK_K;
+  static constexpr int BYTES = ceil_div(BLOCK_K, GROUP) * sizeof(Entry);
+  static constexpr int alignment(int matrices = matrices_in<Format>()) {
+    if (matrices == 0) return common_divisor(BYTES, 16);
+    return common_divisor(param_strides(first_of(matrices), PARAM).alignment, alignment(matrices & matrices - 1));
+  }
+  static constexpr int ALIGNMENT = alignment(), COPY_BYTES = ALIGNMENT < 4 ? 4 : ALIGNMENT;
+  static constexpr int PITCH = given<Entry> ? ceil_div(BYTES + COPY_BYTES - ALIGNMENT, COPY_BYTES) * COPY_BYTES : 0;
+
+  template <class Tile> static const char* row_of(const Arguments& a, const Tile& tile, int line) {
+    return tile.template params_at<Format, PARAM>(a, line);
+  }
+  // These two give the step's byte offset within the row, and within its place in the stage.
+  static int offset(u32 step) { return (GROUP > BLOCK_K ? step / (GROUP / BLOCK_K) : step) * BYTES; }
+  static int skew(u32 row_address, u32 step) { return ALIGNMENT < 4 ? (row_address + offset(step)) % 4 : 0; }
+};
+
+// The format of a LoRA's `a`. It has so few rows that a stage holds more of K, which hides more latency.
+struct LoraShrink : Dense {
+  static constexpr int ROWS = greater(GATE_UP_RANK, DOWN_RANK);
+  static constexpr int LINES = lesser(K_SLICES * (TILE_WEIGHTS + TILE_TOKENS) / (ROWS + TILE_TOKENS), 4);
+};
+
+// TMA loads boxes of 64 weight rows. Offsets are in bytes.
+template <class Format> struct Layout {
+  static constexpr int ROWS = same<Format, LoraShrink> ? LoraShrink::ROWS : TILE_WEIGHTS;
+  static constexpr int ROW_BYTES = same<Format, LoraShrink> ? LoraShrink::LINES * LINE_BYTES
+                                   : Format::DEQUANTIZED    ? PACKED_BYTES
+                                   : Format::FP8_INPUT      ? INPUT_GROUP
+                                                            : K_SLICES * LINE_BYTES;
+  static constexpr int BOX_WIDTH = lesser(ROW_BYTES, LINE_BYTES), BOX_BYTES = 64 * BOX_WIDTH,
+                       BOXES = ROW_BYTES / BOX_WIDTH;
+  static constexpr int BLOCK_K = ROW_BYTES * 8 / Format::BITS, LINES = Format::FP8_INPUT ? 1 : BLOCK_K / LINE;
+  using Scales = ScaleTile<Format, SCALE_PARAM, BLOCK_K>;
+  using Zeros = ScaleTile<Format, ZERO_PARAM, BLOCK_K>;
+
+  // `block` counts 64 rows through all consumers, and `line` 128 bytes along a token's row.
+  static constexpr int weights(int box, int block) { return box * ROWS * BOX_WIDTH + block * BOX_BYTES; }
+  static constexpr int tokens(int line) { return ROWS * ROW_BYTES + line * TILE_TOKENS * LINE_BYTES; }
+  static constexpr int SCALES = tokens(LINES), ZEROS = SCALES + TILE_WEIGHTS * Scales::PITCH;
+  static constexpr int TOKEN_SCALES = ZEROS + TILE_WEIGHTS * Zeros::PITCH;
+  static constexpr int BLOCK_SCALES = TOKEN_SCALES + (Format::FP8_INPUT ? 4 * TILE_TOKENS : 0);
+  static constexpr int BYTES = BLOCK_SCALES + (Format::BLOCKS ? 8 * CONSUMERS : 0);
+};
+
+template <int AMONG = UP_MATRICES | DOWN_MATRICES> constexpr int stage_bytes() {
+  if constexpr (AMONG == 0) return HAS_LORA ? Layout<Dense>::BYTES : 0;
+  else return greater(Layout<FormatOf<first_of(AMONG)>>::BYTES, stage_bytes<AMONG & AMONG - 1>());
+}
+
+struct alignas(1024) Stage {
+  char bytes[stage_bytes()];
+};
