@@ -18,7 +18,7 @@ from support import (
 )
 
 from moefuse import Routing, options
-from moefuse.activations import NAMES
+from moefuse.activations import ACTIVATIONS
 from moefuse.routing import SCORINGS
 
 DRAWS = {"reference": 40, "cpu": 40, "triton": 4, "hopper": 4}  # each draw has kernels of its own
@@ -40,7 +40,7 @@ def draw_layer(rng, target):
         "hidden": 8 * rng.randint(3, 24) if narrow else rng.randint(24, 150),
         "width": 8 * rng.randint(3, 24) if narrow else rng.randint(24, 150),
         "dtype": rng.choice([torch.bfloat16, torch.float16, torch.float32][: 2 if narrow else 3]),
-        "activation": rng.choice(NAMES),
+        "activation": rng.choice(list(ACTIVATIONS)),
         "seed": rng.randrange(10**6),
         **{flag: rng.random() < 0.4 for flag in ("bias", "transposed", "interleaved", "weight_on_input")},
     }
