@@ -172,6 +172,8 @@ def exact(case, *, return_routing=False, **changes):
         if f"{name}_a" in fields:
             fields[name] = fields[name] + LORA_SCALE * fields.pop(f"{name}_b") @ fields.pop(f"{name}_a")
     fields["activation"] = as_activation(fields.get("activation", "swiglu"))
+    if "router" in fields:
+        fields["replayed_ids"] = fields.pop("ids", None)
     y, routed = reference.layer(Problem(**fields))
     return (y, routed) if return_routing else y
 

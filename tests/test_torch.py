@@ -22,6 +22,7 @@ from test_layer import GROUPED, MODELS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from moefuse import Routing, route
 
@@ -170,6 +171,47 @@ def test_batched_gradients():
     (case, leaves), grads = trainable(layer_case(CPU)), normal(3, 4, 128).bfloat16()
     (batched,) = torch.autograd.grad(run(case), leaves["down"], grads, is_grads_batched=True)
     assert_same_bits(batched, torch.stack([gradients(run, case, grad)["down"] for grad in grads]))
+
+
+def test_torch_func():
+    case = layer_case(CPU, dtype=torch.float32, shared_width=128)
+    moe, xs = module_of(case), normal(3, 4, 128)
+
+    def loss(parameters, x):
+        return torch.func.functional_call(moe, parameters, x).square().sum()
+
+    parameters = dict(moe.named_parameters())
+    each = torch.vmap(torch.func.grad(loss), (None, 0))(parameters, xs)
+    for index, x in enumerate(xs):
+        expected = torch.autograd.grad(loss(parameters, x), list(parameters.values()))
+        for name, grad in zip(parameters, expected, strict=True):
+            assert_same_bits(each[name][index], grad)
+    assert_same_bits(torch.func.grad(loss)(parameters, x)["down"], each["down"][-1])
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.func.grad(lambda x: torch.func.grad(loss, 1)(parameters, x).sum())(x)
+
+
+@pytest.mark.parametrize("activation", ["swiglu", lambda gate, up: gate * up])
+def test_flops_are_counted_as_a_linear_layers_are(activation):
+    case, _ = trainable(layer_case(CPU, 5, width=64, shared_width=32))
+    forward = 2 * 5 * 128 * (4 + 3 * (2 * 64 + 32))
+    with FlopCounterMode(display=False) as counter:
+        y = run(case, activation=activation)
+        assert counter.get_total_flops() == forward
+        y.sum().backward()
+    assert counter.get_total_flops() == 3 * forward
+
+
+@pytest.mark.parametrize("view", [slice(4), slice(4, 8)])
+def test_a_freed_weight_is_refused(target, view):
+    case = experts_case(target)
+    case["down"] = torch.cat([case["down"]] * 2)[view]
+    y = run(case, x=case["x"].detach().requires_grad_())
+    run(case)
+    case["down"].untyped_storage().resize_(0)
+    for call in (lambda: run(case), lambda: y.sum().backward()):
+        with pytest.raises(RuntimeError, match="it has been freed"):
+            call()
 
 
 def test_a_second_derivative_is_refused():

@@ -7,7 +7,7 @@ from . import parallel, stages
 from .activations import Activation
 from .autotuning import autotune
 from .formats import QuantizedWeight, quantize
-from .functional import fused_experts, fused_moe, load_balancing_loss, route
+from .functional import fused_experts, fused_moe, load_balancing_loss, route, update_selection_bias
 from .layer import MoE
 from .problem import LoRA
 from .routing import Routing
@@ -35,6 +35,7 @@ __all__ = [
     "route",
     "set_options",
     "stages",
+    "update_selection_bias",
 ]
 
 

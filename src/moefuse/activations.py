@@ -72,6 +72,8 @@ class Activation:
     """Computes `function(min(gate, limit)) · (clamp(up, ±limit) + up_offset)`, or if ungated the first factor alone.
 
     `alpha` steepens the sigmoid of `"swiglu"` and `"silu"`: `g · sigmoid(alpha · g)`.
+    `limit_after` applies the gate's limit to the function's result instead.
+    A soft cap c turns v into `c · tanh(v / c)`. `gate_softcap` caps SiLU's linear factor, and `up_softcap` caps up.
     """
 
     name: str
@@ -79,12 +81,16 @@ class Activation:
     limit: float | None = None
     alpha: float = 1.0
     up_offset: float = 0.0
+    limit_after: bool = False
+    gate_softcap: float | None = None
+    up_softcap: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or self.name not in ACTIVATIONS:
             raise ValueError(f"activation is {self.name!r}; expected one of {', '.join(ACTIVATIONS)}")
-        for name, number in (("limit", self.limit), ("alpha", self.alpha), ("up_offset", self.up_offset)):
-            if not isinstance(number, int | float) and (name != "limit" or number is not None):
+        caps = (("gate_softcap", self.gate_softcap), ("up_softcap", self.up_softcap))
+        for name, number in (("limit", self.limit), ("alpha", self.alpha), ("up_offset", self.up_offset), *caps):
+            if not isinstance(number, int | float) and (name in ("alpha", "up_offset") or number is not None):
                 raise TypeError(f"{name} is {number!r}; expected a float")
         if self.limit is not None and not self.limit > 0:
             raise ValueError(f"limit is {self.limit}; expected a positive number or None")
@@ -92,6 +98,17 @@ class Activation:
             raise ValueError(f"alpha is {self.alpha} and up_offset is {self.up_offset}; expected finite numbers")
         if self.alpha != 1 and not ACTIVATIONS[self.name].has_alpha:
             raise ValueError(f"alpha is {self.alpha}, but only swiglu and silu have one, not {self.name}")
+        for name, cap in caps:
+            if cap is not None and not 0 < cap < math.inf:
+                raise ValueError(f"{name} is {cap}; expected a positive finite number or None")
+        if self.gate_softcap is not None and self.function != "silu":
+            raise ValueError(f"gate_softcap is {self.gate_softcap}, but only swiglu and silu have one, not {self.name}")
+        if self.up_softcap is not None and not self.gated:
+            raise ValueError(f"up_softcap is {self.up_softcap}, but {self.name} is ungated and has no up half")
+        if not isinstance(self.limit_after, bool):
+            raise TypeError(f"limit_after is {self.limit_after!r}; expected True or False")
+        if self.limit_after and self.limit is None:
+            raise ValueError("limit_after is True; expected a limit with it")
         if self.up_offset != 0 and not self.gated:
             raise ValueError(f"up_offset is {self.up_offset}, but {self.name} is ungated and has no up half")
 
@@ -110,36 +127,49 @@ class Activation:
         """Activate the first GEMM's output: `[..., 2I]` if gated, else `[..., I]`."""
         if not self.gated:
             return self._gate_factor(projected)
-        gate, up = _halves(projected, interleaved)
+        gate, up = gate_and_up(projected, interleaved)
         return self._gate_factor(gate) * self._up_factor(up)
 
     def backward(self, grad: Tensor, projected: Tensor, interleaved: bool = False) -> Tensor:
         """Return the gradient of `projected`, given that of the result."""
         if not self.gated:
             return self._gate_backward(grad, projected)
-        gate, up = _halves(projected, interleaved)
+        gate, up = gate_and_up(projected, interleaved)
         grad_gate, grad_up = self._gate_backward(grad * self._up_factor(up), gate), grad * self._gate_factor(gate)
+        if self.up_softcap is not None:
+            grad_up = grad_up / (up / self.up_softcap).cosh().square()
         if self.limit is not None:
             grad_up = grad_up * (up.abs() <= self.limit)
         return torch.stack([grad_gate, grad_up], -1 if interleaved else -2).flatten(-2)
 
     def _gate_factor(self, gate: Tensor) -> Tensor:
         function, _, has_alpha, _ = ACTIVATIONS[self.name]
-        return function(gate if self.limit is None else gate.clamp(max=self.limit), *[self.alpha] * has_alpha)
+        if self.limit is not None and not self.limit_after:
+            gate = gate.clamp(max=self.limit)
+        if self.gate_softcap is None:
+            value = function(gate, *[self.alpha] * has_alpha)
+        else:
+            value = _softcap(gate, self.gate_softcap) * torch.sigmoid(self.alpha * gate)
+        return value.clamp(max=self.limit) if self.limit_after else value
 
     def _gate_backward(self, grad: Tensor, gate: Tensor) -> Tensor:
         _, backward, has_alpha, _ = ACTIVATIONS[self.name]
-        if backward is None:
+        if backward is None or self.limit_after or self.gate_softcap is not None:
             return torch.func.vjp(self._gate_factor, gate)[1](grad)[0]
         grad = backward(grad, gate, *[self.alpha] * has_alpha)
         return grad if self.limit is None else grad.masked_fill(gate > self.limit, 0)
 
     def _up_factor(self, up: Tensor) -> Tensor:
         up = up if self.limit is None else up.clamp(-self.limit, self.limit)
+        up = up if self.up_softcap is None else _softcap(up, self.up_softcap)
         return up + self.up_offset if self.up_offset else up
 
 
-def _halves(projected: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+def _softcap(values: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(values / cap)
+
+
+def gate_and_up(projected: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (projected[..., 0::2], projected[..., 1::2]) if interleaved else projected.chunk(2, -1)
 
 
@@ -150,5 +180,5 @@ def as_activation(activation: str | Activation) -> Activation:
     if isinstance(activation, Activation):
         return activation
     if not isinstance(activation, str):
-        raise TypeError(f"activation is a {type(activation).__name__}; expected a name or an Activation")
+        raise TypeError(f"activation is a {type(activation).__name__}; expected a name, an Activation or a function")
     return _PLAIN[activation] if activation in _PLAIN else Activation(activation)

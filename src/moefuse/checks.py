@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .activations import Activation
 from .formats.activation import ACTIVATION_FORMATS, activation_format
 from .formats.base import FORMATS
 from .formats.scaled import has_two_global_scales
+from .formats.slicing import kind_of
 from .formats.weight import QuantizedWeight, Weight, checked_group_size
-from .problem import LoRA, Problem
+from .problem import LoRA, Problem, RouterProblem, present
 from .routing import MAX_EXPERTS, MAX_TOP_K, Routing
 from .tensors import check_dense, either
 from .torch_compat import in_forward_ad
@@ -75,7 +77,9 @@ def check_problem(problem: Problem) -> None:
     if not 1 <= experts <= MAX_EXPERTS or hidden == 0 or width == 0:
         raise ValueError(f"down has shape {list(p.down.shape)}; expected 1 to {MAX_EXPERTS} experts, none empty")
     preact = 2 * width if p.activation.gated else width
-    check_weight("gate_up", p.gate_up, (experts, preact, hidden), like_down, device)
+    _check_first_matrix("gate_up", p.gate_up, p.up, p.activation, (experts, width, hidden), like_down, device)
+    if p.up is not None and p.interleaved:
+        raise ValueError("gate_up is a pair; expected one tensor, since it is interleaved")
     check_tensor("x", p.x, ("T", hidden), like_down, device)
     if p.gate_up_bias is not None:
         check_tensor("gate_up_bias", p.gate_up_bias, (experts, preact), FLOATS, device)
@@ -84,11 +88,8 @@ def check_problem(problem: Problem) -> None:
     if p.routing is None:
         _check_choice(p, device)
     else:
-        check_tensor("router", p.router, (experts, hidden), FLOATS, device)
-        check_routing(p.routing, experts, p.selection_bias, device)
-        if p.router_bias is not None:
-            check_tensor("router_bias", p.router_bias, (experts,), FLOATS, device)
-    _check_shared(p, hidden, like_down, device)
+        check_router(p, experts)
+    check_shared(p, like_down)
     if p.adapted:
         _check_adapters(p, device)
     if p.quantized:
@@ -98,6 +99,34 @@ def check_problem(problem: Problem) -> None:
     check_pairs("x", p.x.shape[0], p.top_k)
     check_flag("interleaved", p.interleaved)
     check_flag("weight_on_input", p.weight_on_input)
+
+
+def check_router(p: Problem | RouterProblem, experts: int) -> None:
+    """Check the router's arguments, given that x is `[T, H]`."""
+    (tokens, hidden), device = p.x.shape, p.x.device
+    check_tensor("router", p.router, (experts, hidden), FLOATS, device)
+    check_routing(present(p.routing), experts, p.selection_bias, device)
+    if p.router_bias is not None:
+        check_tensor("router_bias", p.router_bias, (experts,), FLOATS, device)
+    if p.replayed_ids is not None:
+        check_tensor("ids", p.replayed_ids, (tokens, present(p.routing).top_k), INTEGERS, device)
+
+
+def _check_first_matrix(
+    name: str, gate_up: Any, up: Any, activation: Activation, half: tuple[int, ...], *rest: Any
+) -> None:
+    """Check an expert's gate and up rows, whole or as a pair. `half` is the shape of either."""
+    if up is None:
+        check_weight(name, gate_up, (*half[:-2], half[-2] * (2 if activation.gated else 1), half[-1]), *rest)
+    elif not activation.gated:
+        raise ValueError(f"{name} is a pair; expected one tensor, since {activation.name} is ungated")
+    else:
+        check_weight(f"{name}'s gate half", gate_up, half, *rest)
+        check_weight(f"{name}'s up half", up, half, *rest)
+        if kind_of(gate_up) != kind_of(up):
+            raise ValueError(
+                f"{name}'s gate half is {kind_of(gate_up)}, and its up half {kind_of(up)}; expected one kind"
+            )
 
 
 def check_lora_types(p: Problem) -> None:
@@ -112,6 +141,7 @@ def _check_adapters(p: Problem, device: torch.device) -> None:
         if lora is None:
             continue
         experts, rows, columns = weight.shape
+        rows *= 2 if name == "gate_up_lora" and p.up is not None else 1
         check_tensor(f"{name}.a", lora.a, (experts, "r", columns), FLOATS, device)
         if lora.a.shape[1] == 0:
             raise ValueError(f"{name}.a has rank 0; expected None where there is no adapter")
@@ -162,9 +192,11 @@ def check_pairs(name: str, tokens: int, top_k: int) -> None:
 def _check_global_scales(p: Problem) -> None:
     gated = p.activation.gated
     matrices = (
-        ("gate_up", p.gate_up, gated and not p.interleaved),
+        ("gate_up", p.gate_up, gated and not p.interleaved and p.up is None),
+        ("gate_up", p.up, False),
         ("down", p.down, False),
-        ("shared_gate_up", p.shared_gate_up, gated),
+        ("shared_gate_up", p.shared_gate_up, gated and p.shared_up is None),
+        ("shared_gate_up", p.shared_up, False),
         ("shared_down", p.shared_down, False),
     )
     for name, weight, in_halves in matrices:
@@ -191,7 +223,8 @@ def check_expert_map(expert_map: Tensor | None, device: torch.device) -> None:
             raise ValueError("expert_map is empty; expected an entry for each global expert")
 
 
-def _check_shared(p: Problem, hidden: int, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+def check_shared(p: Problem, dtypes: tuple[torch.dtype, ...]) -> None:
+    hidden, device = p.x.shape[1], p.x.device
     if p.shared_gate_up is None and p.shared_down is None:
         if p.shared_gate is not None:
             raise ValueError("shared_gate came without a shared expert; expected shared_gate_up and shared_down too")
@@ -200,13 +233,6 @@ def _check_shared(p: Problem, hidden: int, dtypes: tuple[torch.dtype, ...], devi
     shape = (p.shared_width, hidden)
     if shape[0] == 0:
         raise ValueError("shared_down has no columns; expected None where there is no shared expert")
-    if p.shared_up is None:
-        rows = p.shared_width * (2 if p.activation.gated else 1)
-        check_weight("shared_gate_up", p.shared_gate_up, (rows, hidden), dtypes, device)
-    elif p.activation.gated:
-        check_tensor("shared_gate_up's gate half", p.shared_gate_up, shape, dtypes, device)
-        check_tensor("shared_gate_up's up half", p.shared_up, shape, dtypes, device)
-    else:
-        raise ValueError(f"shared_gate_up is a pair; expected one tensor, since {p.activation.name} is ungated")
+    _check_first_matrix("shared_gate_up", p.shared_gate_up, p.shared_up, p.activation, shape, dtypes, device)
     if p.shared_gate is not None:
         check_tensor("shared_gate", p.shared_gate, (hidden,), FLOATS, device)

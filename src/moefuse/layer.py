@@ -1,7 +1,7 @@
 """Offers the layer as a module that owns its weights."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -14,7 +14,7 @@ from .checks import FLOATS, check_tensor, check_weight
 from .formats import QuantizedWeight, Weight
 from .formats.module import HeldWeight
 from .formats.slicing import repeat_first
-from .functional import fused_moe, layer_problem
+from .functional import ActivationLike, fused_moe, layer_problem
 from .placement import STACKS, Placement, held_experts
 from .problem import LoRA, Problem
 from .routing import Routing
@@ -24,7 +24,8 @@ PARAMETERS = (
     *("router", "gate_up", "down", "router_bias", "gate_up_bias", "down_bias"),
     *("shared_gate_up", "shared_down", "shared_gate"),
 )
-MATRICES = ("down", "gate_up", "shared_down", "shared_gate_up")  # those that may be quantized
+MATRICES = ("down", "gate_up", "shared_down", "shared_gate_up")  # These may be quantized.
+UP_HALVES = {"gate_up": "up", "shared_gate_up": "shared_up"}  # A pair's up rows are held under these names.
 
 
 class LayerWeights(nn.Module):
@@ -40,9 +41,24 @@ class LayerWeights(nn.Module):
     shared_down: nn.Parameter | None
     shared_gate: nn.Parameter | None
     selection_bias: Tensor | None  # a buffer: load balancing sets it, not a gradient
+    router_dtype: torch.dtype | None = None  # If it is set, casts of the module leave the router in it.
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keep a float32 selection bias through casts, since 16 bits would lose its small updates."""
+        kept = [self.selection_bias] if getattr(self.selection_bias, "dtype", None) == torch.float32 else []
+        if self.router_dtype is not None:
+            kept += [t for own in (self.router, self.router_bias) if own is not None for t in (own, own.grad)]
+
+        def converted(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return (
+                tensor.to(result.device) if result.dtype != tensor.dtype and any(tensor is t for t in kept) else result
+            )
+
+        return super()._apply(converted, recurse)
 
     def _hold(self, tensors: Mapping[str, Any]) -> None:
-        for name in PARAMETERS:
+        for name in (*PARAMETERS, *(half for half in UP_HALVES.values() if half in tensors)):
             tensor: Any = tensors.get(name)
             if isinstance(tensor, QuantizedWeight):
                 self.add_module(name, HeldWeight(tensor))
@@ -60,7 +76,10 @@ class MoE(LayerWeights):
     `bias` both expert biases, and the others the tensor of their name.
     """
 
-    placement: Placement | None = None  # if the stacks hold only one rank's experts
+    activation: Any  # It is an `Activation`, or the caller's function.
+    placement: Placement | None = None  # It is set if the stacks hold only one rank's experts.
+    _pairs: tuple[str, ...] = ()  # These first matrices are held in halves.
+    _extras: tuple[str, ...] = ()  # These fields of `Extras` are attributes.
 
     def __init__(
         self,
@@ -70,7 +89,7 @@ class MoE(LayerWeights):
         *,
         routing: Routing,
         shared_width: int = 0,
-        activation: str | Activation = "swiglu",
+        activation: ActivationLike = "swiglu",
         interleaved: bool = False,
         weight_on_input: bool = False,
         bias: bool = False,
@@ -79,59 +98,77 @@ class MoE(LayerWeights):
         shared_gate: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        router_dtype: torch.dtype | None = None,
+        identity_experts: int = 0,
+        expert_norm: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
+        _check_size("identity_experts", identity_experts, 0)
+        if router_dtype is not None and router_dtype not in FLOATS:
+            raise TypeError(f"router_dtype is {router_dtype!r}; expected {either(FLOATS)}")
         _check_size("hidden", hidden, 1)
         _check_size("width", width, 1)
         _check_size("experts", experts, 1)
         _check_size("shared_width", shared_width, 0)
-        halves = 2 if as_activation(activation).gated else 1
+        activation = _named(activation)
+        halves, choices = 2 if getattr(activation, "gated", True) else 1, experts + identity_experts
         shapes = {
-            "router": (experts, hidden),
+            "router": (choices, hidden),
             "gate_up": (experts, halves * width, hidden),
             "down": (experts, hidden, width),
-            "router_bias": router_bias and (experts,),
+            "router_bias": router_bias and (choices,),
             "gate_up_bias": bias and (experts, halves * width),
             "down_bias": bias and (experts, hidden),
             "shared_gate_up": shared_width > 0 and (halves * shared_width, hidden),
             "shared_down": shared_width > 0 and (hidden, shared_width),
             "shared_gate": shared_gate and (hidden,),
+            "selection_bias": selection_bias and (choices,),
         }
-        tensors = {name: torch.empty(shape, device=device, dtype=dtype) for name, shape in shapes.items() if shape}
-        if selection_bias:
-            tensors["selection_bias"] = torch.empty(experts, device=device, dtype=torch.float32)
-        self._adopt(tensors, routing, activation, interleaved, weight_on_input)
+        dtypes = {"router": router_dtype, "router_bias": router_dtype, "selection_bias": torch.float32}
+        tensors = {
+            n: torch.empty(shape, device=device, dtype=dtypes.get(n) or dtype) for n, shape in shapes.items() if shape
+        }
+        extras = {"identity_experts": identity_experts, "expert_norm": expert_norm}
+        self._adopt(tensors, routing, activation, interleaved, weight_on_input, None, extras)
+        self.router_dtype = router_dtype
         self.reset_parameters()
 
     @classmethod
     def from_weights(
         cls,
         router: Tensor,
-        gate_up: Weight,
+        gate_up: Weight | tuple[Weight, Weight],
         down: Weight,
         *,
         routing: Routing,
         router_bias: Tensor | None = None,
         selection_bias: Tensor | None = None,
-        shared_gate_up: Weight | None = None,
+        shared_gate_up: Weight | tuple[Weight, Weight] | None = None,
         shared_down: Weight | None = None,
         shared_gate: Tensor | None = None,
-        activation: str | Activation = "swiglu",
+        activation: ActivationLike = "swiglu",
         interleaved: bool = False,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         weight_on_input: bool = False,
         placement: Placement | None = None,
+        identity_experts: int = 0,
+        expert_norm: Callable[[Tensor, Tensor], Tensor] | None = None,
+        latent_in: Callable[[Tensor], Tensor] | None = None,
+        latent_out: Callable[[Tensor], Tensor] | None = None,
     ) -> Self:
         """Return a layer that shares these tensors' storage. Matrices are `[out, in]`; pass others as `.mT` views.
 
         A `QuantizedWeight` is frozen, and held as buffers: `down.data`, `down.scale` and so on.
         A tensor that was made in inference mode is frozen too.
         With a `placement`, the experts' stacks hold its `local_experts` alone, for `parallel.ExpertParallel`.
+        A first matrix may be a pair `(gate, up)`. A function that is a module becomes a submodule.
         """
+        extras: dict[str, Any] = {"identity_experts": identity_experts, "expert_norm": expert_norm}
+        extras |= {"latent_in": latent_in, "latent_out": latent_out}
         given = (router, gate_up, down, router_bias, gate_up_bias, down_bias, shared_gate_up, shared_down, shared_gate)
         tensors = dict(zip(PARAMETERS, given, strict=True), selection_bias=selection_bias)
         layer = cls.__new__(cls)
-        layer._adopt(tensors, routing, activation, interleaved, weight_on_input, placement)
+        layer._adopt(tensors, routing, activation, interleaved, weight_on_input, placement, extras)
         return layer
 
     @classmethod
@@ -168,16 +205,28 @@ class MoE(LayerWeights):
         self,
         tensors: dict[str, Any],
         routing: Routing,
-        activation: str | Activation,
+        activation: ActivationLike,
         interleaved: bool,
         weight_on_input: bool,
-        placement: Placement | None = None,
+        placement: Placement | None,
+        extras: dict[str, Any],
     ) -> None:
         super().__init__()
         self.placement = placement
-        self.routing, self.activation = routing, as_activation(activation)
+        self.routing, self.activation = routing, _named(activation)
         self.interleaved, self.weight_on_input = interleaved, weight_on_input
-        quantized = [name for name in MATRICES if isinstance(tensors.get(name), QuantizedWeight)]
+        self._extras = tuple(name for name, value in extras.items() if value not in (None, 0))
+        for name in self._extras:
+            setattr(self, name, extras[name])
+        self._pairs = tuple(name for name in UP_HALVES if isinstance(tensors.get(name), tuple))
+        for name in self._pairs:
+            if len(tensors[name]) != 2 or placement is not None:
+                raise ValueError(
+                    f"{name} is a tuple of {len(tensors[name])}; expected a pair, and no placement with one"
+                )
+            tensors[name], tensors[UP_HALVES[name]] = tensors[name]
+        halves = [UP_HALVES[name] for name in self._pairs]
+        quantized = [name for name in (*MATRICES, *halves) if isinstance(tensors.get(name), QuantizedWeight)]
         for name, given in tensors.items():
             if given is not None and name not in quantized:
                 check_tensor(name, given, getattr(given, "shape", ()), FLOATS, None)
@@ -187,7 +236,7 @@ class MoE(LayerWeights):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw weights of unit gain, and zero the biases. Quantized weights stay as they are."""
-        for name, tensor in (*self.named_parameters(), *self.named_buffers(recurse=False)):
+        for name, tensor in (*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)):
             if name.endswith("bias"):
                 tensor.zero_()
             else:
@@ -198,10 +247,14 @@ class MoE(LayerWeights):
         x: Tensor,
         *,
         return_routing: bool = False,
+        ids: Tensor | None = None,
         gate_up_lora: LoRA | None = None,
         down_lora: LoRA | None = None,
     ) -> Any:
-        """Return y `[..., H]`, with `return_routing` also the flattened tokens' `(logits, weights, ids, counts)`."""
+        """Return y `[..., H]`, with `return_routing` also the flattened tokens' `(logits, weights, ids, counts)`.
+
+        `ids` `[..., k]` replays a routing: those experts run, with weights from the live router.
+        """
         if self.placement is not None and self.placement.ranks > 1:
             raise ValueError(
                 f"this layer holds the experts of one rank in {self.placement.ranks}; "
@@ -210,23 +263,37 @@ class MoE(LayerWeights):
         arguments = self._arguments()
         if gate_up_lora is not None or down_lora is not None:
             arguments.update(gate_up_lora=gate_up_lora, down_lora=down_lora)
-        return fused_moe(x, return_routing=return_routing, **arguments)
+        return fused_moe(x, return_routing=return_routing, ids=ids, **arguments)
 
-    def explain(self, tokens: int = 1, *, gate_up_lora: LoRA | None = None, down_lora: LoRA | None = None) -> Dispatch:
-        """Say which backend takes a call of that many tokens, why no earlier one does, and what runs its backward."""
+    def explain(
+        self,
+        tokens: int = 1,
+        *,
+        dtype: torch.dtype | None = None,
+        gate_up_lora: LoRA | None = None,
+        down_lora: LoRA | None = None,
+    ) -> Dispatch:
+        """Say which backend takes a call of that many tokens, why no earlier one does, and what runs its backward.
+
+        `dtype` is x's. It defaults to the experts', or else the router's, which on a GPU stands for 16 bits.
+        """
         _check_size("tokens", tokens, 0)
-        problem = self._problem(tokens, gate_up_lora=gate_up_lora, down_lora=down_lora)
-        return explain(problem)
+        problem = self._problem(tokens, dtype, gate_up_lora=gate_up_lora, down_lora=down_lora)
+        choice = explain(problem)
+        if not isinstance(self.activation, Activation):
+            choice.slow_path = f"as two grouped GEMMs in {choice.backward}, around the activation function"
+        return choice
 
     def extra_repr(self) -> str:
         experts, hidden, width = self.down.shape
         shared = "" if self.shared_down is None else f", shared_width={self.shared_down.shape[1]}"
-        return f"{hidden=}, {width=}, {experts=}, top_k={self.routing.top_k}{shared}, {self.activation.name}"
+        activation = getattr(self.activation, "name", "custom activation")
+        return f"{hidden=}, {width=}, {experts=}, top_k={self.routing.top_k}{shared}, {activation}"
 
     def _arguments(self) -> dict[str, Any]:
         # A parametrisation or a wrapper may have moved a name out of these, which `getattr` then finds, slowly.
         held, buffers = self._parameters | self._modules, self._buffers
-        return {
+        arguments = {
             **{name: held[name] if name in held else getattr(self, name) for name in PARAMETERS},
             "selection_bias": buffers["selection_bias"] if "selection_bias" in buffers else self.selection_bias,  # noqa: SIM401
             "routing": self.routing,
@@ -234,8 +301,13 @@ class MoE(LayerWeights):
             "interleaved": self.interleaved,
             "weight_on_input": self.weight_on_input,
         }
+        for name in self._pairs:
+            arguments[name] = arguments[name], getattr(self, UP_HALVES[name])
+        for name in self._extras:
+            arguments[name] = getattr(self, name)
+        return arguments
 
-    def _problem(self, tokens: int, **adapters: LoRA | None) -> Problem:
+    def _problem(self, tokens: int, dtype: torch.dtype | None = None, **adapters: LoRA | None) -> Problem:
         check_weight("down", self.down, ("E", "H", "I"), FLOATS, None)
         arguments = self._arguments()
         if self.placement is not None:  # checked as a whole layer, whose experts all look like the first
@@ -244,9 +316,16 @@ class MoE(LayerWeights):
                 if (stack := arguments[name]) is not None:
                     check_weight(name, stack, (held, *stack.shape[-1 if "bias" in name else -2 :]), FLOATS, None)
                     arguments[name] = repeat_first(stack, experts)
-        dense = (arguments[name] for name in (*MATRICES, "router") if isinstance(arguments[name], Tensor))
-        x = torch.empty(self.down.shape[1], dtype=next(dense, torch.empty(0)).dtype, device=self.down.device)
+        dense = [matrix.dtype for name in MATRICES if isinstance(matrix := getattr(self, name), Tensor)]
+        router = self.router if isinstance(self.router, Tensor) else torch.empty(0)
+        beside = torch.bfloat16 if router.is_cuda and router.dtype == torch.float32 else router.dtype
+        hidden = router.shape[-1] if "latent_in" in self._extras and router.dim() else self.down.shape[1]
+        x = torch.empty(hidden, dtype=dtype or (*dense, beside)[0], device=self.down.device)
         return layer_problem(x.expand(tokens, -1), **arguments, **adapters)
+
+
+def _named(activation: ActivationLike) -> Activation | Callable[..., Tensor]:
+    return activation if callable(activation) else as_activation(activation)
 
 
 def _check_size(name: str, size: Any, least: int) -> None:

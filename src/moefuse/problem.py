@@ -33,7 +33,8 @@ class Problem:
     """
 
     x: Tensor  # [T, H]
-    gate_up: Weight  # [E, 2I, H], or [E, I, H] if ungated
+    gate_up: Weight  # [E, 2I, H]; or [E, I, H] if ungated, or if `up` has the up rows
+    up: Weight | None = None  # [E, I, H]
     down: Weight  # [E, H, I]
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
@@ -43,8 +44,9 @@ class Problem:
     router: Tensor | None = None  # [E, H]
     router_bias: Tensor | None = None
     selection_bias: Tensor | None = None
+    replayed_ids: Tensor | None = None  # [T, k]: the router weighs these, and chooses none
     shared_gate_up: Weight | None = None  # [2·Is, H]; or [Is, H] if ungated, or if `shared_up` has the up rows
-    shared_up: Tensor | None = None  # [Is, H]
+    shared_up: Weight | None = None  # [Is, H]
     shared_down: Weight | None = None  # [H, Is]
     shared_gate: Tensor | None = None  # [H]
     gate_up_lora: LoRA | None = None
@@ -77,7 +79,7 @@ class Problem:
     @property
     def quantized(self) -> list[QuantizedWeight]:
         """Return the experts' matrices that are quantized."""
-        matrices = (self.gate_up, self.down, self.shared_gate_up, self.shared_down)
+        matrices = (self.gate_up, self.down, self.up, self.shared_gate_up, self.shared_up, self.shared_down)
         return [matrix for matrix in matrices if isinstance(matrix, QuantizedWeight)]
 
     @property
@@ -109,12 +111,28 @@ class Problem:
         return self.routing.top_k if self.routing is not None else present(self.ids).shape[1]
 
     def for_tokens(self, rows: slice | Tensor) -> "Problem":
-        own = {name: whole[rows] for name in ("x", "weights", "ids") if (whole := getattr(self, name)) is not None}
-        return self.replace(**own)
+        given = [name for name in ("x", "weights", "ids", "replayed_ids") if getattr(self, name) is not None]
+        return self.replace(**{name: getattr(self, name)[rows] for name in given})
 
     def routed_experts(self, weights: Tensor, ids: Tensor) -> "Problem":
         """Return the routed experts alone, with those choices."""
         return self.replace(weights=weights, ids=ids, **dict.fromkeys((*ROUTER, *SHARED)))
+
+    def shared_expert(self, scores: Tensor | None) -> "Problem":
+        """Return the shared expert as a layer of one expert that every token chooses, weighted by `scores` `[T, 1]`."""
+        ids, options = self.x.new_zeros(self.x.shape[0], 1, dtype=torch.int32), self.options
+        if self.activation_formats[1] != self.activation_formats[0]:
+            options = options._replace(precision="a16")
+        return Problem(
+            x=self.x,
+            gate_up=present(self.shared_gate_up)[None],
+            up=None if self.shared_up is None else self.shared_up[None],
+            down=present(self.shared_down)[None],
+            weights=torch.ones_like(ids, dtype=torch.float32) if scores is None else scores,
+            ids=ids,
+            activation=self.activation,
+            options=options,
+        )
 
 
 # Every field is in exactly one of the first three, by its annotation. So a new one reaches the signature cache.
@@ -124,10 +142,10 @@ SETTINGS = tuple(field.name for field in fields(Problem) if field.name not in TE
 tensors_of, settings_of = attrgetter(*TENSORS), attrgetter(*SETTINGS)
 
 QUANTIZABLE = ("gate_up", "down", "shared_gate_up", "shared_down")
-ROUTER = ("routing", "router", "router_bias", "selection_bias")
+ROUTER = ("routing", "router", "router_bias", "selection_bias", "replayed_ids")
 SHARED = ("shared_gate_up", "shared_up", "shared_down", "shared_gate")
 TRAINABLE = (
-    *(name for name in TENSORS if name not in ("ids", "expert_map", "selection_bias")),
+    *(name for name in TENSORS if name not in ("ids", "replayed_ids", "expert_map", "selection_bias")),
     *(f"{name}.{factor}" for name in ADAPTERS for factor in "ab"),
 )
 _Field = TypeVar("_Field")
@@ -142,10 +160,22 @@ class RouterProblem(NamedTuple):
     router: Tensor | None = None
     router_bias: Tensor | None = None
     selection_bias: Tensor | None = None
+    replayed_ids: Tensor | None = None
 
     @property
     def experts(self) -> int:
         return self.x.shape[1] if self.router is None else self.router.shape[0]
+
+
+class GroupedLinear(NamedTuple):
+    """Holds the arguments of one grouped GEMM. Its result has a row for each slot: zeros where the id is -1."""
+
+    rows: Tensor  # [T·k, K], or [T, K] if `by_token`
+    weight: Weight  # [E, N, K], or [E, K, N] if `transposed`
+    ids: Tensor  # int32 [T, k], local
+    options: Options
+    by_token: bool = False
+    transposed: bool = False
 
 
 class Routed(NamedTuple):

@@ -57,6 +57,15 @@ def slots_by_expert(ids: Tensor) -> Iterator[tuple[int, Tensor]]:
     return ((expert, own) for expert, own in groups if expert >= 0)
 
 
+def gate_up_of(p: Problem, expert: int) -> Weight:
+    """Return one expert's first matrix, joined if the problem has it in halves."""
+    if p.up is None:
+        return p.gate_up[expert]
+    return torch.cat(
+        [dequantized(half[expert], torch.promote_types(p.x.dtype, torch.float32)) for half in (p.gate_up, p.up)]
+    )
+
+
 def routed_experts(p: Problem, weights: Tensor, ids: Tensor, saved: Saved | None = None) -> Tensor:
     """Return the weighted sum in float32 or wider, given local ids."""
     (tokens, top_k), wide = ids.shape, torch.promote_types(p.x.dtype, torch.float32)
@@ -64,8 +73,8 @@ def routed_experts(p: Problem, weights: Tensor, ids: Tensor, saved: Saved | None
     parts = p.x.new_zeros(tokens * top_k, p.x.shape[1], dtype=wide)
     format = p.activation_formats[0]
     for expert, slots in slots_by_expert(ids):
-        gate_up, down = p.gate_up[expert], p.down[expert]
-        x = gemm_input(p.x[slots // top_k], gate_up, format, p.x.dtype)
+        gate_up, down = gate_up_of(p, expert), p.down[expert]
+        x = gemm_input(p.x[slots // top_k], p.gate_up[expert], format, p.x.dtype)
         preact = _adapted(x, gate_up, p.gate_up_lora, expert, slots, saved and saved.lora_x)
         if p.weight_on_input:
             preact = preact * weights[slots]
@@ -107,7 +116,7 @@ def layer(
         y = routed_experts(p, present(p.weights), local_ids(present(p.ids), p.expert_map, p.experts))
     else:
         logits = router_logits(p.x, present(p.router), p.router_bias)
-        routed = Routed(logits, *choose(logits, p.routing, p.selection_bias))
+        routed = Routed(logits, *choose(logits, p.routing, p.selection_bias, p.replayed_ids))
         y = routed_experts(p, routed.weights, routed.ids)
     if p.shared_down is not None:
         y = y + _shared_expert(p, shared_linear, saved)

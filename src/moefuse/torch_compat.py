@@ -42,6 +42,12 @@ FakeTensor = _private("_subclasses.FakeTensor", ())
 _graph_task = _private("_C._current_graph_task_id", lambda: 0)
 _forward_grad_enabled = _private("_C._is_fwd_grad_enabled", lambda: False)
 _saved_tensors_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: ())
+_dispatch_modes = _private("utils._python_dispatch._get_current_dispatch_mode_stack", list)
+
+
+def flop_counters() -> list[Any]:
+    """Return each `FlopCounterMode` that is in progress."""
+    return [mode.counter for mode in _dispatch_modes() if hasattr(getattr(mode, "counter", None), "flop_registry")]
 
 
 def in_forward_ad() -> bool:

@@ -59,8 +59,8 @@ def dispatch(forced: str, device: Device, problem: Problem | None = None, needs:
 
 
 def backward_for(p: Problem) -> Backward:
-    """Return the first steps that implement the problem. Gradients pass straight through a lower precision."""
-    needs = Needs.of(p)._replace(precision="auto")
+    """Return the first steps that implement the problem. They see no lower precision and no pair of halves."""
+    needs = Needs.of(p)._replace(precision="auto", features=())
     return load(dispatch(p.options.backend, p.x.device, needs=needs).backend).backward(p.x.device)
 
 

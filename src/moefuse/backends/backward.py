@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..formats.weight import Weight, dequantized
 from ..problem import LoRA, Problem, present
+from ..reference import in_whole_tiles
 from ..routing import Routing, choose_backward
 from .layout import dense_as
 from .stages import Plan, fill_plan
@@ -63,6 +64,14 @@ class Backward:
             if p.weight_on_input:
                 acc *= _weights_at(p, slots)
             out[slots] = (acc if p.gate_up_bias is None else acc + p.gate_up_bias[expert]).to(out.dtype)
+
+    def linear(self, rows: Operand, weight: Weight, plan: Plan, out: Tensor, transposed: bool, invariant: bool) -> None:
+        """Write `rows @ weight[e].T`, or `rows @ weight[e]` if `transposed`, to each slot's row of `out`."""
+        for expert, _, slots in _groups(plan):
+            matrix = dequantized(weight[expert], torch.float32)
+            for own in slots.split(1 if invariant else len(slots)):
+                padded = in_whole_tiles(rows.rows[own // present(rows.sharing)]).float()
+                out[own] = (padded @ (matrix if transposed else matrix.T))[: len(own)].to(out.dtype)
 
     # The activations' half.
 

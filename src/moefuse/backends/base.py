@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..activations import Activation
 from ..formats import QuantizedWeight, Weight
 from ..formats.activation import ACTIVATION_FORMATS
 from ..problem import Problem, Routed, RouterProblem
+from ..routing import Routing
 from .backward import Backward
 from .stages import Stages
 
@@ -17,6 +20,12 @@ Forward = Callable[..., None]  # It takes (problem, out, routed), and in trainin
 
 SCRATCH_BYTES = 3 * 2**29  # One `Forward` may take this. It leaves room under 2 GiB for tables and dense copies.
 MOST_TOKENS = 2**22  # Their tiles must fit a launch grid's second dimension.
+# Any other field of a problem, an activation or a routing is a feature, which a backend declines unless it lists it.
+_READ_BY_ALL = frozenset(
+    "x gate_up down gate_up_bias down_bias weights ids expert_map router router_bias selection_bias shared_gate_up "  # noqa: SIM905
+    "shared_up shared_down shared_gate gate_up_lora down_lora interleaved weight_on_input activation routing options "
+    "name limit alpha up_offset top_k scoring renormalize groups top_groups scale group_score".split()
+)
 
 
 class Needs(NamedTuple):
@@ -24,12 +33,20 @@ class Needs(NamedTuple):
 
     weights: Sequence[Weight] = ()  # The routed experts' come first.
     activation: Activation | None = None
-    scoring: str | None = None
+    routing: Routing | None = None
     precision: str = "auto"
+    features: Sequence[str] = ()  # These are the problem's own, besides those of its activation and routing.
 
     @classmethod
     def of(cls, p: Problem) -> "Needs":
-        return cls(p.quantized, p.activation, None if p.routing is None else p.routing.scoring, p.options.precision)
+        packed_pair = ["quantized up"] * any(isinstance(half, QuantizedWeight) for half in (p.up, p.shared_up))
+        return cls(p.quantized, p.activation, p.routing, p.options.precision, _features(p) + packed_pair)
+
+
+def _features(record: Any) -> list[str]:
+    """Return the fields that are in use, of those that not every backend reads."""
+    given = [field for field in (fields(record) if record else ()) if field.name not in _READ_BY_ALL]
+    return [f.name for f in given if isinstance(value := getattr(record, f.name), Tensor) or value != f.default]
 
 
 class Capabilities(NamedTuple):
@@ -39,6 +56,7 @@ class Capabilities(NamedTuple):
     functions: Collection[str]  # These are values of `Activation.function`.
     scorings: Collection[str]
     precisions: Mapping[str, Collection[str]]  # For "a8" and "a4", it gives the routed experts' formats.
+    features: Collection[str] = ()  # These are fields of `Problem`, `Activation` and `Routing`, and "quantized up".
 
 
 class Backend(ABC):
@@ -58,8 +76,10 @@ class Backend(ABC):
         missing = [f"the format {format}" for format in formats if format not in has.formats]
         if needs.activation is not None and needs.activation.function not in has.functions:
             missing.append(f"the activation {needs.activation.name}")
-        if needs.scoring is not None and needs.scoring not in has.scorings:
-            missing.append(f"the scoring {needs.scoring}")
+        if needs.routing is not None and needs.routing.scoring not in has.scorings:
+            missing.append(f"the scoring {needs.routing.scoring}")
+        features = (*needs.features, *_features(needs.activation), *_features(needs.routing))
+        missing += [f"the feature {name!r}" for name in features if name not in has.features]
         if needs.precision in ACTIVATION_FORMATS:
             others = [format for format in formats[:2] if format not in has.precisions.get(needs.precision, ())]
             missing += [f"precision={needs.precision!r} with {format} weights" for format in others]

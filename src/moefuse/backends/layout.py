@@ -6,7 +6,7 @@ from torch import Tensor
 from ..problem import Problem
 
 VECTORS = (
-    *("x", "weights", "ids", "expert_map", "shared_gate"),
+    *("x", "weights", "ids", "replayed_ids", "expert_map", "shared_gate"),
     *("gate_up_bias", "down_bias", "router_bias", "selection_bias"),
 )
 

@@ -69,8 +69,8 @@ def fill_plan(ids: Tensor, expert_map: Tensor | None, plan: Plan, alignment: int
             plan.row_of.view(-1)[slots] = torch.arange(start, end, dtype=torch.int32, device=ids.device)
         tiles += [(expert, row, min(end, row + plan.tile_rows)) for row in range(start, end, plan.tile_rows)]
         ends.append(end)
-    plan.bounds.copy_(torch.tensor([*ends, len(tiles)]))
-    plan.tiles[: len(tiles)] = torch.tensor(tiles).view(-1, 3)
+    plan.bounds.copy_(plan.bounds.new_tensor([*ends, len(tiles)]))
+    plan.tiles[: len(tiles)] = plan.tiles.new_tensor(tiles).view(-1, 3)
 
 
 class Up(NamedTuple):
@@ -86,6 +86,7 @@ class Up(NamedTuple):
     interleaved: bool
     partitions: tuple[Partition, ...]  # the partitions to compute
     options: Options
+    up: Weight | None = None  # as in `Problem`
 
 
 class Down(NamedTuple):

@@ -94,6 +94,11 @@ class Format(ABC):
         """Return the changes after which stacks of one `kind` and matrix shape can be concatenated part by part."""
         return [{} for _ in stacks]
 
+    def join_rows(self, first: Packed, second: Packed) -> Fields:
+        """Return the fields of a stack whose matrices have the rows of `first`, and then those of `second`."""
+        pairs = {name: (part, getattr(second, name)) for name, part in parts_of(first).items()}
+        return {name: torch.cat([as_bytes(a), as_bytes(b)], 1).view(a.dtype) for name, (a, b) in pairs.items()}
+
     def repack(self, w: Packed) -> Fields:
         """Return the changes that lay the same weights out as the kernels read them fastest."""
         return {name: as_bytes(part).contiguous().view(part.dtype) for name, part in parts_of(w).items()}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..tensors import check_part, select
+from ..tensors import as_bytes, check_part, select
 from .base import Fields, Format, Packed
 
 BLOCK = 128  # A block of this many rows and columns may share one scale.
@@ -83,6 +83,18 @@ class ScaledFormat(Format):
             return super().unify(stacks)
         size = gcd(*(w.group_size for w in stacks if w.group_size < columns)) or columns
         return [_regrouped(w, _scale_by_row(w), range(0, columns, size)) for w in stacks]
+
+    def join_rows(self, first: Packed, second: Packed) -> Fields:
+        columns = first.shape[-1]
+        size = gcd(*(w.group_size for w in (first, second) if w.group_size < columns)) or columns
+        a, b = ({"data": w.data, **_regrouped(w, _scale_by_row(w), range(0, columns, size))} for w in (first, second))
+        rows = [name for name in ("data", "scale", "zero") if a[name] is not None]
+        joined: Fields = {
+            name: torch.cat([as_bytes(a[name]), as_bytes(b[name])], 1).view(a[name].dtype) for name in rows
+        }
+        if first.global_scale is not None and second.global_scale is not None:
+            joined["global_scale"] = torch.stack([first.global_scale, second.global_scale], 1)
+        return joined | {"group_size": size}
 
     def kind(self, w: Packed) -> str:
         has = [f"{w.scale.dtype} scales", *(["zero points"] if w.zero is not None else [])]

@@ -48,6 +48,13 @@ def concatenate(stacks: Sequence[Any]) -> Weight:
     return replace(stacks[0], **parts)
 
 
+def join_rows(first: Any, second: Any) -> Weight:
+    """Return a stack whose matrices have the rows of `first` and then those of `second`, which is of the same kind."""
+    if not isinstance(first, QuantizedWeight):
+        return torch.cat([first, second], 1)
+    return replace(first, **FORMATS[first.format].join_rows(first, second))
+
+
 def repack(w: QuantizedWeight) -> QuantizedWeight:
     """Return the same weights laid out as the kernels read them fastest. Parts that already are stay shared."""
     return replace(w, **FORMATS[w.format].repack(w))

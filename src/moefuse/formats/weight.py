@@ -1,6 +1,6 @@
 """Defines a quantized matrix or stack of matrices, and the way to and from one."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -115,12 +115,6 @@ def tensors_in(*weights: Weight | None) -> list[Tensor]:
     """Return each dense weight itself, and the parts of each quantized one."""
     parts = [part for w in weights for part in (parts_of(w).values() if isinstance(w, QuantizedWeight) else (w,))]
     return [part for part in parts if part is not None]
-
-
-def layout_of(weight: QuantizedWeight) -> Hashable:
-    """Return all that describes a weight but its values and addresses."""
-    parts = [(name, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for name, t in parts_of(weight).items()]
-    return weight.format, weight.group_size, *parts
 
 
 def checked_group_size(w: QuantizedWeight, group_size: int | None) -> int:

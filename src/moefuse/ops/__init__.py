@@ -13,6 +13,8 @@ from ..problem import TENSORS, Problem, Routed, RouterProblem, tensors_of
 from ..torch_compat import in_dispatch_mode, in_forward_ad, in_functorch
 from . import released  # noqa: F401 (it registers operators)
 from .codec import encode
+from .eager import EagerLayer
+from .flops import count_flops
 from .library import call_operator
 from .prepared import prepare
 from .router import route_directly, router_operator
@@ -27,9 +29,16 @@ def run_layer(problem: Problem, keep_routing: bool, out: Tensor | None = None) -
         check_lora_types(problem)
         tensors = (*tensors, *problem.factors.values())
     if _is_watched(tensors if out is None else (*tensors, out)):
-        check_problem(problem)
-        check_out(out, problem.x)
-        y, decided = call_operator(problem, _may_need_gradients(tensors))
+        decided: Routed | None
+        if _is_watched(tensors, grad=False):
+            check_problem(problem)
+            check_out(out, problem.x)
+            y, decided = call_operator(problem, _may_need_gradients(tensors))
+        else:
+            saving = prepare(problem, True)
+            check_out(out, problem.x)
+            result = EagerLayer.apply(problem, *saving, keep_routing, *saving.skeleton.tensors(problem))
+            y, decided = (result[0], Routed(*result[1:])) if isinstance(result, tuple) else (result, None)
         return y if out is None else out.copy_(y), decided if keep_routing else None
     forward, routed = prepare(problem), Routed.empty(problem) if keep_routing else None
     if out is not None:
@@ -45,18 +54,19 @@ def run_layer(problem: Problem, keep_routing: bool, out: Tensor | None = None) -
 
 def run_router(p: RouterProblem) -> Routed:
     """Compute a checked router problem. Where x is the logits, those returned have no columns."""
-    if _is_watched((p.x, p.router, p.router_bias, p.selection_bias)):
+    if _is_watched((p.x, p.router, p.router_bias, p.selection_bias, p.replayed_ids)):
+        count_flops()
         return Routed(*router_operator(*encode(p)))
     return route_directly(p)
 
 
-def _is_watched(tensors: Sequence[Any]) -> bool:
-    """Return whether autograd, a compiler, `vmap` or a tensor subclass must see this call, at 14 µs or more."""
+def _is_watched(tensors: Sequence[Any], grad: bool = True) -> bool:
+    """Return whether a compiler, `vmap`, a tensor subclass or, if `grad`, autograd must see this call."""
     if torch.compiler.is_compiling() or in_dispatch_mode() or in_functorch():
         return True
     if in_forward_ad():
         return True
-    if not _are_plain(tensors, torch.is_grad_enabled()):
+    if not _are_plain(tensors, grad and torch.is_grad_enabled()):
         return True
     return tensors[0] is not None and getattr(tensors[0], "is_meta", True)
 

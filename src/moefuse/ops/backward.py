@@ -10,10 +10,12 @@ from .. import backends
 from ..backends.backward import Backward, Operand
 from ..backends.layout import dense_as
 from ..backends.stages import Plan
+from ..formats.slicing import join_rows
 from ..problem import SHARED, Problem, Routed, Saved, present
 from ..reference import local_ids
 from ..tensors import made_current
 from ..torch_compat import disable_autocast
+from .signature import signature_of
 
 
 def recompute_saved(p: Problem, routed: Routed | None, saved: Saved) -> None:
@@ -36,6 +38,7 @@ def layer_backward(
 ) -> dict[str, Tensor]:
     """Return exactly the wanted gradients, in their tensors' dtypes, as `layer_gradients` computes them."""
     tensors = p.trainable
+    signature_of(p)
     if not len(p.x):
         return {name: empty_gradient(tensors[name]).zero_() for name in wanted}
     with made_current(p.x.device), disable_autocast():
@@ -48,7 +51,7 @@ def layer_gradients(
     routed: Routed,
     saved: list[Tensor],
     grad_outputs: tuple[Tensor, Tensor | None, Tensor | None],
-    wanted: Container[str],
+    wanted: Collection[str],
     steps: Backward,
 ) -> dict[str, Tensor]:
     """Return at least the wanted gradients by their paths, given those of y, the logits and the weights.
@@ -62,7 +65,11 @@ def layer_gradients(
     own = _routed_experts(p, routed)
     routes = p.routing is not None and any(name in wanted for name in ("x", "router", "router_bias"))
     with_weights = routes or "weights" in wanted
-    grads |= _expert_gradients(own, saved, grad_y, grads.pop("x", None), wanted, with_weights, steps)
+    whole = [*wanted, "gate_up"] if "up" in wanted else wanted
+    grads |= _expert_gradients(own, saved, grad_y, grads.pop("x", None), whole, with_weights, steps)
+    if p.up is not None and "gate_up" in grads:
+        for name, half in zip(("gate_up", "up"), grads["gate_up"].chunk(2, 1), strict=True):
+            grads[name] = empty_gradient(getattr(p, name)).copy_(half)
     if not routes:
         return grads
 
@@ -86,22 +93,17 @@ def _routed_experts(p: Problem, routed: Routed | None) -> Problem:
         weights, ids = present(p.weights), local_ids(present(p.ids), p.expert_map, p.experts).int()
     else:
         _, weights, ids = present(routed)
-    return p.routed_experts(dense_as(weights), dense_as(ids)).replace(x=dense_as(p.x), expert_map=None)
+    return _joined(p.routed_experts(dense_as(weights), dense_as(ids)).replace(x=dense_as(p.x), expert_map=None))
 
 
 def _shared_expert(p: Problem) -> Problem:
-    """Return the shared expert as a layer of one expert that every token chooses, weighted by its gate."""
-    x, gate_up = dense_as(p.x), present(p.shared_gate_up)
-    ids = x.new_zeros(len(x), 1, dtype=torch.int32)
-    if p.shared_gate is None:
-        score = torch.ones_like(ids, dtype=torch.float32)
-    else:
-        score = _mm(x, p.shared_gate[:, None], torch.float32).sigmoid()
-    if isinstance(gate_up, Tensor) and p.shared_up is not None:
-        gate_up = torch.cat([gate_up, p.shared_up])
-    return Problem(
-        x=x, gate_up=gate_up[None], down=present(p.shared_down)[None], weights=score, ids=ids, activation=p.activation
-    )
+    scores = None if p.shared_gate is None else _mm(p.x, p.shared_gate[:, None], torch.float32).sigmoid()
+    return _joined(p.replace(x=dense_as(p.x)).shared_expert(scores))
+
+
+def _joined(p: Problem) -> Problem:
+    """Return the problem with gate and up as one stack, which is a copy if it has them in halves."""
+    return p if p.up is None else p.replace(gate_up=join_rows(p.gate_up, p.up), up=None)
 
 
 def _expert_gradients(

@@ -18,7 +18,7 @@ from ..backends.stages import Down, Plan, Up
 from ..formats.activation import Rows
 from ..formats.base import parts_of
 from ..formats.weight import QuantizedWeight
-from ..problem import LoRA, Problem, Routed, RouterProblem, Saved
+from ..problem import GroupedLinear, LoRA, Problem, Routed, RouterProblem, Saved
 from ..routing import Routing
 from ..settings import Options
 
@@ -28,6 +28,7 @@ Encoded = tuple[list[Tensor], list[int], list[float], str]
 _TYPES = (
     Problem,
     RouterProblem,
+    GroupedLinear,
     Routed,
     Saved,
     Up,

@@ -4,15 +4,17 @@ A changed schema needs a new name: `torch.compile` keeps graphs on disk, and kno
 """
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..problem import TRAINABLE, Problem, Routed, Saved
-from ..torch_compat import has_storage, in_dispatch_mode
+from ..torch_compat import has_storage, in_dispatch_mode, in_functorch
 from .backward import empty_gradient, layer_backward
 from .codec import SCHEMA, decode, encode, tensor_paths
+from .flops import count_flops
 from .prepared import prepare
 
 
@@ -24,6 +26,8 @@ def define(name: str, function: Callable[..., Any], fake: Callable[..., Any], ar
 
     def batched(info: Any, dims: Sequence[Any], *given: Any) -> Any:
         samples = [operator(*_sample(given, dims, index)) for index in range(info.batch_size)]
+        if outputs == 1:
+            return torch.stack(samples), 0
         return tuple(map(torch.stack, zip(*samples, strict=True))), (0,) * outputs
 
     operator.register_vmap(batched)
@@ -37,7 +41,12 @@ def _sample(value: Any, dim: Any, index: int) -> Any:
 
 
 def call_operator(problem: Problem, training: bool) -> tuple[Tensor, Routed]:
-    outputs = layer_operator(*encode(problem), training)
+    tensors, *scalars = encode(problem)
+    count_flops()
+    if training and not torch.compiler.is_compiling() and in_functorch():
+        outputs = _Transformed.apply(SimpleNamespace(values=scalars), *tensors)
+    else:
+        outputs = layer_operator(tensors, *scalars, training)
     return outputs[0], Routed(*outputs[1:4])
 
 
@@ -62,24 +71,78 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
     ctx.scalars = inputs[1:4]
     ctx.mark_non_differentiable(*output[3:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[1:], *inputs[0])
+    ctx.save_for_backward(*output[1:], *read_in_backward(inputs[0], inputs[3]))
+
+
+def read_in_backward(tensors: Sequence[Tensor], layout: str) -> list[Tensor | None]:
+    """Leave out the selection bias, which a trainer may update before the backward pass."""
+    return [None if path == "selection_bias" else t for path, t in zip(tensor_paths(layout), tensors, strict=True)]
 
 
 def _backward(ctx: Any, grad_y: Tensor | None, *grad_others: Tensor | None) -> tuple[Any, ...]:
+    grads = _gradients_by_place(ctx, ctx.needs_input_grad[0], (grad_y, *grad_others[:2]))
+    return grads, *no_gradients(ctx)
+
+
+def _gradients_by_place(ctx: Any, needed: Sequence[bool], grad_outputs: Any) -> list[Tensor | None]:
     tensors = list(ctx.saved_tensors)
     routed, saved = Routed(*(tensors.pop(0) for _ in Routed._fields)), [tensors.pop(0) for _ in Saved._fields]
     problem, paths = decode(tensors, *ctx.scalars), tensor_paths(ctx.scalars[-1])
-    wanted = tuple(
-        path for path, needs in zip(paths, ctx.needs_input_grad[0], strict=True) if needs and path in TRAINABLE
-    )
-    grad_outputs = (problem.x.new_zeros(problem.x.shape) if grad_y is None else grad_y, *grad_others[:2])
-    if _runs_eagerly((*grad_outputs, problem.x)):
+    wanted = tuple(path for path, needs in zip(paths, needed, strict=True) if needs and path in TRAINABLE)
+    grads = gradients_of(ctx, problem, routed, saved, grad_outputs, wanted)
+    return [grads.get(path) for path in paths]
+
+
+def gradients_of(
+    ctx: Any, p: Problem, routed: Routed, saved: list[Tensor], grad_outputs: Any, wanted: tuple[str, ...]
+) -> dict[str, Tensor]:
+    """Run the backward pass, straight on its backend unless something traces it or may differentiate it."""
+    if grad_outputs[0] is None:
+        grad_outputs = (p.x.new_zeros(p.x.shape), *grad_outputs[1:])
+    if _runs_eagerly((*grad_outputs, p.x)):
         ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, `saved` is now their only holder.
-        grads = layer_backward(problem, routed, saved, grad_outputs, wanted)
+        return layer_backward(p, routed, saved, grad_outputs, wanted)
+    tensors, *scalars = encode((p, routed, Saved(*saved), wanted))
+    count_flops()
+    if in_functorch():
+        every = _TransformedBackward.apply(SimpleNamespace(values=scalars), *grad_outputs, *tensors)
     else:
-        every = _backward_operator(*encode((problem, routed, Saved(*saved), wanted)), *grad_outputs)
-        grads = {name: grad for name, grad in zip(TRAINABLE, every, strict=True) if name in wanted}
-    return [grads.get(path) for path in paths], *no_gradients(ctx)
+        every = _backward_operator(tensors, *scalars, *grad_outputs)
+    return {name: grad for name, grad in zip(TRAINABLE, every, strict=True) if name in wanted}
+
+
+class _Transformed(torch.autograd.Function):
+    """Wraps the operator for `torch.func`, whose transforms do not take an operator's own autograd formula."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(scalars: Any, *tensors: Tensor) -> Any:
+        return layer_operator(list(tensors), *scalars.values, True)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        _setup_context(ctx, (inputs[1:], *inputs[0].values), output)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> Any:
+        return None, *_gradients_by_place(ctx, ctx.needs_input_grad[1:], grad_outputs[:3])
+
+
+class _TransformedBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(scalars: Any, *tensors: Tensor) -> Any:
+        return _backward_operator(list(tensors[3:]), *scalars.values, *tensors[:3])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
+        raise RuntimeError("moefuse has no autograd formula for its backward pass, and so no second derivative")
 
 
 def no_gradients(ctx: Any) -> list[Any]:
@@ -89,7 +152,7 @@ def no_gradients(ctx: Any) -> list[Any]:
 
 def _runs_eagerly(tensors: Sequence[Tensor | None]) -> bool:
     """Return whether nothing traces this backward pass, or wants to differentiate it."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or in_dispatch_mode():
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or in_dispatch_mode() or in_functorch():
         return False
     plain = all(t is None or (type(t) in (Tensor, torch.nn.Parameter) and has_storage(t)) for t in tensors)
     return plain and not any(t is not None and t.is_meta for t in tensors)

@@ -2,6 +2,7 @@
 out once for each, since a decode step is shorter than they are."""
 
 from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,36 +10,33 @@ from torch import Tensor
 from .. import autotuning, backends
 from ..backends.base import Forward
 from ..checks import check_problem
-from ..formats.weight import QuantizedWeight, layout_of
-from ..problem import ADAPTERS, LoRA, Problem, Routed, Saved, settings_of, tensors_of
+from ..problem import Problem, Routed, Saved
 from ..tensors import made_current
 from ..torch_compat import disable_autocast
 from .backward import recompute_saved
+from .signature import Skeleton, signature_of
 
 _MOST_SIGNATURES = 4096
 _prepared: dict[Hashable, Forward] = {}
 autotuning.on_change(_prepared.clear)
 
 
-def prepare(problem: Problem, saving: bool = False) -> Forward:
+class Saving(NamedTuple):
+    """Holds the forward pass of a call that wants gradients."""
+
+    forward: Forward
+    skeleton: Skeleton
+
+    def __call__(self, *arguments: Any) -> None:
+        self.forward(*arguments)
+
+
+def prepare(problem: Problem, saving: bool = False) -> Any:
     """Check a problem whose tensors are plain and dense, and return the function that computes it.
 
-    If `saving`, that takes a `Saved` too, and fills it.
+    If `saving`, that is a `Saving`, which takes a `Saved` too and fills it.
     """
-    signature = (
-        *[
-            None
-            if t is None
-            else layout_of(t)
-            if isinstance(t, QuantizedWeight)
-            else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16)
-            for t in tensors_of(problem)
-        ],
-        settings_of(problem),
-        saving,
-    )
-    if problem.gate_up_lora is not None or problem.down_lora is not None:
-        signature += tuple(_adapter_layout(getattr(problem, name)) for name in ADAPTERS)
+    signature = signature_of(problem), saving
     try:
         return _prepared[signature]
     except (KeyError, TypeError):  # What cannot be hashed does not pass the check.
@@ -47,15 +45,11 @@ def prepare(problem: Problem, saving: bool = False) -> Forward:
     if len(_prepared) >= _MOST_SIGNATURES:
         _prepared.clear()
     forward, keep = _prepare_anew(problem, saving)
+    if saving:
+        forward = Saving(forward, Skeleton(problem))  # type: ignore[assignment]
     if keep:
         _prepared[signature] = forward
     return forward
-
-
-def _adapter_layout(lora: LoRA | None) -> Hashable:
-    if lora is None:
-        return None
-    return lora.scale, *[None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in (lora.a, lora.b)]
 
 
 def _prepare_anew(problem: Problem, saving: bool) -> tuple[Forward, bool]:

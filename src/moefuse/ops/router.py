@@ -13,11 +13,12 @@ from ..routing import choose_backward
 from ..tensors import made_current
 from ..torch_compat import disable_autocast
 from .codec import SCHEMA, decode, tensor_paths
-from .library import define, no_gradients
+from .library import define, no_gradients, read_in_backward
 
 
 def route_directly(p: RouterProblem) -> Routed:
-    name = backends.dispatch(p.options.backend, p.x.device, needs=Needs(scoring=p.routing.scoring)).backend
+    needs = Needs(routing=p.routing, features=["replayed_ids"] * (p.replayed_ids is not None))
+    name = backends.dispatch(p.options.backend, p.x.device, needs=needs).backend
     routed = Routed.empty(p)
     if p.x.shape[0]:
         with made_current(p.x.device), disable_autocast():
@@ -27,7 +28,7 @@ def route_directly(p: RouterProblem) -> Routed:
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.scalars = inputs[1:]
-    ctx.save_for_backward(output[0], output[2], *inputs[0])
+    ctx.save_for_backward(output[0], output[2], *read_in_backward(inputs[0], inputs[3]))
 
 
 def _backward(ctx: Any, grad_logits: Tensor, grad_weights: Tensor, _: Tensor) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..activations import Activation
 from ..checks import FLOATS, check_tensor
 from ..formats import QuantizedWeight, Weight
 from ..formats.activation import ACTIVATION_FORMATS, shared_activation_format
@@ -155,6 +156,10 @@ class ExpertParallel(LayerWeights):
     def _checked_placement(self, moe: MoE, placement: Placement | None) -> Placement:
         if not isinstance(moe, MoE):
             raise TypeError(f"moe is a {type(moe).__name__}; expected a MoE")
+        if other := [*moe._extras, *(f"{name} as a pair" for name in moe._pairs)] + ["a function as its activation"] * (
+            not isinstance(moe.activation, Activation)
+        ):
+            raise ValueError(f"moe has {other[0]}; expected a layer without, which is all that can be sharded")
         if self.tokens not in ("replicated", "sharded"):
             raise ValueError(f"tokens is {self.tokens!r}; expected 'replicated' or 'sharded'")
         axis, experts = self._ranks.experts, moe.router.shape[0]
@@ -172,7 +177,7 @@ class ExpertParallel(LayerWeights):
 
     def _adopt(self, moe: MoE) -> dict[str, Any]:
         """Take this rank's shard, and return what the ranks must agree on."""
-        self.routing, self.activation = moe.routing, moe.activation
+        self.routing, self.activation, self.router_dtype = moe.routing, moe.activation, moe.router_dtype
         self.interleaved, self.weight_on_input = moe.interleaved, moe.weight_on_input
         settings = {name: getattr(self, name) for name in ("tokens", "routing", "activation", "interleaved")}
         settings |= {"weight_on_input": self.weight_on_input, "the number of ranks along tp": self._ranks.width.size}

@@ -56,11 +56,11 @@ class ReferenceBackend(Backend):
 
     def route(self, p: RouterProblem, routed: Routed) -> None:
         step = 1 if p.options.batch_invariant else len(p.x)
-        for x, logits, weights, ids in zip(*(tensor.split(step) for tensor in (p.x, *routed)), strict=True):
+        for rows in (slice(start, start + step) for start in range(0, len(p.x), step)):
+            logits, replayed = p.x[rows], None if p.replayed_ids is None else p.replayed_ids[rows]
             if p.router is not None:
-                x = logits.copy_(reference.router_logits(x, p.router, p.router_bias))
-            for kept, value in zip((weights, ids), choose(x, p.routing, p.selection_bias), strict=True):
-                kept.copy_(value)
+                routed.logits[rows] = logits = reference.router_logits(logits, p.router, p.router_bias)
+            routed.weights[rows], routed.ids[rows] = choose(logits, p.routing, p.selection_bias, replayed)
 
     def backward(self, device: torch.device) -> Backward:
         return IN_TORCH

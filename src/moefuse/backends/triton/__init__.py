@@ -23,6 +23,7 @@ class TritonBackend(Backend):
         functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
         scorings=("softmax", "sigmoid", "sqrt_softplus"),
         precisions={"a8": _FORMATS, "a4": ("nvfp4",)},
+        features=("up", "replayed_ids", "bias_on", "limit_after", "gate_softcap", "up_softcap"),
     )
 
     @staticmethod

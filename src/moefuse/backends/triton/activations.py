@@ -27,6 +27,9 @@ def value_and_gradient(gate, up, grad, ACTIVATION: tl.constexpr):
         return value, grad_gate, grad_gate
     else:
         factor, grad_up = _factor(up, ACTIVATION), grad * value
+        if ACTIVATION.up_softcap is not None:
+            tanh = _tanh(up / ACTIVATION.up_softcap)
+            grad_up *= 1 - tanh * tanh
         if ACTIVATION.limit is not None:
             grad_up = tl.where(tl.abs(up) > ACTIVATION.limit, 0.0, grad_up)
         return value * factor, grad_gate * factor, grad_up
@@ -37,14 +40,27 @@ def _factor(up, ACTIVATION: tl.constexpr):
     if ACTIVATION.limit is not None:
         up = tl.where(up > ACTIVATION.limit, ACTIVATION.limit, up)
         up = tl.where(up < -ACTIVATION.limit, -ACTIVATION.limit, up)
+    if ACTIVATION.up_softcap is not None:
+        up = ACTIVATION.up_softcap * _tanh(up / ACTIVATION.up_softcap)
     if ACTIVATION.up_offset != 0:
         up += ACTIVATION.up_offset
     return up
 
 
 @triton.jit
+def _tanh(z):
+    """Near 0, where `2 sigmoid(2z) - 1` cancels, the series is exact to float32."""
+    z2 = z * z
+    series = z + z * z2 * (-1 / 3 + z2 * (2 / 15 + z2 * (-17 / 315 + z2 * (62 / 2835))))
+    return tl.where(z2 < 1 / 16, series, 2 * tl.sigmoid(2 * z) - 1)
+
+
+@triton.jit
 def _derivative(g, ACTIVATION: tl.constexpr):
-    if ACTIVATION.function == "silu":
+    if ACTIVATION.gate_softcap is not None:
+        sigmoid, tanh = tl.sigmoid(ACTIVATION.alpha * g), _tanh(g / ACTIVATION.gate_softcap)
+        derivative = sigmoid * (1 - tanh * tanh + ACTIVATION.alpha * ACTIVATION.gate_softcap * tanh * (1 - sigmoid))
+    elif ACTIVATION.function == "silu":
         sigmoid = tl.sigmoid(ACTIVATION.alpha * g)
         derivative = sigmoid * (1 + ACTIVATION.alpha * g * (1 - sigmoid))
     elif ACTIVATION.function == "gelu":
@@ -58,15 +74,26 @@ def _derivative(g, ACTIVATION: tl.constexpr):
         tl.static_assert(ACTIVATION.function == "relu2")
         derivative = tl.where(g < 0, 0.0, 2 * g)
     if ACTIVATION.limit is not None:
-        derivative = tl.where(g > ACTIVATION.limit, 0.0, derivative)
+        limited = _unlimited(g, ACTIVATION) if ACTIVATION.limit_after else g
+        derivative = tl.where(limited > ACTIVATION.limit, 0.0, derivative)
     return derivative
 
 
 @triton.jit
 def _function(g, ACTIVATION: tl.constexpr):
-    if ACTIVATION.limit is not None:
+    if ACTIVATION.limit is not None and not ACTIVATION.limit_after:
         g = tl.where(g > ACTIVATION.limit, ACTIVATION.limit, g)
-    if ACTIVATION.function == "silu":
+    g = _unlimited(g, ACTIVATION)
+    if ACTIVATION.limit_after:
+        g = tl.where(g > ACTIVATION.limit, ACTIVATION.limit, g)
+    return g
+
+
+@triton.jit
+def _unlimited(g, ACTIVATION: tl.constexpr):
+    if ACTIVATION.gate_softcap is not None:
+        g = ACTIVATION.gate_softcap * _tanh(g / ACTIVATION.gate_softcap) * tl.sigmoid(ACTIVATION.alpha * g)
+    elif ACTIVATION.function == "silu":
         g *= tl.sigmoid(ACTIVATION.alpha * g)
     elif ACTIVATION.function == "gelu":
         g *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * g)

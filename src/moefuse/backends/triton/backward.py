@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats import QuantizedWeight
+from ...formats import QuantizedWeight, Weight
 from ...formats.activation import Rows
 from ...problem import Problem, present
 from ..backward import Backward, DownGradients, GateUpGradients, Operand
@@ -16,7 +16,7 @@ from .backward_heuristics import DOWN_DGRAD, GATE_UP_DGRAD, dgrad_tile
 from .device import target_of
 from .dgrad import Epilogue, grouped_dgrad, weighted_input_kernel
 from .gemm import grouped_gemm, sum_slots
-from .heuristics import Gemm, stage_tile, token_tile
+from .heuristics import Gemm, stage_tile, stage_tiles, token_tile
 from .plan import fill_plan
 from .projection import Projection
 from .wgrad import grouped_wgrad
@@ -46,6 +46,14 @@ class TritonBackward(Backward):
             scatter=True,
             before_bias=p.weights if p.weight_on_input else None,
         )
+
+    def linear(self, rows: Operand, weight: Weight, plan: Plan, out: Tensor, transposed: bool, invariant: bool) -> None:
+        target, packed = target_of(out.device), isinstance(weight, QuantizedWeight)
+        if isinstance(weight, Tensor) and transposed:
+            weight, transposed = weight.mT, False
+        tile = next(stage_tiles(plan.tile_rows, Gemm([(None, weight)], out.itemsize, packed), target.gpu, invariant))
+        projection = Projection.of(Rows(rows.rows), Rows(out), weight, transposed=transposed)
+        grouped_gemm(projection, None, plan, tile, target, slots_per_row=rows.sharing, scatter=True)
 
     def down_dgrad(self, p: Problem, plan: Plan, grad_y: Tensor, preact: Tensor, with_h: bool) -> DownGradients:
         low_rank = self.low_rank(Operand(grad_y, p.top_k), p.down_lora, plan)

@@ -34,7 +34,7 @@ def forward(
     on_input, on_output = (weights, None) if p.weight_on_input else (None, weights)
     partitions = tuple((index, p.options.partitions) for index in range(p.options.partitions))
     up = Up(p.x, p.gate_up, p.gate_up_bias, on_input, plan, h, p.activation, p.interleaved, partitions, p.options)
-    gather_gemm_activation(up, tiles.up, shared, p.gate_up_lora, saved)
+    gather_gemm_activation(up._replace(up=p.up), tiles.up, shared, p.gate_up_lora, saved)
     down = Down(h, p.down, p.down_bias, on_output, plan, out, partitions, p.options)
     gemm_finalize(down, tiles.down, shared, p.down_lora, saved)
 

@@ -168,7 +168,7 @@ def gemv_experts(
 ) -> None:
     """Run the experts as two GEMVs. The first writes each slot's activation to the row of its number."""
     x, h, y, gated = Rows(p.x), Rows(out.new_empty(ids.numel(), p.width)), Rows(out), p.activation.gated
-    up = Projection.of(x, h, p.gate_up, None, p.gate_up_bias, gated, p.interleaved)
+    up = Projection.of(x, h, p.gate_up, p.up, p.gate_up_bias, gated, p.interleaved)
     down = Projection.of(h, y, p.down, bias=p.down_bias)
     shared_up = shared_down = scores = None
     if shared is not None:

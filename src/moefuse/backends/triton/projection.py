@@ -56,7 +56,7 @@ class Projection(NamedTuple):
         rows: Rows,
         out: Rows,
         weight: Weight,
-        up_weight: Tensor | None = None,
+        up_weight: Any = None,
         bias: Tensor | None = None,
         gated: bool = False,
         interleaved: bool = False,

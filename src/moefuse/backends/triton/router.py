@@ -81,7 +81,7 @@ def _group_merit(keys, values, real, BEST_TWO: tl.constexpr):
 
 @triton.jit
 def _select_kernel(
-    partials, router_bias, selection_bias, logits_out, weights_out, ids_out, x, shared_gate, shared_scores,
+    partials, router_bias, selection_bias, replayed, logits_out, weights_out, ids_out, x, shared_gate, shared_scores,
     EXPERTS: tl.constexpr, SPLIT_K: tl.constexpr, HIDDEN: tl.constexpr, ROUTING: tl.constexpr,
     GROUPS: tl.constexpr, BEST_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -103,7 +103,9 @@ def _select_kernel(
     if selection_bias is None:
         biased, keys = scores, _ordered(logits)
     else:
-        biased = scores + tl.load(selection_bias + expert, real, 0.0).to(tl.float32)
+        biased = (logits if ROUTING.bias_on == "logits" else scores) + tl.load(selection_bias + expert, real, 0.0).to(
+            tl.float32
+        )
         keys = _ordered(biased)
     keys = tl.where(real, keys, EXCLUDED)
 
@@ -115,17 +117,23 @@ def _select_kernel(
 
     keys, scores, place = keys.ravel(), scores.ravel(), tl.arange(0, keys.numel)
     rank = tl.arange(0, triton.next_power_of_2(ROUTING.top_k))
-    places = tl.zeros_like(rank)
-    for turn in range(ROUTING.top_k):
-        best = _first_best(keys, place)
-        keys, places = tl.where(place == best, EXCLUDED, keys), tl.where(rank == turn, best, places)
     chosen = rank < ROUTING.top_k
-    weights = tl.where(chosen, tl.gather(scores, places, 0), 0.0)
+    if replayed is None:
+        places = tl.zeros_like(rank)
+        for turn in range(ROUTING.top_k):
+            best = _first_best(keys, place)
+            keys, places = tl.where(place == best, EXCLUDED, keys), tl.where(rank == turn, best, places)
+        weighs, ids = chosen, places // member.numel * size + places % member.numel
+    else:
+        given = tl.load(replayed + token * ROUTING.top_k + rank, chosen, -1)
+        weighs = (given >= 0) & (given < EXPERTS)
+        ids = tl.where(weighs, given, -1).to(tl.int32)
+        places = tl.where(weighs, ids // size * member.numel + ids % size, 0)
+    weights = tl.where(weighs, tl.gather(scores, places, 0), 0.0)
     if ROUTING.renormalize:
         total = tl.sum(weights)
         weights = tl.div_rn(weights, tl.where(total == 0, 1.0, total))
     tl.store(weights_out + token * ROUTING.top_k + rank, weights * ROUTING.scale, chosen)
-    ids = places // member.numel * size + places % member.numel
     tl.store(ids_out + token * ROUTING.top_k + rank, ids, chosen)
 
     if shared_gate is not None:
@@ -145,16 +153,17 @@ def _routing_gradient_kernel(
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(EXPERTS))
     pdl_wait(PDL)
     own = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0)
-    grad, chosen = tl.zeros_like(own), expert < 0
+    grad, times = tl.zeros_like(own), tl.zeros_like(own)  # A replayed id may repeat.
     for turn in range(ROUTING.top_k):
         here = expert == tl.load(ids + token * ROUTING.top_k + turn)
-        grad, chosen = tl.where(here, tl.load(grad_weights + token * ROUTING.top_k + turn), grad), chosen | here
-    scores = _scores(own, expert < EXPERTS, ROUTING)
+        grad += tl.where(here, tl.load(grad_weights + token * ROUTING.top_k + turn), 0.0)
+        times += here.to(tl.float32)
+    scores, chosen = _scores(own, expert < EXPERTS, ROUTING), times > 0
     weights, grad = tl.where(chosen, scores, 0.0), grad * ROUTING.scale
     if ROUTING.renormalize:
-        total = tl.sum(weights)
+        total = tl.sum(times * weights)
         weights = tl.div_rn(weights, tl.where(total == 0, 1.0, total))
-        grad -= tl.sum(grad * weights)
+        grad -= times * tl.sum(grad * weights)
     grad *= weights
     if ROUTING.scoring == "sigmoid":
         grad *= tl.sigmoid(-own)
@@ -194,7 +203,7 @@ def route_tokens(p: Problem, routed: Routed | None) -> tuple[Tensor, Tensor, Ten
 
 
 def route(p: RouterProblem, routed: Routed) -> None:
-    names = ("x", "router_bias", "selection_bias")
+    names = ("x", "router_bias", "selection_bias", "replayed_ids")
     p = p._replace(**{name: dense_as(t) for name in names if (t := getattr(p, name)) is not None})  # type: ignore[arg-type]
     if p.router is None:
         _select(p, p.x[:, None], None, routed.weights, routed.ids)
@@ -218,7 +227,7 @@ def _select(p: Problem | RouterProblem, partials: Tensor, *outputs: Any, gate: t
     """Fill `outputs`: the logits or None, weights and ids. `gate` is x, the shared expert's gate and its scores."""
     (tokens, split_k, experts), routing = partials.shape, present(p.routing)
     _select_kernel[(tokens,)](
-        *(partials, p.router_bias, p.selection_bias, *outputs, *gate),
+        *(partials, p.router_bias, p.selection_bias, p.replayed_ids, *outputs, *gate),
         *(experts, split_k, 0 if gate[1] is None else len(gate[1]), routing),
         GROUPS=routing.groups if routing.top_groups < routing.groups else 1,
         BEST_TWO=routing.sums_best_two(experts, p.selection_bias is not None),

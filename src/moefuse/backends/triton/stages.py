@@ -26,7 +26,7 @@ class Shared(NamedTuple):
     """Holds a shared expert, whose tiles join the routed experts' grids."""
 
     gate_up: Weight
-    up: Tensor | None
+    up: Weight | None
     down: Weight
     h: Rows  # [T, Is]
     scores: Tensor | None  # [T]
@@ -38,7 +38,7 @@ def gather_gemm_activation(
     gated, format = up.activation.gated, activation_format(up.options.precision, up.gate_up)
     tile = tile or next(_tiles(up))
     x = _quantized(up.x, format, up.gate_up)
-    routed, common = Projection.of(x, up.h, up.gate_up, None, up.bias, gated, up.interleaved), None
+    routed, common = Projection.of(x, up.h, up.gate_up, up.up, up.bias, gated, up.interleaved), None
     if shared is not None:
         own = x if shared.h.format == "fp8" else _quantized(up.x, shared.h.format, shared.gate_up)
         common = Projection.of(own, shared.h, shared.gate_up, shared.up, gated=gated)

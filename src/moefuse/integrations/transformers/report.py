@@ -104,7 +104,7 @@ def _backend(arguments: Arguments, adapters: Adapters) -> tuple[str | None, dict
     if isinstance(arguments.get("shared_gate_up"), tuple):
         arguments = {**arguments, "shared_gate_up": torch.cat(arguments["shared_gate_up"])}
     try:
-        dispatch = MoE.from_weights(**arguments).explain(1, **adapters)
+        dispatch = MoE.from_weights(**arguments).explain(1, dtype=None, **adapters)
     except ValueError as error:  # a forced backend: the model may yet move to its device
         return None, {"none": str(error)}
     return dispatch.backend, dispatch.declined
