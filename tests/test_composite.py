@@ -168,7 +168,7 @@ def test_it_compiles_whole_saves_and_explains():
     y, routed = torch.compile(moe, backend="aot_eager", fullgraph=True)(x, return_routing=True)
     assert_close(y, moe(x), 1e-6)
     y.sum().backward()
-    assert routed.counts.shape == (6,) and moe.activation.slope.grad.abs() > 0
+    assert routed.counts.shape == (6,) and moe.activation.slope.grad.all()
     assert {"activation.slope", "expert_norm.gain", "latent_out.1.weight"} <= moe.state_dict().keys()
     assert "around the activation function" in str(moe.explain())
     assert moe(x[:0]).shape == (0, 128)
