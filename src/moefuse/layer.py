@@ -12,7 +12,7 @@ from .activations import Activation, as_activation
 from .backends import Dispatch, explain
 from .checks import FLOATS, check_tensor, check_weight
 from .formats import QuantizedWeight, Weight
-from .formats.module import HeldWeight
+from .formats.module import HeldWeight, onloaded
 from .formats.slicing import repeat_first
 from .functional import ActivationLike, fused_moe, layer_problem
 from .placement import STACKS, Placement, held_experts
@@ -261,6 +261,8 @@ class MoE(LayerWeights):
                 "expected a call through moefuse.parallel.ExpertParallel"
             )
         arguments = self._arguments()
+        if "_hf_hook" in self.__dict__:
+            arguments = {name: onloaded(value) for name, value in arguments.items()}
         if gate_up_lora is not None or down_lora is not None:
             arguments.update(gate_up_lora=gate_up_lora, down_lora=down_lora)
         return fused_moe(x, return_routing=return_routing, ids=ids, **arguments)

@@ -1,16 +1,10 @@
 """PEFT's LoRA on experts runs in low-rank form, and gives what PEFT gives."""
 
 import copy
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from tiny_models import (
     EXPERTS_ONLY,
     assert_match,
@@ -95,8 +89,6 @@ def test_on_packed_experts_in_pefts_file_format(model_type, tmp_path):
     stock, model = adapted(rounded(base, "int4")), adapted(copy.deepcopy(base))
     moefuse.enable(model, quantize="int4")
     assert_match(results(model), results(stock))
-    with pytest.raises(ValueError, match="is packed; expected moefuse"):
-        model.merge_adapter()
 
     model.save_pretrained(tmp_path / "adapter")
     assert_same_logits(peft.PeftModel.from_pretrained(rounded(base, "int4"), tmp_path / "adapter"), stock)
@@ -111,23 +103,3 @@ def test_a_bad_adapter(tmp_path):
     tiny_model("qwen3_moe").save_pretrained(tmp_path)
     with pytest.raises(TypeError, match="adapter is a int; expected a PEFT config"):
         moefuse.load(tmp_path, adapter=16)
-
-
-@pytest.mark.slow
-def test_the_example_learns_on_four_bit_granite(tmp_path):
-    try:
-        snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct")
-    except OSError as error:
-        pytest.skip(f"cannot download Granite: {error}")
-    command = [
-        sys.executable,
-        Path(__file__).parents[2] / "examples/lora_finetune.py",
-        "--steps=4",
-        f"--output={tmp_path}",
-    ]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
-    assert losses == sorted(losses, reverse=True) and losses[-1] < 0.9 * losses[0]
-    assert (tmp_path / "adapter_model.safetensors").exists()

@@ -91,6 +91,9 @@ def test_a_refusal_changes_nothing():
         moefuse.enable(model, quantize="fp3")
     with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts\.down_proj: weight has 48 columns"):
         moefuse.enable(model, quantize="mxfp4")
+    blocks_of(model)[1].experts.down_proj.data[3, 0, 0] = torch.nan
+    with pytest.raises(ValueError, match=r"layers\.1.*down_proj: weight\[3\] holds NaN"):
+        moefuse.enable(model, quantize="int8")
     blocks_of(model)[1].experts.to("meta")
     with pytest.raises(ValueError, match=r"layers\.1.*meta device"):
         moefuse.enable(model, quantize="int8")

@@ -1,5 +1,7 @@
 """Run Transformers models through moefuse. Importing this registers `experts_implementation="moefuse"`."""
 
+from contextlib import suppress
+
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
@@ -9,5 +11,10 @@ from .patching import disable, enable
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+
+with suppress(ImportError):  # PEFT is optional.
+    from .injection import extend_peft
+
+    extend_peft()
 
 __all__ = ["disable", "enable", "load"]

@@ -12,6 +12,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_imp
 
 from ...activations import Activation
 from ...checks import FLOATS
+from ...formats.module import onloaded
 from ...functional import fused_experts
 from .fp8 import fp8_stack
 from .guards import own_forwards, stock_method, unsupported_module, unsupported_weight
@@ -143,6 +144,7 @@ def experts_forward(
     if isinstance(arguments, str):
         return _previous_forward(experts, arguments)(experts, hidden_states, top_k_index, top_k_weights)
     x = as_dtype_of(hidden_states, arguments["down"])
+    arguments["gate_up"], arguments["down"] = onloaded(arguments["gate_up"]), onloaded(arguments["down"])
     return as_dtype_of(fused_experts(x, weights=top_k_weights, ids=top_k_index, **arguments, **adapters), hidden_states)
 
 

@@ -30,7 +30,6 @@ from .guards import (
     unsupported_weight,
 )
 from .lora import unwrapped
-from .stack import PackedStack
 
 
 class FusedBlock(nn.Module):
@@ -77,7 +76,6 @@ def _fused_class(stock: Any) -> type[FusedBlock]:
     parts = [cls for cls in members if isinstance(cls, type) and issubclass(cls, nn.Module)]
     parts = [cls for cls in parts if cls.__module__ == stock.__module__]
     known = ACT_FN_FORWARDS | own_forwards([*parts, *SCORINGS, nn.Linear, nn.Identity])
-    known[PackedStack] = PackedStack.forward  # it has none, and is never called
     known[FP8Experts] = None  # Transformers wraps its forward again for each layer, so it is checked on each call
     fields = {"moefuse_stock": stock, "moefuse_block": block_kind(stock), "moefuse_known": known, "moefuse_on": False}
     return type(stock.__name__, (FusedBlock, stock), fields)

@@ -66,7 +66,11 @@ def unsupported_module(module: nn.Module, known: Forwards, replayed_hooks: int =
     if reason := unsupported_call(module, replayed_hooks):
         return reason
     for child in module._modules.values():
-        if child is not None and (reason := unsupported_module(child, known)):
+        if (
+            child is not None
+            and not isinstance(child, QuantizedWeight)
+            and (reason := unsupported_module(child, known))
+        ):
             return reason
     return None
 

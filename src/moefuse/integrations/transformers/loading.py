@@ -14,7 +14,7 @@ from ...checkpoints import Checkpoint, is_quantized
 from ...checkpoints.files import Files, Location
 from ...checks import FLOATS, checked_device
 from ...formats import QuantizedWeight, Weight
-from .packing import StackRef, check_format, forbid_saving, placeholder_parameters, quantize_stack, stack_refs
+from .packing import StackRef, check_format, forbid_saving, quantize_stack, stack_refs
 from .patching import enable, moe_layers
 from .pretrained import load_strictly, load_unquantized, meta_model, model_config
 
@@ -63,10 +63,9 @@ def _check_adapter(adapter: Any) -> None:
 def _with_adapter(model: Any, adapter: Any) -> Any:
     import peft
 
-    with placeholder_parameters(model):
-        if isinstance(adapter, peft.PeftConfig):
-            return peft.get_peft_model(model, adapter)
-        return peft.PeftModel.from_pretrained(model, os.path.expanduser(adapter))
+    if isinstance(adapter, peft.PeftConfig):
+        return peft.get_peft_model(model, adapter)
+    return peft.PeftModel.from_pretrained(model, os.path.expanduser(adapter))
 
 
 def _packed_model(checkpoint: Checkpoint, format: str | None, device: torch.device, dtype: torch.dtype | None) -> Any:

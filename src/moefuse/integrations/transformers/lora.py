@@ -13,6 +13,7 @@ from .guards import defined_in, unsupported_call
 
 _KEYWORDS = {"gate_up_proj": "gate_up_lora", "up_proj": "gate_up_lora", "down_proj": "down_lora"}
 WRAPPERS = ("peft.tuners.lora.layer", f"{__package__}.wrapper")
+PACKED = "_moefuse_packed"  # on a merged wrapper: the packed stack that unmerging puts back
 
 Adapters = dict[str, LoRA]  # keywords of `fused_experts` or `fused_moe`
 
@@ -37,6 +38,8 @@ def adapter_of(wrapper: Any) -> Adapters | str:
     """Return a wrapper's LoRA, or nothing if it is off or merged. Active adapters are joined along the rank."""
     if wrapper.parameter_name not in _KEYWORDS:
         return f"{wrapper.parameter_name} has an adapter"
+    if wrapper.disable_adapters and PACKED in wrapper.__dict__:
+        wrapper.unmerge()  # as its forward would, which could not then run Llama 4 on the packed stack
     if wrapper.disable_adapters or wrapper.merged:
         return "PEFT has yet to unmerge a disabled adapter" if wrapper.disable_adapters and wrapper.merged else {}
     active = [_factors(wrapper, name) for name in wrapper.active_adapters if name in wrapper.lora_A]

@@ -1,7 +1,6 @@
 """Put quantized stacks in the place of a model's routed experts, and take them out again."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -15,7 +14,7 @@ from .experts import experts_arguments, if_usable, unsupported_storage
 from .fusion import FusedBlock
 from .guards import runs_class_forward
 from .lora import unwrapped
-from .stack import PackedStack
+from .stack import PackedStack, put_stack
 
 
 class StackRef(NamedTuple):
@@ -91,30 +90,10 @@ def quantize_stack(ref: StackRef, weight: Weight, format: str) -> QuantizedWeigh
         raise ValueError(f"cannot quantize {ref.path}: {error}") from error
 
 
-@contextmanager
-def placeholder_parameters(model: nn.Module) -> Iterator[None]:
-    """Put parameters that take no memory in the place of packed stacks, for PEFT to find."""
-    held = [(module, *child) for module in model.modules() for child in module.named_children()]
-    stacks = [(module, name, stack) for module, name, stack in held if isinstance(stack, PackedStack)]
-    for module, name, stack in stacks:
-        zeros = torch.zeros((), dtype=stack.dtype, device=stack.device).expand(stack.shape)
-        delattr(module, name)
-        module.register_parameter(name, nn.Parameter(zeros.mT if stack.transposed else zeros, requires_grad=False))
-    try:
-        yield
-    finally:
-        for module, name, stack in stacks:
-            delattr(module, name)
-            module.add_module(name, stack)
-            stack.trainable = False
-
-
 def unpack(model: nn.Module) -> None:
     for module in list(model.modules()):
         for name in [name for name, child in module._modules.items() if isinstance(child, PackedStack)]:
-            parameter = getattr(module, name).unpacked()
-            delattr(module, name)
-            module.register_parameter(name, parameter)
+            put_stack(module, name, getattr(module, name).unpacked())
     for module in model.modules():
         if vars(module).get("save_pretrained") is _refuse_to_save:
             del module.save_pretrained

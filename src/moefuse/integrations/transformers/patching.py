@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .experts import NAME, PREVIOUS, takes_implementation, unsupported_storage
 from .fusion import FusedBlock, fuse, unfuse
-from .lora import WRAPPERS, is_wrapper
+from .lora import PACKED, WRAPPERS, is_wrapper
 from .packing import StackRef, check_format, forbid_saving, quantize_stack, stack_refs, unpack
 from .report import Report, inspect_layer
 from .stack import PackedStack
@@ -69,23 +69,24 @@ def _refs_to_quantize(layers: list[Found], format: str) -> list[StackRef]:
         raise ValueError(f"quantize is {format!r}, and the model has no MoE layer; expected experts to quantize")
     if away := next((ref for ref in refs if ref.held.device.type == "meta"), None):
         raise ValueError(f"cannot quantize {away.path}: it is offloaded or on the meta device")
+    for ref in refs:
+        if isinstance(ref.held, Tensor) and not all(bound.isfinite() for bound in ref.held.detach().aminmax()):
+            quantize_stack(ref, ref.stack, format)  # It raises, and names the expert.
     return refs
 
 
 def _use_low_rank(block: nn.Module) -> None:
-    """Make the wrappers of a block's experts pass their factors on, for when the block is not fused whole."""
-    for module in block.modules():
-        if is_wrapper(module) and hasattr(module.get_base_layer(), "is_concatenated"):  # type: ignore[operator]
-            from .wrapper import ParamWrapper
+    if any(map(is_wrapper, block.modules())):
+        from .wrapper import use_low_rank
 
-            if type(module) is ParamWrapper.__base__:
-                module.__class__ = ParamWrapper
+        use_low_rank(block)
 
 
 def _use_stock_wrappers(model: nn.Module) -> None:
     for module in model.modules():
         if type(module).__module__ == WRAPPERS[1]:
             module.__class__ = type(module).__mro__[1]
+            vars(module).pop(PACKED, None)
 
 
 def _check_model(model: Any) -> None:

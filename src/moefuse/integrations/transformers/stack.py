@@ -1,5 +1,6 @@
 """Hold a quantized stack in the place of an experts module's parameter."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,6 +9,9 @@ from torch import Tensor, nn
 
 from ...formats import QuantizedWeight
 from ...formats.module import HeldWeight
+
+_STOCK_SAVE = ("transformers.modeling_utils", "save_pretrained")
+_ORDER = ("gate_up_proj", "gate_up_proj_bias", "up_proj", "up_proj_bias", "down_proj", "down_proj_bias")
 
 
 class PackedStack(HeldWeight):
@@ -27,14 +31,26 @@ class PackedStack(HeldWeight):
         weight = self.dequantize(self.dtype)
         return nn.Parameter(weight.mT.contiguous() if self.transposed else weight, self.trainable)
 
-    def get_extra_state(self) -> dict[str, Any]:
-        """Return the format. Being no tensor, it also stops any model from saving the stack as ordinary weights."""
-        return {"format": self.format, "group_size": self.group_size}
-
-    def set_extra_state(self, state: Any) -> None:
-        if state != self.get_extra_state():
-            raise ValueError(f"the state dict's experts are {state}; expected {self.get_extra_state()}")
+    def _save_to_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+        """Refuse the stock `save_pretrained` of a model around the enabled one. Its files would lack the experts."""
+        callers = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name != "state_dict")
+        caller = next(frame for frame in callers if frame.f_globals is not globals())
+        if (caller.f_globals.get("__name__"), caller.f_code.co_name) == _STOCK_SAVE:
+            raise ValueError(
+                "part of this model holds packed experts; expected moefuse.enable on the whole, to save it"
+            )
+        super()._save_to_state_dict(*arguments)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.device)).dtype
         return super()._apply(fn, recurse)
+
+
+def put_stack(experts: nn.Module, name: str, stack: nn.Parameter | PackedStack) -> None:
+    """Replace a stack, keeping Transformers' order of parameters. PEFT nests, and so names, its adapters by that."""
+    delattr(experts, name)
+    held: Any = experts._modules if isinstance(stack, PackedStack) else experts._parameters
+    held[name] = stack  # PEFT's `low_cpu_mem_usage` would move a parameter that is registered to the meta device.
+    for key in _ORDER:
+        if key in experts._parameters:
+            experts._parameters[key] = experts._parameters.pop(key)
