@@ -11,10 +11,13 @@ import torch
 import moefuse
 from moefuse import Activation, LoRA, QuantizedWeight, Routing, formats, reference
 from moefuse.activations import as_activation
+from moefuse.formats.blocks import BlockFormat
 from moefuse.problem import Problem
 
 GPT_OSS = Activation("swiglu", limit=1.5, alpha=1.702, up_offset=1.0)  # with a limit that these cases reach
-FORMATS = tuple(formats.base.FORMATS)
+# Some of GGUF's formats need sizes of 256, so formats/test_gguf_formats.py runs them all through the layer.
+GGUF_FORMATS = tuple(name for name, spec in formats.base.FORMATS.items() if isinstance(spec, BlockFormat))
+FORMATS = tuple(name for name in formats.base.FORMATS if name not in GGUF_FORMATS)
 LORA_SCALE = 1.5
 TOP_2 = Routing(2, renormalize=True)
 TINY_CONFIG = {
@@ -121,6 +124,15 @@ def quantized(case, format=None, **by_name):
     """With every expert matrix in `format`, but for those that are given a format of their own, or None."""
     chosen = {**dict.fromkeys(("gate_up", "down", "shared_gate_up", "shared_down"), format), **by_name}
     return {name: moefuse.quantize(v, chosen[name]) if chosen.get(name) else v for name, v in case.items()}
+
+
+def random_blocks(format, *shape, seed=0):
+    """Make a weight in one of GGUF's formats, whose codes and groups' scales take all values. Outputs are near 1."""
+    spec, generator = formats.base.FORMATS[format], torch.Generator().manual_seed(seed)
+    fitted = moefuse.quantize(_matrix(shape, False, seed), format).data.view(-1, spec.block_bytes)
+    kept = torch.tensor([field.count == 1 for field in spec.layout for _ in range(field.bytes)])
+    noise = torch.randint(256, fitted.shape, generator=generator, dtype=torch.uint8)
+    return QuantizedWeight(format, torch.where(kept, fitted, noise).view(*shape[:-1], -1))
 
 
 def adapted(case, dtype=None, **ranks):

@@ -96,6 +96,11 @@ def check_problem(problem: Problem) -> None:
         _check_global_scales(p)
     check_precision(p.options.precision, "gate_up", p.gate_up)
     check_precision(p.options.precision, "down", p.down)
+    if p.options.precision in ACTIVATION_FORMATS and p.activation_formats[0] is None:
+        held = " and ".join(weight.format for weight in p.quantized[:2])
+        raise ValueError(
+            f"the experts are {held}; expected formats that take the same {p.options.precision} activations"
+        )
     check_pairs("x", p.x.shape[0], p.top_k)
     check_flag("interleaved", p.interleaved)
     check_flag("weight_on_input", p.weight_on_input)
@@ -171,9 +176,8 @@ def check_flag(name: str, flag: Any) -> None:
 def check_precision(precision: str, name: str, weight: Weight) -> None:
     if precision in ACTIVATION_FORMATS and activation_format(precision, weight) is None:
         held = weight.format if isinstance(weight, QuantizedWeight) else weight.dtype
-        fitting = [
-            format for format, spec in FORMATS.items() if ACTIVATION_FORMATS[precision] in spec.activation_formats
-        ]
+        offered = set(ACTIVATION_FORMATS[precision])
+        fitting = [format for format, spec in FORMATS.items() if offered.intersection(spec.activation_formats)]
         raise ValueError(f"{name} is {held}; expected {either(fitting)}, for precision={precision!r}")
 
 

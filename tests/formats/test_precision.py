@@ -187,7 +187,7 @@ def test_auto_keeps_xs_dtype(target):
 
 
 def test_a_precision_needs_weights_in_its_format():
-    with pytest.raises(ValueError, match=r"gate_up is torch\.bfloat16; expected fp8 or int4 .*, for precision='a8'"):
+    with pytest.raises(ValueError, match=r"gate_up is torch\.bfloat16; expected fp8 or .*int4 .*, for precision='a8'"):
         run_in("a8", experts_case(CPU))
     with pytest.raises(ValueError, match="down is mxfp4; expected nvfp4, for precision='a4'"):
         run_in("a4", quantized(experts_case(CPU), "nvfp4", down="mxfp4"))

@@ -38,7 +38,7 @@ def test_the_group_size_is_inferred(columns, groups, size):
 NIBBLES, BYTES = empty(2, 4, 96, dtype=BYTE), empty(2, 4, 192, dtype=E4M3)
 HALVES, BLOCKS = empty(2, 4, 6, dtype=torch.float16), empty(2, 4, 12, dtype=E4M3)
 REFUSALS = {
-    "format is 'fp4'; expected one of fp8, int4": lambda: QuantizedWeight("fp4", NIBBLES, BLOCKS),
+    "format is 'fp4'; expected one of fp8, .*int4": lambda: QuantizedWeight("fp4", NIBBLES, BLOCKS),
     "fp8 data has dtype torch.uint8; expected torch.float8_e4m3fn": lambda: QuantizedWeight("fp8", NIBBLES, empty(2)),
     "mxfp4 scale has dtype torch.float8_e4m3fn": lambda: QuantizedWeight("mxfp4", NIBBLES, BLOCKS),
     "data has shape .96.; expected a stack": lambda: QuantizedWeight("int4", NIBBLES[0, 0], HALVES),

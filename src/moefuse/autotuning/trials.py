@@ -24,7 +24,7 @@ _BUDGET_SECONDS = 0.3  # for each candidate's rounds, once the least number are 
 _MOST_THREADS = 16
 _SAMPLED_TOKENS = 32
 # These bound the error of any one token's output, relative to its norm, by the activations' dtype or format.
-_TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, "fp8": 0.12, "nvfp4": 0.25}
+_TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, "int8": 0.02, "fp8": 0.12, "nvfp4": 0.25}
 
 
 class Trial(NamedTuple):
@@ -129,7 +129,7 @@ def _checker(operation: Operation) -> Callable[[Tensor], None]:
     expected = operation.expected(rows := rows.round().long())
     if not (expected.isfinite().all() and expected.any()):
         raise ValueError("these weights give outputs that are all zero or not finite, so nothing can be checked")
-    kinds = [operation.dtype, operation.h_format, ACTIVATION_FORMATS.get(options.precision)]
+    kinds = [operation.dtype, operation.h_format, *ACTIVATION_FORMATS.get(options.precision, ())]
     if options.precision == "auto":  # It may quantize the activations of FP8 weights.
         kinds += ["fp8" for matrix in operation.matrices.values() if getattr(matrix, "format", None) == "fp8"]
     tolerance = max(_TOLERANCE[kind] for kind in kinds if kind)

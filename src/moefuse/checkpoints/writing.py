@@ -41,6 +41,8 @@ def write_quantized(source: Checkpoint, folder: Path, format: str, device: torch
     """Fill an empty folder, quantizing on `device`, and yield each layer's number when it is written."""
     from huggingface_hub import split_state_dict_into_shards_factory  # `import moefuse` must not load the Hub.
 
+    if format not in _LAYOUTS:
+        raise ValueError(f"format is {format}; expected one that compressed-tensors stores: {', '.join(_LAYOUTS)}")
     if source.scheme is not None:
         raise ValueError(f"{source.files.name} is already quantized; expected 16- or 32-bit weights")
     if source.spec.family.biases:

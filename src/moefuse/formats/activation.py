@@ -10,15 +10,16 @@ from .base import FORMATS
 from .scaled import BLOCK, divide, expand_groups, group_maxima
 from .weight import QuantizedWeight, Weight
 
-ACTIVATION_FORMATS = {"a8": "fp8", "a4": "nvfp4"}
-GROUPS = {"fp8": BLOCK, "nvfp4": 16}  # This many columns share a scale.
+ACTIVATION_FORMATS = {"a8": ("fp8", "int8"), "a4": ("nvfp4",)}  # The weights' formats choose among a precision's.
+GROUPS = {"fp8": BLOCK, "int8": 32, "nvfp4": 16}  # This many columns share a scale.
+_BYTES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 
 
 class Rows(NamedTuple):
     """Holds `[M, K]` activations: plain, or `data × scale × global_scale` in a format."""
 
-    data: Tensor  # fp8: float8_e4m3fn [M, K]. nvfp4: uint8 [M, K/2]
-    scale: Tensor | None = None  # [M, ⌈K/group⌉]. fp8: float32. nvfp4: float8_e4m3fn, or bfloat16 if unbounded
+    data: Tensor  # fp8: float8_e4m3fn [M, K]. int8: int8 [M, K]. nvfp4: uint8 [M, K/2]
+    scale: Tensor | None = None  # [M, ⌈K/group⌉]. Eight bits: float32. nvfp4: float8_e4m3fn, or bfloat16 if unbounded
     format: str | None = None
     global_scale: Tensor | None = None  # nvfp4 only: shaped as an `input_scale`
     swizzled: bool = False  # `scale` is flat, in tiles of 128 rows by 4
@@ -34,8 +35,8 @@ def empty_rows(
     if format is None:
         return Rows(like.new_empty(rows, columns))
     shape = (rows, -(-columns // GROUPS[format]))
-    if format == "fp8":
-        data, scale_dtype = like.new_empty(rows, columns, dtype=torch.float8_e4m3fn), torch.float32
+    if format in _BYTES:
+        data, scale_dtype = like.new_empty(rows, columns, dtype=_BYTES[format]), torch.float32
     else:
         data = like.new_empty(rows, columns // 2, dtype=torch.uint8)
         scale_dtype = torch.float8_e4m3fn if bounded else torch.bfloat16
@@ -48,10 +49,11 @@ def swizzled_offsets(row: Tensor, group: Tensor, groups: int) -> Tensor:
 
 
 def activation_format(precision: str, *weights: Weight | None) -> str | None:
-    """Return the format of an expert's activations: the precision's, if all of its weights can multiply that."""
-    format = ACTIVATION_FORMATS.get(precision)
-    fits = all(isinstance(w, QuantizedWeight) and format in FORMATS[w.format].activation_formats for w in weights)
-    return format if fits else None
+    """Return the format of an expert's activations: one of the precision's that all its weights can multiply."""
+    for format in ACTIVATION_FORMATS.get(precision, ()):
+        if all(isinstance(w, QuantizedWeight) and format in FORMATS[w.format].activation_formats for w in weights):
+            return format
+    return None
 
 
 def shared_activation_format(precision: str, routed: tuple[Weight, ...], *shared: Weight | None) -> str | None:
@@ -64,6 +66,14 @@ def to_fp8(rows: Tensor) -> Rows:
     scale = divide(group_maxima(rows, BLOCK).clamp(min=1e-10), fp8.LARGEST)
     data = (rows / expand_groups(scale, BLOCK, rows.shape[1])).clamp(-fp8.LARGEST, fp8.LARGEST)
     return Rows(data.to(torch.float8_e4m3fn), scale, "fp8")
+
+
+def to_int8(rows: Tensor) -> Rows:
+    """Quantize to integers within ±127. A scale is a normal float32, or NaN if its group is not finite."""
+    scale = divide(group_maxima(rows, GROUPS["int8"]).clamp(min=2.0**-119), 127)
+    scale = scale.masked_fill(scale.isinf(), torch.nan)
+    data = (rows / expand_groups(scale, GROUPS["int8"], rows.shape[1])).nan_to_num().round()
+    return Rows(data.to(torch.int8), scale, "int8")
 
 
 def to_nvfp4(rows: Tensor, global_scale: Tensor | None) -> Rows:
@@ -82,6 +92,11 @@ def to_nvfp4(rows: Tensor, global_scale: Tensor | None) -> Rows:
     return Rows(e2m1.encode((rows / steps).nan_to_num()), scale, "nvfp4", global_scale)
 
 
+def quantize_rows(rows: Tensor, format: str, global_scale: Tensor | None) -> Rows:
+    """Quantize float32 rows. Only nvfp4 reads the global scale."""
+    return to_nvfp4(rows, global_scale) if format == "nvfp4" else {"fp8": to_fp8, "int8": to_int8}[format](rows)
+
+
 def values_of(rows: Rows) -> Tensor:
     """Return float32 `[M, K]`, from row-major scales and one matrix's global scale."""
     if rows.format is None or rows.scale is None:
@@ -92,8 +107,7 @@ def values_of(rows: Rows) -> Tensor:
 
 def fake_quantize(rows: Tensor, format: str, weight: Weight) -> Tensor:
     """Round one matrix's input to `format`, in float32 or wider. The gradient passes straight through."""
-    given = rows.detach().float()
-    quantized = to_fp8(given) if format == "fp8" else to_nvfp4(given, getattr(weight, "input_scale", None))
+    quantized = quantize_rows(rows.detach().float(), format, getattr(weight, "input_scale", None))
     return values_of(quantized) + (rows - rows.detach())
 
 

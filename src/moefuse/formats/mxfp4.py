@@ -8,6 +8,12 @@ from .base import register
 from .scaled import ScaledFormat, group_maxima, unscale
 
 
+def fit_exponents(maxima: Tensor) -> Tensor:
+    """Return the bytes that put each maximum in [3.5, 7), so that saturating at 6 costs no more than rounding does."""
+    exponents = (maxima.view(torch.int32) + (1 << 21)) >> 23
+    return (exponents - 2).clamp(0, 252).to(torch.uint8)  # 6 × 2^125 is the most that float32 holds.
+
+
 @register
 class Mxfp4(ScaledFormat):
     name = "mxfp4"
@@ -16,9 +22,7 @@ class Mxfp4(ScaledFormat):
     fixed_group = 32
 
     def quantize(self, matrix: Tensor, group_size: int, source: torch.dtype) -> dict[str, Tensor]:
-        # The largest weight lands in [3.5, 7), so that saturating at 6 costs no more than rounding does.
-        exponents = (group_maxima(matrix, group_size).view(torch.int32) + (1 << 21)) >> 23
-        scale = (exponents - 2).clamp(0, 252).to(torch.uint8)  # 6 × 2^125 is the most that float32 holds
+        scale = fit_exponents(group_maxima(matrix, group_size))
         return {"data": e2m1.encode(unscale(matrix, self.decode_scales(scale), group_size)), "scale": scale}
 
     def decode(self, data: Tensor) -> Tensor:

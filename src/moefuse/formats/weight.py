@@ -133,7 +133,7 @@ def checked_group_size(w: QuantizedWeight, group_size: int | None) -> int:
 
 def _format(name: Any) -> Format:
     if not isinstance(name, str) or name not in FORMATS:
-        raise ValueError(f"format is {name!r}; expected one of {', '.join(FORMATS)}")
+        raise ValueError(f"format is {name!r}; expected one of {', '.join(sorted(FORMATS))}")
     return FORMATS[name]
 
 

@@ -12,9 +12,8 @@ from ...formats.activation import (
     Rows,
     activation_format,
     fake_quantize,
+    quantize_rows,
     swizzled_offsets,
-    to_fp8,
-    to_nvfp4,
     values_of,
 )
 from ...formats.scaled import BLOCK
@@ -99,7 +98,7 @@ def _store(h: Rows, expert: int, rows: Tensor, columns: range, values: Tensor) -
     if h.format is None:
         h.data[rows, _slice(columns)] = values.to(h.data.dtype)
         return
-    new = to_fp8(values) if h.format == "fp8" else to_nvfp4(values, _global_scale(h, expert))
+    new = quantize_rows(values, h.format, _global_scale(h, expert))
     as_bytes(h.data)[rows, _slice(columns, h.columns // h.data.shape[1])] = as_bytes(new.data)
     as_bytes(present(h.scale)).view(-1)[_scale_offsets(h, rows, columns)] = as_bytes(present(new.scale))
 
