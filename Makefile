@@ -69,7 +69,7 @@ test-newest-torch: extension $(NEWEST_TORCH)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror src/moefuse/backends/cuda/kernels/*/* csrc/*.* csrc/kernels/*
+	$(BIN)/clang-format --dry-run --Werror src/moefuse/backends/cuda/kernels/*/* csrc/*.* csrc/*/*
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports --no-logo
 

@@ -1,4 +1,4 @@
-// Each instruction set has its own copy of the vector code, behind this table.
+// Each instruction set has its own copy of the vector code, behind these tables.
 #pragma once
 
 #include "records.h"
@@ -19,9 +19,18 @@ struct Matmul {
   Type token_type;  // The tokens were upcast from this type.
 };
 
-// This is one thread's scratch memory. It remembers the tokens that the GEMV last packed.
+// This is a part of one matrix. It lies between two multiples of kMostPartColumns.
+constexpr Size kMostPartColumns = 256;
+struct Part {
+  Size row, rows, column, columns;
+};
+
+struct IntegerKernels;
+
+// This is one thread's scratch memory for one table. It remembers the tokens that were last packed into it.
 struct Workspace {
   float* memory;
+  const IntegerKernels* integers;
   const float* const* packed_tokens = nullptr;
   Size packed_count = 0;
   const Matrix* packed_for = nullptr;
@@ -43,14 +52,58 @@ struct Term {
   float weight;
 };
 
+// This is a matrix with a row for each slot. Without `sharing` its rows are sorted by expert, and with it slot s has
+// row s / sharing.
+struct Operand {
+  Array rows;
+  Size columns, sharing;
+};
+
+// A wgrad computes out[n][k] = Σ factors[slot] · left[slot][n] · right[slot][k], over sorted rows, for a part of `out`.
+constexpr Size kMostWgradRows = 64;
+struct Wgrad {
+  const Operand *left, *right;
+  const std::int32_t* slots;
+  const float* factors;  // This may be null.
+  Size first_row, rows;
+  const Array* out;
+  Size expert;
+  Part part;
+};
+
 struct Kernels {
+  int lanes;
   Size (*workspace_floats)(const Matrix&, Size tokens);
   void (*multiply)(const Matmul&, Workspace&);
+  // Multiplies by a quantized matrix's transpose. The outputs are its columns, between multiples of kMostPartColumns.
+  void (*dgrad)(const Matmul&, Workspace&);
+  Size backward_floats;  // The workspace of `dgrad` and `wgrad` has so many.
+  void (*wgrad)(const Wgrad&, float* workspace);
+  // Adds to the outputs. The matrix has few columns, and any strides.
+  void (*expand)(const Matmul&);
   void (*upcast)(Type, const char* from, Size count, float* to);
+  void (*round)(Type, float factor, Size count, float* values);  // It multiplies and rounds in place.
   void (*activate)(const Activation&, const PreActivation&, Size count, float* h);
   void (*sum)(const Term*, Size terms, Size count, Type, char* out);
 };
 
+struct IntegerKernels {
+  int lanes;
+  bool (*reads)(const Matrix&);
+  bool (*gemm_pays)(const Matrix&, Type token_type);  // It says so against float kernels of as many lanes.
+  Size (*workspace_floats)(const Matrix&, Size tokens);
+  void (*multiply)(const Matmul&, Workspace&);
+  // Writes `height` rows of GGUF's blocks as to[column × stride + row]. Past the part's last row, that is repeated.
+  void (*dequantize)(const Matrix&, Size expert, const Part&, Size height, float* to, Size stride);
+};
+
+struct InstructionSet {
+  const Kernels* floats;
+  const IntegerKernels* integers;
+};
+
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
+extern const IntegerKernels baseline_integer_kernels, avx2_integer_kernels, vnni_integer_kernels,
+    dotprod_integer_kernels;
 
 }  // namespace moefuse

@@ -13,13 +13,15 @@ struct Outputs {
   char* y;
   float *logits, *weights;
   std::int32_t* ids;
+  char *pre_activation, *shared_pre_activation, *lora_x, *lora_h;  // These are the fields of `Saved`, or all null.
 };
 
-void run_layer(const Layer& layer, const Outputs& outputs, const Kernels& kernels, int threads);
+void run_layer(const Layer& layer, const Outputs& outputs, const InstructionSet& set, int threads);
 
 // Chooses one token's experts, as routing.py does. `bias` may be null. `scratch` holds `routing_floats(experts)`.
-void choose(const Routing& routing, Size experts, Size top_k, const float* logits, const float* bias, float* scratch,
-            float* weights, std::int32_t* ids);
+// If it replays, `ids` are given and only weighed.
+void choose(const Routing& routing, Size experts, Size top_k, const float* logits, const float* bias, bool replays,
+            float* scratch, float* weights, std::int32_t* ids);
 float sigmoid(float logit);
 
 }  // namespace moefuse

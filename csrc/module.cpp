@@ -1,10 +1,16 @@
-// The Python module takes addresses and trusts them: backends/cpu/native.py is its only caller.
+// The Python module takes addresses and trusts them: backends/cpu/ is its only caller.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#if defined(MOEFUSE_ARM)
+#include <sys/auxv.h>
+#endif
 
 #include "layer.h"
+#include "linear.h"
 
 namespace nb = nanobind;
 
@@ -12,43 +18,76 @@ namespace moefuse {
 namespace {
 
 // Returns the kernels that this CPU can run.
-std::map<std::string, const Kernels*> instruction_sets() {
-  std::map<std::string, const Kernels*> sets{{"baseline", &baseline_kernels}};
+std::map<std::string, InstructionSet> instruction_sets() {
+  std::map<std::string, InstructionSet> sets{{"baseline", {&baseline_kernels, &baseline_integer_kernels}}};
 #if defined(MOEFUSE_X86)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;  // AVX2 implies F16C.
-  sets["avx2"] = &avx2_kernels;
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl"))
-    sets["avx512"] = &avx512_kernels;
+  sets["avx2"] = {&avx2_kernels, &avx2_integer_kernels};
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    return sets;
+  sets["avx512"] = {&avx512_kernels, &avx2_integer_kernels};
+  if (__builtin_cpu_supports("avx512vnni")) sets["vnni"] = {&avx512_kernels, &vnni_integer_kernels};
+#elif defined(MOEFUSE_ARM)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets["dotprod"] = {&baseline_kernels, &dotprod_integer_kernels};
 #endif
   return sets;
 }
 
-template <class Element> Element* pointer(std::uintptr_t address) { return reinterpret_cast<Element*>(address); }
+using Address = std::uintptr_t;
+template <class Element> Element* pointer(Address address) { return reinterpret_cast<Element*>(address); }
 
-// `layer` is this call's own copy.
-void run(Layer layer, const Kernels& kernels, int threads, const nb::list& addresses, std::uintptr_t y,
-         std::uintptr_t logits, std::uintptr_t weights, std::uintptr_t ids) {
+// `layer` is this call's own copy. `results` has the addresses of y, then perhaps of `Routed`, then perhaps of `Saved`.
+void run(Layer layer, const InstructionSet& set, int threads, const nb::list& addresses, const nb::args& results) {
   const auto bind = [&](std::initializer_list<Array*> arrays) {
     for (Array* array : arrays)
-      if (array->argument >= 0) array->data = pointer<char>(nb::cast<std::uintptr_t>(addresses[array->argument]));
+      if (array->argument >= 0) array->data = pointer<char>(nb::cast<Address>(addresses[array->argument]));
   };
   Experts &routed = layer.routed, &shared = layer.shared;
   bind({&layer.x, &layer.weights, &layer.ids, &layer.expert_map, &layer.router_bias, &layer.selection_bias,
-        &routed.gate_up_bias, &routed.down_bias});
+        &routed.gate_up_bias, &routed.down_bias, &routed.gate_up_lora.b, &routed.down_lora.b});
   for (Matrix* matrix : {&layer.router, &layer.shared_gate, &routed.gate, &routed.up, &routed.down, &shared.gate,
-                         &shared.up, &shared.down})
+                         &shared.up, &shared.down, &routed.gate_up_lora.a, &routed.down_lora.a})
     bind({&matrix->values, &matrix->scale, &matrix->zero, &matrix->global_scale});
-  const Outputs outputs{pointer<char>(y), pointer<float>(logits), pointer<float>(weights), pointer<std::int32_t>(ids)};
+  Address to[8] = {};
+  for (std::size_t at = 0; at < results.size(); ++at) to[at] = nb::cast<Address>(results[at]);
+  const Outputs outputs{pointer<char>(to[0]),         pointer<float>(to[1]), pointer<float>(to[2]),
+                        pointer<std::int32_t>(to[3]), pointer<char>(to[4]),  pointer<char>(to[5]),
+                        pointer<char>(to[6]),         pointer<char>(to[7])};
   const nb::gil_scoped_release released;
-  run_layer(layer, outputs, kernels, threads);
+  run_layer(layer, outputs, set, threads);
 }
 
-// Python builds a record from its fields, in the order of records.h, or empty.
+// Both x and y are contiguous, and of that type.
+void run_dense(const Linear& linear, const InstructionSet& set, int threads, Type type, Address x, Address y,
+               Size tokens) {
+  const Size bytes = type == Type::float32 ? 4 : 2;
+  const auto operand = [&](Address address, Size columns) {
+    return Operand{{-1, type, 0, columns * bytes, bytes, 0, pointer<char>(address)}, columns, 0};
+  };
+  const Projection& last = linear.projections.back();
+  run_linear(linear, operand(x, last.matrix.columns), {nullptr, nullptr, 1, 0, tokens}, tokens, {}, 1,
+             operand(y, last.column + last.count), set, threads);
+}
+
+void run_grouped(const Linear& linear, const InstructionSet& set, int threads, const Operand& x, const Sorted& sorted,
+                 Size typical_rows, const LowRank& low_rank, float scale, const Operand& out) {
+  run_linear(linear, x, sorted, typical_rows, low_rank, scale, out, set, threads);
+}
+
+void wgrad(const InstructionSet& set, int threads, const Operand& left, const Operand& right, const Sorted& sorted,
+           Address factors, const Array& out) {
+  run_wgrad(left, right, sorted, pointer<float>(factors), out, set, threads);
+}
+
+// Python gives an address where a record has a pointer.
+template <class Field> using Given = std::conditional_t<std::is_pointer_v<Field>, Address, Field>;
+
+// Python builds a record from its fields, in their order, or empty.
 template <class Record, class... Fields> nb::class_<Record> record(nb::module_& module, const char* name) {
   return nb::class_<Record>(module, name)
       .def("__init__", [](Record* self) { new (self) Record{}; })
-      .def("__init__", [](Record* self, Fields... fields) { new (self) Record{fields...}; });
+      .def("__init__", [](Record* self, Given<Fields>... fields) { new (self) Record{(Fields)fields...}; });
 }
 
 template <class Enum> void choices(nb::module_& module, const char* name, std::initializer_list<const char*> names) {
@@ -63,18 +102,29 @@ template <class Enum> void choices(nb::module_& module, const char* name, std::i
 NB_MODULE(_kernels, module) {
   using namespace moefuse;
   nb::set_leak_warnings(false);  // Prepared layers live until the process ends.
-  choices<Type>(module, "Type",
-                {"float32", "bfloat16", "float16", "e4m3", "e8m0", "e2m1", "int4", "int8", "uint8", "int32", "int64"});
-  choices<Function>(module, "Curve", {"silu", "gelu", "gelu_tanh", "relu", "relu2"});
+  choices<Type>(module, "Type", {"float32", "bfloat16", "float16", "e4m3", "e8m0", "e2m1",   "int4",   "int8",
+                                 "uint8",   "int32",    "int64",   "q4_0", "q4_1", "q5_0",   "q5_1",   "q8_0",
+                                 "q2_k",    "q3_k",     "q4_k",    "q5_k", "q6_k", "iq4_nl", "iq4_xs", "gguf_mxfp4"});
+  choices<Function>(module, "Function", {"silu", "gelu", "gelu_tanh", "relu", "relu2"});
   choices<Scoring>(module, "Scoring", {"softmax", "sigmoid", "sqrt_softplus"});
-  record<Array, int, Type, Size, Size, Size, Size>(module, "Array");
-  record<Matrix, Array, Array, Array, Array, Size, Size, Size, Size, bool, bool>(module, "Matrix");
-  record<Activation, Function, bool, float, float, float>(module, "Activation");
-  record<Experts, Matrix, Matrix, Matrix, Size, bool, Array, Array>(module, "Experts");
-  record<Routing, Scoring, bool, bool, Size, Size, float>(module, "Routing");
+  record<Array, int, Type, Size, Size, Size, Size, char*>(module, "Array");
+  record<Matrix, Array, Array, Array, Array, Size, Size, Size, Size, Size, bool, bool, bool>(module, "Matrix");
+  record<Activation, Function, bool, float, float, float, bool, float, float>(module, "Activation");
+  record<Adapter, Matrix, Array, float>(module, "Adapter");
+  record<Experts, Matrix, Matrix, Matrix, Size, bool, Array, Array, Adapter, Adapter>(module, "Experts");
+  record<Routing, Scoring, bool, bool, bool, Size, Size, float>(module, "Routing");
   record<Layer, Size, Size, Size, Array, Array, Array, Array, Size, Matrix, Matrix, Array, Array, Routing, Experts,
          Experts, Activation, bool, Size, Size>(module, "Layer")
       .def("run", run);
-  nb::class_<Kernels>(module, "Kernels");
-  module.def("instruction_sets", instruction_sets, nb::rv_policy::reference);
+  const nb::call_guard<nb::gil_scoped_release> released;
+  record<Operand, Array, Size, Size>(module, "Operand");
+  record<Sorted, std::int32_t*, std::int32_t*, Size, Size, Size>(module, "Sorted");
+  record<LowRank, Operand, Array>(module, "LowRank");
+  record<Projection, Matrix, Array, Size, Size, Size>(module, "Projection");
+  record<Linear, std::vector<Projection>, bool, Size, Size, Size>(module, "Linear")
+      .def("run_dense", run_dense, released)
+      .def("run_grouped", run_grouped, released);
+  nb::class_<InstructionSet>(module, "InstructionSet");
+  module.def("wgrad", wgrad, released);
+  module.def("instruction_sets", instruction_sets);
 }

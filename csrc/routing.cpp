@@ -59,16 +59,17 @@ void reject_groups(const Routing& routing, Size experts, const float* members, f
 
 float sigmoid(float logit) { return 1 / (1 + std::exp(-logit)); }
 
-void choose(const Routing& routing, Size experts, Size top_k, const float* logits, const float* bias, float* scratch,
-            float* weights, std::int32_t* ids) {
+void choose(const Routing& routing, Size experts, Size top_k, const float* logits, const float* bias, bool replays,
+            float* scratch, float* weights, std::int32_t* ids) {
   float *scores = scratch, *ranks = scores + experts, *merits = ranks + experts;
   score(routing.scoring, experts, logits, scores);
-  for (Size e = 0; e < experts; ++e) ranks[e] = comparable(bias ? scores[e] + bias[e] : logits[e]);
+  for (Size e = 0; e < experts; ++e)
+    ranks[e] = comparable(bias ? (routing.biases_logits ? logits : scores)[e] + bias[e] : logits[e]);
   if (routing.top_groups < routing.groups) reject_groups(routing, experts, bias ? ranks : scores, ranks, merits);
   float total = 0;
   for (Size j = 0; j < top_k; ++j) {
-    ids[j] = static_cast<std::int32_t>(take_best(ranks, experts));
-    total += weights[j] = scores[ids[j]];
+    if (!replays) ids[j] = static_cast<std::int32_t>(take_best(ranks, experts));
+    total += weights[j] = ids[j] < 0 ? 0 : scores[ids[j]];
   }
   const float divisor = routing.renormalize && total != 0 ? total : 1;
   for (Size j = 0; j < top_k; ++j) weights[j] = weights[j] / divisor * routing.scale;

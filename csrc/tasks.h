@@ -11,7 +11,7 @@ namespace moefuse {
 
 // A group's rows meet the same weights. A row is a slot's place when slots are sorted by expert.
 struct Group {
-  bool shared;
+  Size which;  // This says which of a call's matrices they meet.
   Size expert, first_row, rows;
 };
 
@@ -30,7 +30,7 @@ class Tasks {
   void add(Group all, Size most_rows, Size outputs) {
     for (Size pieces = (all.rows + most_rows - 1) / most_rows; pieces > 0; --pieces) {
       const Size rows = all.rows / pieces;
-      groups.push_back({{all.shared, all.expert, all.first_row, rows}, outputs});
+      groups.push_back({{all.which, all.expert, all.first_row, rows}, outputs});
       ends.push_back((ends.empty() ? 0 : ends.back()) + (outputs + kColumnUnit - 1) / kColumnUnit);
       all.first_row += rows, all.rows -= rows;
     }

@@ -25,7 +25,6 @@ from torch import nn
 
 import moefuse
 from moefuse import MoE, Routing, backends, load_balancing_loss
-from moefuse.backends.backward import IN_TORCH
 
 
 def test_only_the_routing_and_the_pre_activations_are_saved(target):
@@ -41,14 +40,15 @@ def test_only_the_routing_and_the_pre_activations_are_saved(target):
 
 @pytest.mark.parametrize("retain", [False, True])
 def test_the_pre_activation_is_freed_before_the_weights_gradients(retain, monkeypatch):
-    preact, alive, down_dgrad, outer = [], [], IN_TORCH.down_dgrad, IN_TORCH.wgrad
+    steps = backends.load("cpu").backward(torch.device("cpu"))
+    preact, alive, down_dgrad, outer = [], [], steps.down_dgrad, steps.wgrad
 
     def noting(p, plan, grad_y, saved, *rest):
         preact.append(weakref.ref(saved.untyped_storage()))
         return down_dgrad(p, plan, grad_y, saved, *rest)
 
-    monkeypatch.setattr(IN_TORCH, "down_dgrad", noting)
-    monkeypatch.setattr(IN_TORCH, "wgrad", lambda *given: alive.append(preact[0]() is not None) or outer(*given))
+    monkeypatch.setattr(steps, "down_dgrad", noting)
+    monkeypatch.setattr(steps, "wgrad", lambda *given: alive.append(preact[0]() is not None) or outer(*given))
     run(trainable(layer_case(CPU))[0]).sum().backward(retain_graph=retain)
     assert alive == [retain] * 2
 
@@ -64,7 +64,7 @@ def test_a_retained_graph_gives_the_same_gradients_again(target):
     ("name", "skipped"), [("x", "wgrad"), ("down", "gate_up_dgrad"), ("gate_up", "routing_backward")]
 )
 def test_what_is_frozen_is_skipped(name, skipped, monkeypatch):
-    monkeypatch.setattr(IN_TORCH, skipped, None)
+    monkeypatch.setattr(backends.load("cpu").backward(torch.device("cpu")), skipped, None)
     case = layer_case(CPU)
     assert_right_gradients(CPU, case, gradients(run, case, names=[name]))
 

@@ -32,6 +32,13 @@ INLINE Floats sigmoid(Floats x) {
   return (x < 0 ? small : splat(1)) / (1 + small);
 }
 
+// Computes cap · tanh(x / cap). Near zero the exponential would cancel, so a series takes over.
+INLINE Floats softcap(Floats x, float cap) {
+  const Floats z = x / cap, small = exp_of_negative(-2 * magnitude(z)), size = cap * (1 - small) / (1 + small);
+  const Floats series = polynomial(z * z, {-1382.f / 155925, 62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1.f});
+  return magnitude(z) < 0.4f ? x * series : x < 0 ? -size : size;
+}
+
 // Computes the normal distribution function, to 1e-7 (Abramowitz and Stegun, 26.2.17).
 INLINE Floats normal_cdf(Floats x) {
   const Floats t = 1 / multiply_add(magnitude(x), splat(0.2316419f), splat(1));
@@ -43,7 +50,7 @@ INLINE Floats normal_cdf(Floats x) {
 INLINE Floats apply(const Activation& activation, Floats g) {
   switch (activation.function) {
     case Function::silu:
-      return g * sigmoid(activation.alpha * g);
+      return (activation.gate_softcap ? softcap(g, activation.gate_softcap) : g) * sigmoid(activation.alpha * g);
     case Function::gelu:
       return g * normal_cdf(g);
     case Function::gelu_tanh:  // (1 + tanh z) / 2 is sigmoid(2z).
@@ -72,10 +79,19 @@ void activate(const Activation& given, const PreActivation& pre_activation, Size
       gate = input(p.gate, p.gate_bias, at);
       if (activation.gated) up = input(p.up, p.up_bias, at);
     }
-    Floats value = apply(activation, at_most(gate, activation.limit));
-    if (activation.gated) value *= at_least(at_most(up, activation.limit), -activation.limit) + activation.up_offset;
+    Floats value = apply(activation, activation.limit_after ? gate : at_most(gate, activation.limit));
+    if (activation.limit_after) value = at_most(value, activation.limit);
+    up = at_least(at_most(up, activation.limit), -activation.limit);
+    if (activation.gated)
+      value *= (activation.up_softcap ? softcap(up, activation.up_softcap) : up) + activation.up_offset;
     store(h + at, with_float_type(p.rounding, [&](auto tag) { return rounded<tag.type>(value); }));
   }
+}
+
+void round_in_place(Type type, float factor, Size count, float* values) {
+  for (Size at = 0; at < count; at += kLanes)
+    store(values + at,
+          with_float_type(type, [&](auto tag) { return rounded<tag.type>(factor * load<Floats>(values + at)); }));
 }
 
 void sum(const Term* terms, Size term_count, Size count, Type type, char* out) {

@@ -56,12 +56,8 @@ struct Int8 : Format<4, true> {
   static INLINE Floats part(Words words, int index) { return to_floats((Ints)(words << (24 - 8 * index)) >> 24); }
 };
 
-// Four-bit formats also say what a nibble's value is as an integer: (kCodes[nibble] − kOffset) × kStep.
-
 struct Int4 : Format<8, true> {
-  static constexpr bool kHasCodes = false;  // A nibble is its own code.
-  static constexpr int kOffset = 8, kLargestCode = 15;
-  static constexpr float kStep = 1;
+  static constexpr int kOffset = 8;
   static INLINE Floats part(Words words, int index) { return to_floats((Ints)(words >> 4 * index & 15) - kOffset); }
 };
 
@@ -70,10 +66,6 @@ struct Int4WithZero : Int4 {
 };
 
 struct Fp4 : Format<8, true> {
-  static constexpr bool kHasCodes = true;
-  static constexpr std::uint8_t kCodes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-  static constexpr int kOffset = 12, kLargestCode = 24;
-  static constexpr float kStep = 0.5f;
   static INLINE Floats part(Words words, int index) {
     const Words code = words >> 4 * index;
 #if defined(X86)
@@ -110,17 +102,6 @@ template <class Body> INLINE void with_format(const Matrix& matrix, Body body) {
   if (type == Type::e2m1 && matrix.scale.type == Type::e8m0) return body(Mxfp4{});
   if (type == Type::int4) return matrix.zero.data ? body(Int4WithZero{}) : body(Int4{});
   __builtin_trap();  // The backend's capabilities let no other format through.
-}
-
-INLINE const char* row_of(const Array& array, Size expert, Size row) {
-  return array.data + expert * array.expert_stride + row * array.row_stride;
-}
-
-// Returns the format's unit times the global scale. No matmul spans a matrix's two halves.
-template <class F> INLINE float common_factor(const Matmul& p) {
-  const Matrix& matrix = *p.matrix;
-  if (!matrix.global_scale.data) return F::kUnit;
-  return F::kUnit * load<float>(row_of(matrix.global_scale, p.expert, 2 * p.first >= matrix.rows));
 }
 
 // Reads one row's scales and zero points, kLanes groups at a time. Lanes past the row's end hold anything.

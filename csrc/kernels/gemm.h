@@ -16,13 +16,10 @@ constexpr Size kFetchColumns = 8;  // So many lie between prefetches: a burst wo
 constexpr Size kCachedTokenBytes = 128 << 10;
 static_assert(kColumnUnit % kPanelRows == 0);
 
-// A panel holds this part of a matrix, as [column][row].
-struct Panel {
-  Size row, rows, column, columns;
-};
+using Panel = Part;  // It is held as [column][row].
 
 // Dequantizes kLanes rows of a panel. Where there are fewer, the last one is repeated.
-template <class F> void dequantize_rows(const Matmul& p, const Panel panel, Floats* to, float* scratch) {
+template <class F> void dequantize_rows(const Matmul& p, const Panel panel, float* to, Size stride, float* scratch) {
   const Matrix& matrix = *p.matrix;
   const char* rows[kLanes];
   for (int lane = 0; lane < kLanes; ++lane)
@@ -34,7 +31,7 @@ template <class F> void dequantize_rows(const Matmul& p, const Panel panel, Floa
   const Size first_group = F::kScaled ? panel.column / matrix.group : 0;
   if constexpr (F::kScaled) {
     const Size groups = divide_up(panel.column + panel.columns, matrix.group) - first_group;
-    const float factor = common_factor<F>(p);
+    const float factor = F::kUnit * global_scale(p);
     for (int lane = 0; lane < kLanes; ++lane) {
       const Groups<F> own(matrix, p.expert, panel.row + min(lane, panel.rows - 1));
       for (Size at = 0; at < groups; at += kLanes) {
@@ -61,7 +58,7 @@ template <class F> void dequantize_rows(const Matmul& p, const Panel panel, Floa
       }
       UNROLL for (int j = 0; j < F::kParts; ++j) {
         const Floats value = F::kHasZero ? F::part(words[w], j) - zero : F::part(words[w], j);
-        to[(column + j) * kPanelVectors] = F::kScaled ? value * scale : value;
+        store(to + (column + j) * stride, F::kScaled ? value * scale : value);
       }
     }
   };
@@ -71,22 +68,25 @@ template <class F> void dequantize_rows(const Matmul& p, const Panel panel, Floa
   if (at < bytes) step(at, bytes - at);
 }
 
-template <Type kType> void upcast_transposed(const Matmul& p, const Panel panel, Floats* to) {
+template <Type kType> void upcast_transposed(const Matmul& p, const Panel panel, float* to, Size to_stride) {
   const Size stride = p.matrix->values.column_stride;
   const char* from = row_of(p.matrix->values, p.expert, panel.row) + panel.column * stride;
   for (Size column = 0; column < panel.columns; ++column)
-    to[column * kPanelVectors] = load_floats<kType>(from + column * stride, panel.rows * Tag<kType>::bytes);
+    store(to + column * to_stride, load_floats<kType>(from + column * stride, panel.rows * Tag<kType>::bytes));
 }
 
-void dequantize_panel(const Matmul& p, const Panel& panel, float* memory) {
-  for (int v = 0; v < kPanelVectors; ++v) {
-    Floats* to = reinterpret_cast<Floats*>(memory) + v;
+INLINE bool has_blocks(const Matrix& matrix) { return matrix.values.type >= Type::q4_0; }
+
+// Writes kPanelRows rows as to[column × stride + row].
+void dequantize_panel(const Matmul& p, const Panel& panel, const Workspace& workspace, float* to, Size stride) {
+  if (has_blocks(*p.matrix)) return workspace.integers->dequantize(*p.matrix, p.expert, panel, kPanelRows, to, stride);
+  for (int v = 0; v < kPanelVectors; ++v, to += kLanes) {
     const Size skipped = min(v * kLanes, panel.rows - 1);
     const Panel part{panel.row + skipped, panel.rows - skipped, panel.column, panel.columns};
-    float* scratch = memory + kPanelRows * kPanelColumns;
+    float* scratch = workspace.memory + kPanelRows * kPanelColumns;
     if (p.matrix->transposed)
-      with_float_type(p.matrix->values.type, [&](auto t) { upcast_transposed<t.type>(p, part, to); });
-    else with_format(*p.matrix, [&](auto format) { dequantize_rows<decltype(format)>(p, part, to, scratch); });
+      with_float_type(p.matrix->values.type, [&](auto t) { upcast_transposed<t.type>(p, part, to, stride); });
+    else with_format(*p.matrix, [&](auto format) { dequantize_rows<decltype(format)>(p, part, to, stride, scratch); });
   }
 }
 
@@ -98,10 +98,12 @@ class Lines {
   // `fetch_some` will be called that many times.
   Lines(const Matmul& p, const Panel& panel, Size calls) {
     const Array& values = p.matrix->values;
-    const bool nibbles = values.type == Type::e2m1 || values.type == Type::int4, transposed = p.matrix->transposed;
-    start = row_of(values, p.expert, panel.row) + (panel.column >> nibbles) * values.column_stride;
+    const bool transposed = p.matrix->transposed;
+    const auto bytes_of = [&](Size columns) { return columns * p.matrix->row_bytes / p.matrix->columns; };
+    start = row_of(values, p.expert, panel.row) +
+            (transposed ? panel.column * values.column_stride : bytes_of(panel.column));
     stride = transposed ? values.column_stride : values.row_stride;
-    bytes = transposed ? panel.rows * values.row_stride : (panel.columns >> nibbles) * values.column_stride;
+    bytes = transposed ? panel.rows * values.row_stride : bytes_of(panel.columns);
     runs = transposed ? panel.columns : panel.rows;
     per_call = divide_up(runs * divide_up(bytes, kLineBytes), calls);
   }
@@ -146,7 +148,9 @@ __attribute__((noinline)) void multiply_tile(const Matmul& p, const Panel& panel
   }
 }
 
-void gemm(const Matmul& p, float* memory) {
+// The matrix may continue one of `before` columns. It then meets later elements of the tokens, and adds to the outputs.
+void gemm(const Matmul& p, const Workspace& workspace, Size before = 0) {
+  float* memory = workspace.memory;
   const Size across = divide_up(p.count, kPanelRows), along = divide_up(p.matrix->columns, kPanelColumns),
              panels = across * along;
   // Memory prefers whole rows. But tokens that do not stay in the cache must meet all rows a few columns at a time.
@@ -160,8 +164,9 @@ void gemm(const Matmul& p, float* memory) {
   const Size tiles = divide_up(p.token_count, kTileTokens), fewest = p.token_count / tiles,
              fuller = p.token_count % tiles;
   for (Size index = 0; index < panels; ++index) {
-    const Panel panel = panel_at(index);
-    dequantize_panel(p, panel, memory);
+    Panel panel = panel_at(index);
+    dequantize_panel(p, panel, workspace, memory, kPanelRows);
+    panel.column += before;
     Lines ahead =
         index + 1 < panels ? Lines(p, panel_at(index + 1), tiles * divide_up(panel.columns, kFetchColumns)) : Lines();
     for (Size tile = 0, token = 0; tile < tiles; ++tile) {

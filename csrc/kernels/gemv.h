@@ -1,7 +1,7 @@
 // The GEMV kernel is for few tokens, and is memory-bound: weights go from memory through registers into dot products.
 #pragma once
 
-#include "digits.h"
+#include "int8.h"
 
 namespace moefuse {
 namespace {
@@ -53,18 +53,17 @@ template <class F, class Step> class Gemv {
     for (Size along = 0; along < length; along += chunk) {
       const Size end = min(along + chunk, length);
       for (Size token = 0, count; token < p.token_count; token += count) {
-        int most = digits(token);  // Tokens that go together are all integers, or none is.
-        for (count = 1; count < min(kMostTokens, p.token_count - token) && !digits(token + count) == !most; ++count)
-          most = digits(token + count) > most ? digits(token + count) : most;
-        if (most == 0) dots<0>(count, token, length, along, end);
-        else if (most == Step::kMostDigits) dots<Step::kMostDigits>(count, token, length, along, end);
-        else dots<min(2, Step::kMostDigits)>(count, token, length, along, end);
+        const bool integers = is_integers(token);  // Tokens that go together are all integers, or none is.
+        for (count = 1; count < min(kMostTokens, p.token_count - token) && is_integers(token + count) == integers;)
+          ++count;
+        if (integers) dots<Step::kHasIntegers>(count, token, length, along, end);
+        else dots<false>(count, token, length, along, end);
       }
     }
   }
 
  private:
-  // One more keeps tokens out of each other's cache sets, and holds its number of digits.
+  // One more keeps tokens out of each other's cache sets, and says whether it is integers.
   static Size token_vectors(const Matrix& matrix) { return divide_up(matrix.columns, kStepColumns) * kVectors + 1; }
 
   // The last streams may overlap.
@@ -80,7 +79,7 @@ template <class F, class Step> class Gemv {
     }
   }
 
-  int digits(Size token) const { return static_cast<int>(packed[(token + 1) * token_vectors(matrix) - 1][0]); }
+  bool is_integers(Size token) const { return packed[(token + 1) * token_vectors(matrix) - 1][0] != 0; }
 
   void find_groups() const {
     Words runs[kWords];
@@ -104,19 +103,19 @@ template <class F, class Step> class Gemv {
     }
   }
 
-  template <int kDigits> INLINE void dots(Size tokens, Size first_token, Size length, Size from, Size to) const {
-    with_constant<kMostTokens>(tokens, [&](auto count) { dot<count.value, kDigits>(first_token, length, from, to); });
+  template <bool kIntegers> INLINE void dots(Size tokens, Size first_token, Size length, Size from, Size to) const {
+    with_constant<kMostTokens>(tokens, [&](auto count) { dot<count.value, kIntegers>(first_token, length, from, to); });
   }
 
   // Computes rows `from` to `to` of each stream.
-  template <int kTokens, int kDigits>
+  template <int kTokens, bool kIntegers>
   __attribute__((noinline)) void dot(Size first_token, Size length, Size from, Size to) const {
     constexpr int kRows = kTokens <= 2 ? kStreams : kStreams / 2;  // More would spill registers.
     const Matrix matrix = this->matrix;                            // No store can change a copy.
     const Matmul p = this->p;
     const Size bytes = F::bytes(matrix.columns), stride = token_vectors(matrix);
     const Size last_group = F::kScaled ? (matrix.columns - 1) / matrix.group : 0;
-    const float factor = common_factor<F>(p);
+    const float factor = F::kUnit * global_scale(p);
     for (Size along = from; along < to; ++along) {
       for (int stream = 0; stream < kStreams; stream += kRows) {
         Size rows[kRows];
@@ -145,8 +144,9 @@ template <class F, class Step> class Gemv {
             Floats scale = {}, zero = {};
             if constexpr (F::kScaled) scale = look_up(groups[r].scales(matrix, where->first, room), where->lanes);
             if constexpr (F::kHasZero) zero = look_up(groups[r].zeros(matrix, where->first, room), where->lanes);
-            Step::template add<kDigits>(accumulators[r], room ? weights[r] + at : reinterpret_cast<const char*>(padded),
-                                        F::kScaled ? laundered(tokens) : tokens, stride, scale, zero);
+            Step::template add<kIntegers>(accumulators[r],
+                                          room ? weights[r] + at : reinterpret_cast<const char*>(padded),
+                                          F::kScaled ? laundered(tokens) : tokens, stride, scale, zero);
           }
           tokens += kVectors, ++where;
         };
@@ -170,8 +170,6 @@ template <class F, class Step> class Gemv {
   Floats* const packed;
 };
 
-template <class T> using Kind = std::enable_if<true, T>;  // This passes a type as a value.
-
 // Calls `body` with the fastest Kind of GEMV that reads the matrix. Returns whether there is one.
 template <class Body> INLINE bool with_gemv(const Matrix& matrix, Body body) {
   bool found = false;
@@ -183,10 +181,8 @@ template <class Body> INLINE bool with_gemv(const Matrix& matrix, Body body) {
 #if defined(X86)
     if constexpr (std::is_same_v<F, Fp8>) attempt(Kind<Gemv<F, ByteStep<F>>>{});
     if constexpr (std::is_same_v<F, Int8>) attempt(Kind<Gemv<F, ShortStep>>{});
-    if constexpr (F::kParts == 8) attempt(Kind<Gemv<F, DigitStep<F>>>{});
-    else
 #endif
-      attempt(Kind<Gemv<F, FloatStep<F>>>{});
+    attempt(Kind<Gemv<F, FloatStep<F>>>{});
   });
   return found;
 }

@@ -1,8 +1,8 @@
-// This file is compiled once for each instruction set, with KERNELS as the name of its table.
+// These kernels multiply in float32. This file is compiled once for each instruction set, with KERNELS as the name of
+// its table.
 
-#include "epilogues.h"
 #include "gemv.h"
-#include "gemm.h"
+#include "gradients.h"
 
 namespace moefuse {
 namespace {
@@ -20,11 +20,12 @@ void multiply(const Matmul& p, Workspace& workspace) {
     return with_float_type(matrix.values.type, [&](auto tag) { gemv_transposed<tag.type>(p); });
   if (matrix.gemv && with_gemv(matrix, [&](auto kind) { typename decltype(kind)::type(p, workspace).run(); })) return;
   workspace.packed_for = nullptr;
-  gemm(p, workspace.memory);
+  gemm(p, workspace);
 }
 
 }  // namespace
 
-const Kernels KERNELS = {workspace_floats, multiply, upcast, activate, sum};
+const Kernels KERNELS = {kLanes, workspace_floats, multiply, dgrad, kBackwardFloats, wgrad, expand,
+                         upcast, round_in_place,   activate, sum};
 
 }  // namespace moefuse

@@ -89,8 +89,18 @@ template <Type kType> INLINE Floats load_floats(const char* from, Size bytes) {
   }
 }
 
+INLINE const char* row_of(const Array& array, Size expert, Size row) {
+  return array.data + expert * array.expert_stride + row * array.row_stride;
+}
+
+// No matmul spans a matrix's two halves, which may each have their own.
+INLINE float global_scale(const Matmul& p) {
+  const Matrix& matrix = *p.matrix;
+  return matrix.global_scale.data ? load<float>(row_of(matrix.global_scale, p.expert, 2 * p.first >= matrix.rows)) : 1;
+}
+
 // Writes whole vectors.
-void upcast(Type type, const char* from, Size count, float* to) {
+inline void upcast(Type type, const char* from, Size count, float* to) {
   with_float_type(type, [&](auto tag) {
     for (Size at = 0; at < count; at += kLanes)
       store(to + at, load_floats<tag.type>(from + at * tag.bytes, (count - at) * tag.bytes));

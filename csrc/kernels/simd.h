@@ -52,6 +52,8 @@ constexpr Size round_up(Size a, Size b) { return divide_up(a, b) * b; }
 
 template <int kValue> using Constant = std::integral_constant<int, kValue>;
 
+template <class T> using Kind = std::enable_if<true, T>;  // This passes a type as a value.
+
 // Calls `body(Constant<count>)`, for a count from 1 to kMost.
 template <int kMost, class Body> INLINE void with_constant(Size count, Body body) {
   if (count == kMost) body(Constant<kMost>{});

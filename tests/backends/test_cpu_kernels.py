@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from cpu_support import DTYPES, EVERYTHING, instruction_set, kernel, product_case, unit_case, with_outliers
 from support import (
     CPU,
     FORMATS,
@@ -24,34 +25,13 @@ from support import (
 from moefuse import Activation, QuantizedWeight, Routing, options, quantize, route
 from moefuse.activations import ACTIVATIONS
 from moefuse.backends.cpu import backend, extension
-from moefuse.backends.cpu.heuristics import Schedule, schedules
+from moefuse.backends.cpu.heuristics import schedules
 from moefuse.functional import layer_problem
 from moefuse.problem import Problem
 from moefuse.settings import Options
 
-pytestmark = pytest.mark.skipif(not extension.instruction_sets(), reason="the C++ extension is not built")
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+__all__ = ["instruction_set", "kernel"]  # These are fixtures.
 AS_INTEGERS = ("int4", "mxfp4", "nvfp4", "int8")
-SCHEDULES = {"gemv": Schedule(gemv_rows=2**30), "gemm": Schedule(gemv_rows=0)}
-EVERYTHING = {"shared_width": 96, "shared_gate": True, "bias": True, "router_bias": True, "selection_bias": True}
-
-
-@pytest.fixture(autouse=True, params=extension.instruction_sets() or [""])
-def instruction_set(request, monkeypatch):
-    monkeypatch.setenv(extension.VARIABLE, request.param)
-
-
-@pytest.fixture(params=SCHEDULES)
-def kernel(request, monkeypatch):
-    """Every call runs in that kernel, and none through torch."""
-    monkeypatch.setattr(backend, "schedules", lambda problem: [SCHEDULES[request.param]])
-    monkeypatch.setattr(backend, "layer", lambda problem: pytest.fail(backend.why_torch(problem)))
-
-
-def unit_case(x, gate_up, down, activation="relu"):
-    """Every token goes to the one expert."""
-    ones = torch.ones(len(x), 1)
-    return {"x": x, "gate_up": gate_up, "down": down, "weights": ones, "ids": 0 * ones.int(), "activation": activation}
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -81,11 +61,6 @@ def test_zero_points_and_short_last_groups(kernel, group_size, dtype):
         assert_right(CPU, {**case, "down": quantize(case["down"], format, group_size=group_size // 2 // 4 * 4)})
 
 
-def product_case(x, down):
-    """y is `x @ down.T / 2`, with no rounding before the product."""
-    return unit_case(x, torch.eye(x.shape[1], dtype=x.dtype)[None], down, Activation("silu", alpha=0))
-
-
 @pytest.mark.parametrize("format", AS_INTEGERS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_largest_integer_sums_do_not_overflow(kernel, format, dtype):
@@ -93,13 +68,6 @@ def test_the_largest_integer_sums_do_not_overflow(kernel, format, dtype):
     sizes = (1, 1 + 2**-7, 2 - 2**-5, 2 - 2**-6, 2 - 3 * 2**-8 - 2**-23, 2 - 2**-7, 2 - 2**-10, 2 - 2**-23)
     x = torch.cat([size * signs for size in sizes]).to(dtype)
     assert_right(CPU, product_case(x, quantize((6 * signs).repeat(32, 1)[None], format)))
-
-
-def with_outliers(dtype):
-    """Make tokens whose outliers are from 1 to a million times the rest, as far as the dtype goes, in a mixed order."""
-    x = normal(12, 512) / 16
-    x[:, [5, 300]] = torch.tensor([1, 1e4, 1, 1, 300, 1, 1e6, 1e4, 30, 3000, 1e4, 1])[:, None] / 16
-    return x.to(dtype)
 
 
 @pytest.mark.parametrize("format", FORMATS)

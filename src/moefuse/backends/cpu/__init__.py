@@ -1,4 +1,4 @@
-"""The CPU backend runs the forward pass in C++, and gradients and what the kernels cannot run in plain torch."""
+"""The CPU backend runs the forward and backward passes in C++, and what the kernels cannot run in plain torch."""
 
 import logging
 from collections.abc import Sequence
@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ... import reference
-from ...formats.activation import ACTIVATION_FORMATS
 from ...problem import Problem, Routed
+from ..backward import IN_TORCH, Backward
 from ..base import Capabilities, Forward
 from ..torch import ReferenceBackend, gemm
 from ..torch.experts import routed_experts
-from . import extension, heuristics, native
+from . import extension, heuristics, native, records
+from .backward import IN_CPP
 
 NATIVE_SCRATCH_BYTES = 2**29  # A longer chunk gains nothing.
 
@@ -24,10 +25,11 @@ class CpuBackend(ReferenceBackend):
     """This backend runs the C++ kernels where `prepare` finds that it can. `forward` is the torch path."""
 
     capabilities = Capabilities(
-        formats=native.VALUE_TYPES,
+        formats=records.VALUE_TYPES,
         functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
         scorings=("softmax", "sigmoid", "sqrt_softplus"),
-        precisions={"a8": native.VALUE_TYPES, "a4": ("nvfp4",)},
+        precisions={"a8": records.VALUE_TYPES, "a4": ("nvfp4",)},
+        features=("up", "quantized up", "replayed_ids", "bias_on", "limit_after", "gate_softcap", "up_softcap"),
     )
 
     def unavailable(self, device: torch.device) -> str | None:
@@ -35,10 +37,8 @@ class CpuBackend(ReferenceBackend):
 
     def why_torch(self, problem: Problem) -> str | None:
         """Say why the C++ kernels cannot run this problem, or return None."""
-        if problem.adapted:
-            return "the kernels do not run adapters"
-        if problem.options.precision in ACTIVATION_FORMATS:
-            return f"the kernels do not round activations to precision={problem.options.precision!r}"
+        if (format := problem.activation_formats[0]) not in (None, "int8"):
+            return f"the kernels do not quantize activations to {format}"
         return extension.missing() or native.unreadable(problem)
 
     def slow_path(self, problem: Problem) -> str | None:
@@ -62,6 +62,14 @@ class CpuBackend(ReferenceBackend):
             _log.info("a call of %d tokens runs through torch: %s", problem.x.shape[0], reason)
             return self.forward
         return native.prepare(problem, schedule)
+
+    def saves(self, problem: Problem) -> bool:
+        """Gradients pass straight through a8, so they need the pre-activations that it does not compute."""
+        in_torch = any(schedule.through_torch for schedule in self.schedules(problem))
+        return problem.adapted or not (in_torch or problem.activation_formats[0])
+
+    def backward(self, device: torch.device) -> Backward:
+        return IN_TORCH if extension.missing() else IN_CPP
 
     def layer(self, problem: Problem) -> tuple[Tensor, Routed | None]:
         return reference.layer(problem, routed_experts, lambda rows, w: gemm.linear(rows, w, rows.shape[0]).float())

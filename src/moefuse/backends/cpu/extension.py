@@ -7,7 +7,7 @@ from typing import Any
 
 import torch  # noqa: F401 (loaded first, its OpenMP runtime and threads are the extension's too)
 
-INSTRUCTION_SETS = ("avx512", "avx2", "baseline")  # The best comes first.
+INSTRUCTION_SETS = ("vnni", "avx512", "avx2", "dotprod", "baseline")  # The best comes first.
 VARIABLE = "MOEFUSE_CPU_KERNELS"
 
 
@@ -31,7 +31,7 @@ def missing() -> str | None:
 
 def instruction_sets() -> list[str]:
     """List the instruction sets that are built and that this CPU runs, best first."""
-    present = () if isinstance(module(), str) else module().instruction_sets()
+    present = () if isinstance(module(), str) else _tables()
     return [name for name in INSTRUCTION_SETS if name in present]
 
 
@@ -41,3 +41,13 @@ def instruction_set() -> str:
     if name not in present:
         raise ValueError(f"{VARIABLE} is {name!r}; expected torch or one of this CPU's: {', '.join(present)}")
     return name
+
+
+def kernels() -> Any:
+    """Return the chosen instruction set's kernels, which every call of the extension takes."""
+    return _tables()[instruction_set()]
+
+
+@cache
+def _tables() -> dict[str, Any]:
+    return module().instruction_sets()

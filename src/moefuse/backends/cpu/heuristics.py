@@ -10,6 +10,7 @@ GEMV_ROWS = 6  # Up to this many rows for an average expert, the GEMV beats dequ
 # A CPU's bfloat16 units, which only torch uses, must have this much to do to make up for torch's steps between GEMMs.
 TORCH_ROWS = 64
 TORCH_FMAS = 2**28  # This is rows × hidden size × width.
+LINEAR_TASK = (192, 512)  # A task of a GEMM that stands alone takes at most so many tokens and columns.
 
 
 class Schedule(NamedTuple):
@@ -36,7 +37,7 @@ def schedules(p: Problem, has_bfloat16_units: bool) -> list[Schedule]:
         return found
     if 2 < rows <= 24:
         found.append(Schedule(gemv_rows=2) if gemv else Schedule(gemv_rows=24, task_columns=1024))
-    if has_bfloat16_units and p.x.dtype == torch.bfloat16 and not p.quantized and not gemv:
+    if has_bfloat16_units and p.x.dtype == torch.bfloat16 and not (p.quantized or p.adapted or gemv):
         pays = rows >= TORCH_ROWS and rows * p.x.shape[1] * p.width >= TORCH_FMAS
         found.insert(0 if pays else len(found), Schedule(through_torch=True))
     return found
