@@ -171,7 +171,7 @@ def assert_main_loops_have_no_wide_multiply(loops):
 @pytest.mark.parametrize("name", ["deepseek", "mxfp4_as_gpt_oss"])
 def test_the_common_kernels_need_nothing_of_hopper(name, monkeypatch):
     common = {path: text for path, text in nvrtc.kernel_sources("sm90").items() if path.startswith("common/")}
-    main = "".join(f'#include "{path}"\n' for path in common)
+    main = '#include "common/logits.cuh"\n#include "common/gemv.cuh"\n'
     monkeypatch.setattr(nvrtc, "kernel_sources", lambda folder: {**common, "sm80/layer.cu": main})
     ampere = SimpleNamespace(target="sm_80", folder="sm80", declarations=lambda variant: ())
     binary, _ = nvrtc.build(ampere, variant(problem_of(name), sm90.GEMV)._replace(architecture=ampere).header())

@@ -36,7 +36,7 @@ def _primary_context(device: int) -> Any:
 
 @cache
 def load_module(binary: bytes, device: int) -> Any:
-    """Load a cubin for good, since a captured graph may hold its kernels."""
+    """Load a cubin or PTX for good, since a captured graph may hold its kernels."""
     return checked(driver.cuModuleLoadData(binary))
 
 

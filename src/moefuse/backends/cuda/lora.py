@@ -1,4 +1,4 @@
-"""LoRA factors as the kernels take them: see sm90/lora.cuh for tiles, and common/gemv_lora.cuh for one token."""
+"""LoRA factors as the kernels take them: see common/lora.cuh for tiles, and common/gemv_lora.cuh for one token."""
 
 from collections.abc import Iterator, Sequence
 

@@ -27,6 +27,10 @@ def nvrtc_version() -> tuple[int, int]:
     return _checked(nvrtc.nvrtcVersion())
 
 
+def known_architectures() -> list[int]:
+    return _checked(nvrtc.nvrtcGetSupportedArchs())[0]
+
+
 def cached_binary(architecture: Architecture, header: str, main: str = "layer.cu") -> bytes:
     identity = repr((kernel_sources(architecture.folder), header, main, architecture.target, FLAGS, nvrtc_version()))
     name = f"{architecture.folder}/{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
@@ -38,7 +42,7 @@ def cached_binary(architecture: Architecture, header: str, main: str = "layer.cu
 
 
 def build(architecture: Architecture, header: str, main: str = "layer.cu") -> tuple[bytes, str]:
-    """Return the cubin of `main` with `header` as variant.cuh, and the compiler's report. Each header is read once."""
+    """Return the cubin or PTX of `main` with `header` as variant.cuh, and the compiler's report. Each header is read once."""
     texts = {**kernel_sources(architecture.folder), "variant.cuh": header}
     text = texts.pop(f"{architecture.folder}/{main}").encode()
     sources = {name.encode(): f"{source}\n#pragma once\n".encode() for name, source in texts.items()}
@@ -49,6 +53,8 @@ def build(architecture: Architecture, header: str, main: str = "layer.cu") -> tu
         report = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise RuntimeError(f"NVRTC could not build the kernels ({status.name}):\n{report}")
+        if architecture.target.startswith("compute_"):
+            return _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), report
         return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)

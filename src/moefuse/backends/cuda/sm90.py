@@ -5,19 +5,14 @@ from functools import cache
 
 import torch
 
-from ...formats import QuantizedWeight
-from ...formats.base import FORMATS
 from ...problem import Problem
 from .. import triton
 from ..backward import Backward
-from ..base import Capabilities
-from . import CudaBackend, formats, portable, wgmma
+from . import FEW_TOKENS, CudaBackend, average_rows, formats, missing_nvrtc, portable, weight_bits, wgmma
 from .matrices import Gemms
-from .variant import THREADS, Grid, Kernel, Schedule, Variant, declared, few_token_splits, logit_count
+from .variant import Kernel, Schedule, Variant, declared
 
-FEW_TOKENS = 16  # Up to here each block of the second kernel routes for itself, a warp to a token.
 ROUTER_TILE = 128
-INVARIANT_SPLITS = 4
 LOGITS = Kernel("logits", 6 * 2 * ROUTER_TILE * 128)
 
 GEMV = Schedule(few_tokens=True, gemv=True)
@@ -43,12 +38,7 @@ FP8_ROWS = 2  # Up to here FP8 MMA gains nothing, so "auto" keeps the activation
 
 class HopperBackend(CudaBackend):
     target, folder, pdl = "sm_90a", "sm90", True
-    capabilities = Capabilities(
-        formats=("fp8", "int8", "nvfp4", "mxfp4", "int4"),
-        functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
-        scorings=("softmax", "sigmoid", "sqrt_softplus"),
-        precisions={"a8": ("fp8",)},
-    )
+    logits, router_tile = LOGITS, ROUTER_TILE
 
     @staticmethod
     @cache
@@ -57,13 +47,7 @@ class HopperBackend(CudaBackend):
             return f"the tensors are on {device.type}, not on a GPU"
         if torch.version.hip is not None or torch.cuda.get_device_capability(device) != (9, 0):
             return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU"
-        try:
-            from .nvrtc import nvrtc_version
-
-            version = nvrtc_version()
-        except (ImportError, RuntimeError, OSError) as error:
-            return f"NVRTC could not be loaded: {error}"
-        return None if version >= (12, 4) else f"NVRTC {version[0]}.{version[1]} is older than 12.4"
+        return missing_nvrtc()
 
     def backward(self, device: torch.device) -> Backward:
         if triton.backend.unavailable(device):
@@ -78,7 +62,7 @@ class HopperBackend(CudaBackend):
         All but `gemv` and `fp8_mma` give a token the same bits, though `few_tokens` gives other logits.
         """
         tokens, precision, invariant = p.x.shape[0], p.options.precision, p.options.batch_invariant
-        bits, rows = _weight_bits(p), _average_rows(p, _weight_bits(p))
+        bits, rows = weight_bits(p), average_rows(p, weight_bits(p))
         fp8_mma = formats.has_fp8_mma(p.gate_up, p.down) and formats.allows_fp8_mma(p)
         busy = invariant or (tokens > FEW_TOKENS and rows > FP8_ROWS)
 
@@ -99,34 +83,11 @@ class HopperBackend(CudaBackend):
         return list(dict.fromkeys(found))
 
     def dgrad_schedule(self, p: Problem) -> Schedule:
-        return _for_many_tokens(16, _average_rows(p, 16))[0]
+        return _for_many_tokens(16, average_rows(p, 16))[0]
 
-    def logit_splits(self, p: Problem, schedule: Schedule, device_sms: int) -> int:
-        if schedule.few_tokens:
-            return few_token_splits(p)
-        filling = min(16, device_sms // (-(-len(p.x) // ROUTER_TILE) * -(-logit_count(p) // ROUTER_TILE)))
-        return max(1, min(INVARIANT_SPLITS if p.options.batch_invariant else filling, p.x.shape[1] // 256))
-
-    def launches(self, p: Problem, variant: Variant, splits: int, device_sms: int) -> dict[Kernel, Grid]:
-        schedule, (tokens, hidden), logits = variant.schedule, p.x.shape, logit_count(p)
-        # The GEMV's loads in flight need L1, and the kernel before it must split its SM's memory alike.
-        last = Kernel("gemv", carveout=28) if schedule.gemv else Kernel("experts", _pipeline_bytes(schedule))
-        row_bytes = formats.activation_bytes(p, variant.layouts, schedule.gemv)
-        copies = row_bytes["routed_x"] or row_bytes["shared_x"]
-        copying = -(-tokens * -(-hidden // formats.INPUT_GROUP) // 64) if copies else 0  # Blocks run `copy_tokens`.
-        if variant.role.dgrad:
-            found = {Kernel("adopt_plan"): (1, 1, 1, THREADS)}
-        elif p.routing is None:
-            found = {Kernel("clear", 0, last.carveout): (max(1, copying), 1, 1, 256)}
-        elif schedule.few_tokens:
-            found = {Kernel("few_logits", 0, last.carveout): (-(-logits // 8) + -(-copying // splits), splits, 1, 256)}
-        else:
-            found = {LOGITS: (-(-logits // ROUTER_TILE), -(-tokens // ROUTER_TILE), splits, 256)}
-        if not (schedule.few_tokens or variant.role.dgrad):
-            warps = max(4, min(16, -(-tokens // device_sms)))  # A warp takes a token, and few spread over all SMs.
-            found[Kernel("select")] = -(-tokens // warps), 1, 1, 32 * warps
-            found[Kernel("sort")] = -(-tokens * p.top_k // THREADS), 1, 1, THREADS
-        return found | {last: (variant.sms // schedule.cluster * schedule.cluster, 1, 1, THREADS)}
+    def pipeline_bytes(self, schedule: Schedule) -> int:
+        """Leave room, with few tokens, for the top-k's lists and for `few_logits` to finish on the same SM."""
+        return (217 if schedule.few_tokens else 227) * 1024
 
     def tma_box_widths(self, variant: Variant) -> Sequence[int]:
         packed = min(128, variant.schedule.packed_bytes)
@@ -134,26 +95,15 @@ class HopperBackend(CudaBackend):
         return () if variant.schedule.gemv else widths
 
     def declarations(self, variant: Variant) -> Iterable[str]:
-        sizes = {"logits_shared_bytes": LOGITS.shared_bytes, "pipeline_bytes": _pipeline_bytes(variant.schedule)}
+        sizes = {"logits_shared_bytes": LOGITS.shared_bytes, "pipeline_bytes": self.pipeline_bytes(variant.schedule)}
         widths = sorted({*range(8, variant.schedule.tile_tokens + 1, 8), ROUTER_TILE})
-        return *declared(sizes), *wgmma.wrappers(widths, variant.dtype)
+        return *declared({**sizes, "tma": True}), *wgmma.wrappers(widths, variant.dtype)
 
 
 def _for_many_tokens(bits: int, rows: float) -> list[Schedule]:
     ladder = DENSE_LADDER if bits == 16 else PACKED_LADDER
     found = sorted(ladder, key=lambda schedule: rows > ladder[schedule])
     return [*found, found[0]._replace(cluster=3 - found[0].cluster)]
-
-
-def _weight_bits(p: Problem) -> int:
-    return min(
-        8 // FORMATS[w.format].block_columns if isinstance(w, QuantizedWeight) else 16 for w in (p.gate_up, p.down)
-    )
-
-
-def _average_rows(p: Problem, bits: int) -> float:
-    shared = p.shared_width / p.width if bits == 16 else 0  # The shared expert counts as so many.
-    return p.x.shape[0] * (p.top_k + shared) / (p.global_experts + shared)
 
 
 def _with_fitting_stages(p: Problem, schedule: Schedule) -> Schedule:
@@ -163,11 +113,6 @@ def _with_fitting_stages(p: Problem, schedule: Schedule) -> Schedule:
     if schedule.packed_bytes == 128 and not schedule.gemv and padding > 0.05:
         return schedule._replace(packed_bytes=64, max_stages=8)
     return schedule
-
-
-def _pipeline_bytes(schedule: Schedule) -> int:
-    """Leave room, with few tokens, for the top-k's lists and for `few_logits` to finish on the same SM."""
-    return (217 if schedule.few_tokens else 227) * 1024
 
 
 backend = HopperBackend()

@@ -42,7 +42,7 @@ class Kernel(NamedTuple):
 class Architecture(ABC):
     """Describes one generation of GPUs to the code that compiles and launches its kernels."""
 
-    target: str  # This is NVRTC's name for it.
+    target: str  # This is NVRTC's name for it. From a `compute_` target the driver compiles PTX.
     folder: str  # Its sources are in kernels/common and in this folder beside it.
     pdl: bool  # A kernel may start while the one before it still runs.
 
@@ -58,9 +58,9 @@ class Architecture(ABC):
     def launches(self, p: Problem, variant: "Variant", splits: int, device_sms: int) -> dict[Kernel, Grid]:
         """Return a call's kernels in order, with their grids. Only the grids may depend on T."""
 
-    @abstractmethod
     def dgrad_schedule(self, p: Problem) -> Schedule:
-        """Return the schedule of both dgrads."""
+        """Return the schedule of both dgrads, if its kernels have those roles."""
+        raise NotImplementedError(f"{self.folder} has no dgrads")
 
     def tma_box_widths(self, variant: "Variant") -> Sequence[int]:
         """Return the bytes of a box's row for each `Matrix`, or nothing if the kernels take no tensor maps."""

@@ -98,9 +98,10 @@ template <int PENDING> void cp_async_wait() { PTX("cp.async.wait_group %0;", "n"
 constexpr int LINE_BYTES = 128, LINE = 64;  // In bytes, and in 16-bit elements.
 inline u32 swizzled(int line, int vec) { return line * LINE_BYTES + (vec ^ line % 8) * 16; }
 
-// With lines of 64 bytes this is the 64-byte swizzle.
+// With lines of 64 or 32 bytes this is the swizzle of that name.
 template <int BYTES> u32 swizzled_in(int line, int vec) {
-  return BYTES == LINE_BYTES ? swizzled(line, vec) : line * BYTES + (vec ^ line / 2 % 4) * 16;
+  return BYTES == LINE_BYTES ? swizzled(line, vec)
+                             : line * BYTES + (vec ^ line / (LINE_BYTES / BYTES) % (BYTES / 16)) * 16;
 }
 
 // Computes acc[16 x 8] += a[16 x 16] * b[16 x 8], from registers.
@@ -128,4 +129,25 @@ inline void ldmatrix(u32 (&words)[4], u32 address) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address)
                : "memory");
+}
+
+// Stores four 8 x 8 matrices, TRANSPOSED or not. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool TRANSPOSED> void stmatrix(u32 address, const u32 (&m)[4]) {
+#define STORE(layout)                                                                                        \
+  PTX("stmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 [%0], {%1, %2, %3, %4};", "r"(address), "r"(m[0]), \
+      "r"(m[1]), "r"(m[2]), "r"(m[3]))
+  if constexpr (TRANSPOSED) STORE(".trans");
+  else STORE("");
+#undef STORE
+}
+
+// Does what a transposing `stmatrix` does, with `address_of(lane)`. Before sm_90 each matrix is transposed in
+// registers.
+template <class Address> void store_transposed(Address address_of, const u32 (&m)[4]) {
+  if constexpr (__CUDA_ARCH__ >= 900) stmatrix<true>(address_of(lane_id()), m);
+  else
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      PTX("{.reg .b32 row; movmatrix.sync.aligned.m8n8.trans.b16 row, %1; st.shared.b32 [%0], row;}",
+          "r"(address_of(8 * i + lane_id() / 4) + lane_id() % 4 * 4), "r"(m[i]));
 }

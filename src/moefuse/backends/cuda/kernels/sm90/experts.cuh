@@ -1,7 +1,7 @@
 // Both grouped GEMMs and the combine, as one persistent, warp-specialized kernel.
 #include "sm90/consumer.cuh"
 #include "sm90/producer.cuh"
-#include "sm90/scheduler.cuh"
+#include "common/scheduler.cuh"
 #include "common/combine.cuh"
 #include "common/prefetch.cuh"
 

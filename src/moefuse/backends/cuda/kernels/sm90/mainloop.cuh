@@ -1,22 +1,7 @@
 // The main loop. Except for FP8 MMA, weights are wgmma's M dimension and tokens its N, which steps by 8, so almost
 // nothing is padded. An output's terms are added in the same order at every N, so its bits do not depend on the batch.
+#include "common/consumer.cuh"
 #include "sm90/fp8.cuh"
-
-// N is part of the instruction, so there is a loop for each. A binary search finds it among FEWEST to MOST strides.
-template <int STRIDE, int FEWEST = 1, int MOST = TILE_TOKENS / STRIDE, class Step>
-__forceinline__ void main_loop(int rows, const Step& step, int steps, Accumulators& acc, Pipeline& pipeline,
-                               Cursor<STAGES>& stage) {
-  constexpr int MIDDLE = (FEWEST + MOST) / 2;
-  if constexpr (FEWEST == MOST) {
-#pragma unroll 1
-    for (int done = 0; done < steps; done++, stage.advance()) {
-      pipeline.full[stage.index].wait(stage.parity);
-      step.template run<STRIDE * MOST>(acc, pipeline.stages[stage.index], done);
-      release(pipeline, stage.index);
-    }
-  } else if (rows <= STRIDE * MIDDLE) main_loop<STRIDE, FEWEST, MIDDLE>(rows, step, steps, acc, pipeline, stage);
-  else main_loop<STRIDE, MIDDLE + 1, MOST>(rows, step, steps, acc, pipeline, stage);
-}
 
 template <class Format>
 __forceinline__ void multiply_tile(const Arguments& a, const Tile& tile, Accumulators& acc, Pipeline& pipeline,
@@ -40,12 +25,4 @@ __forceinline__ void multiply_tile(const Arguments& a, const Tile& tile, Accumul
   else if (warp_uniform(tile.transposed())) by(DenseStep<true>{consumer});
   else by(DenseStep<false>{consumer});
   fence_operand(acc[0]), fence_operand(acc[1]);
-}
-
-// Releases the stages of a consumer whose weight rows lie past the matrix's end.
-inline void skip_steps(int steps, Pipeline& pipeline, Cursor<STAGES>& stage) {
-  for (int step = 0; step < steps; step++, stage.advance()) {
-    pipeline.full[stage.index].wait(stage.parity);
-    release(pipeline, stage.index);
-  }
 }

@@ -1,71 +1,21 @@
-// The PTX instructions that Hopper adds: clusters, mbarriers, TMA and wgmma.
-#include "common/ptx.cuh"
+// The PTX instructions that Hopper adds: clusters, TMA and wgmma.
+#include "common/mbarrier.cuh"
 
-inline int cluster_rank() {
-  int rank;
-  asm("mov.u32 %0, %cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-inline u32 mapa(int rank, const void* pointer) {
-  u32 address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
-  return address;
-}
 inline void barrier_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 template <int COUNT> void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-struct Mbarrier {
-  u64 state;
-
-  void init(int arrivals) { PTX("mbarrier.init.shared::cta.b64 [%0], %1;", "r"(shared_address(this)), "r"(arrivals)); }
-  void arrive() { PTX("mbarrier.arrive.shared::cta.b64 _, [%0];", "r"(shared_address(this))); }
-  void arrive_cluster(int rank) { PTX("mbarrier.arrive.shared::cluster.b64 _, [%0];", "r"(mapa(rank, this))); }
-  void arrive_expect_tx_cluster(int rank, int bytes) {
-    PTX("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;", "r"(mapa(rank, this)), "r"(bytes));
-  }
-  // Stores to another block's `target`, and counts the 4 bytes on that block's copy of this barrier.
-  void st_async(int rank, int* target, int value) {
-    PTX("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];", "r"(mapa(rank, target)),
-        "r"(value), "r"(mapa(rank, this)));
-  }
-  void arrive_expect_tx(int bytes) {
-    PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", "r"(shared_address(this)), "r"(bytes));
-  }
-  // Arrives once this thread's earlier cp.async copies have landed.
-  void cp_async_arrive() { PTX("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];", "r"(shared_address(this))); }
-  // On a new barrier a wait for parity 1 returns at once.
-  void wait(u32 parity) {
-    while (!test_wait<true>(parity)) {
-    }
-  }
-  // With SUSPENDS it is try_wait, which may sleep for a short while.
-  template <bool SUSPENDS = false> bool test_wait(u32 parity) {
-    u32 done;
-#define WAIT(kind)                                                                                           \
-  asm volatile("{.reg .pred p; mbarrier." kind ".parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}" \
-               : "=r"(done)                                                                                  \
-               : "r"(shared_address(this)), "r"(parity)                                                      \
-               : "memory")
-    if constexpr (SUSPENDS) WAIT("try_wait");
-    else WAIT("test_wait");
-#undef WAIT
-    return done;
-  }
-};
-
-// A position in a ring of barriers, like CUTLASS's PipelineState.
-template <int SIZE> struct Cursor {
-  int index = 0;
-  u32 parity = 0;
-
-  Cursor next() const { return index + 1 == SIZE ? Cursor{0, parity ^ 1} : Cursor{index + 1, parity}; }
-  void advance() { *this = next(); }
-};
-
 // Orders generic accesses to shared memory before those of TMA and wgmma.
 inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// wgmma sees rows from cp.async only after a proxy fence. One thread issues it, since the consumers have no time for
+// it.
+template <class Pipeline, int STAGES> void fence_gathered_stage(Pipeline& pipeline, const Cursor<STAGES>& stage) {
+  pipeline.gathered[stage.index].wait(stage.parity);
+  fence_proxy_async();
+  pipeline.full[stage.index].arrive();
+}
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
@@ -122,16 +72,6 @@ template <int COUNT> void fence_operand(float (&acc)[COUNT]) {
 // Keeps it from computing register operands after `wgmma_fence`.
 inline void fence_operand(u32 (&pairs)[4]) {
   asm volatile("" : "+r"(pairs[0]), "+r"(pairs[1]), "+r"(pairs[2]), "+r"(pairs[3]));
-}
-
-// Stores four 8 x 8 matrices, TRANSPOSED or not. Lane l gives the address of row l % 8 of matrix l / 8.
-template <bool TRANSPOSED> void stmatrix(u32 address, const u32 (&m)[4]) {
-#define STORE(layout)                                                                                        \
-  PTX("stmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 [%0], {%1, %2, %3, %4};", "r"(address), "r"(m[0]), \
-      "r"(m[1]), "r"(m[2]), "r"(m[3]))
-  if constexpr (TRANSPOSED) STORE(".trans");
-  else STORE("");
-#undef STORE
 }
 
 // Stores a warp's 16 rows of 64 columns as swizzled lines, from 32 of each thread's accumulators.

@@ -3,7 +3,8 @@
 // One operand is sorted by row. TMA multicasts SORTED_TILE of its columns, half from each block of a cluster of two.
 // The other lies by token, and each block gathers GATHER_TILE of its columns. Rows are K, so both are MN-major for
 // wgmma.
-#include "sm90/queue.cuh"
+#include "common/queue.cuh"
+#include "sm90/ptx.cuh"
 #include "variant.cuh"  // wgrad.py generates it, with `Arguments`.
 
 constexpr int SORTED_TILE = 256, GATHER_TILE = 128, BLOCK_K = 64, BLOCK_BYTES = BLOCK_K * LINE_BYTES;

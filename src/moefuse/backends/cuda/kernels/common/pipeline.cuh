@@ -1,6 +1,6 @@
 // The shared memory of the `experts` kernel: a queue of tiles to compute, and a ring of stages with their operands.
-#include "sm90/queue.cuh"
-#include "sm90/stage.cuh"
+#include "common/queue.cuh"
+#include "common/stage.cuh"
 
 inline int block_rank() { return CLUSTER > 1 ? cluster_rank() : 0; }
 
@@ -71,6 +71,7 @@ struct Fp8Scratch {
 
 constexpr int ROUND_TOKENS = 16;  // A consumer stores this many tokens at a time.
 constexpr int QUEUE = 4;
+constexpr int WEIGHT_THREADS = 64;  // Without TMA, so many threads load the weights.
 
 enum NamedBarrier { GATHER_BARRIER = 1, COMBINE_BARRIER, JOINT_BARRIER, CONSUMER_BARRIER };
 
@@ -92,8 +93,12 @@ template <int STAGES, int OUTPUT_BUFFERS> struct PipelineOf {
 
   LocalPlan plan;
 
+  // wgmma needs a proxy fence between the gather and `full`.
+  Mbarrier& after_gather(int stage) { return TMA ? gathered[stage] : full[stage]; }
+
   void init() {
-    for (int i = 0; i < STAGES; i++) gathered[i].init(128), full[i].init(2), empty[i].init(4 * CONSUMERS * CLUSTER);
+    for (int i = 0; i < STAGES; i++)
+      gathered[i].init(128), full[i].init(TMA ? 2 : 128 + WEIGHT_THREADS), empty[i].init(4 * CONSUMERS * CLUSTER);
     for (int i = 0; i < QUEUE; i++) posted[i].init(1), stored[i].init(4 * CONSUMERS), retired[i].init(1);
     for (Mbarrier& barrier : handed) barrier.init(1);
     wants_tile.init(1);

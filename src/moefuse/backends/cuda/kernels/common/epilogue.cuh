@@ -1,6 +1,6 @@
 // The forward epilogue: routing weight, bias and activation in registers, then a transpose through shared memory.
 #include "common/activations.cuh"
-#include "sm90/mma.cuh"
+#include "common/fragments.cuh"
 
 enum class Epilogue { DOWN, SAVED, UNGATED, PAIRED, ALTERNATING };
 
@@ -44,8 +44,11 @@ __forceinline__ void store_tile(const Arguments& a, const Tables& tables, const 
   const int thread = threadIdx.x % 128, warp = thread / 32, lane = lane_id();
 
   // Each 8 x 8 result matrix is 16 bytes of 8 tokens' lines. A lane gives stmatrix one vector, and copies out another.
-  const int half = lane / 8 % 2, vec = KIND == Epilogue::ALTERNATING ? 4 * half + warp : 2 * warp + half;
-  const u32 written = swizzled(lane / 16 * 8 + lane % 8, vec), read = swizzled(thread / 8, thread % 8);
+  const auto written = [&](int lane) {
+    const int half = lane / 8 % 2, vec = KIND == Epilogue::ALTERNATING ? 4 * half + warp : 2 * warp + half;
+    return swizzled(lane / 16 * 8 + lane % 8, vec);
+  };
+  const u32 read = swizzled(thread / 8, thread % 8);
   const int outputs = tile.outputs(), output = tile.first_output(consumer) + thread % 8 * 8;
   Element* const target = (DOWN ? (tile.shared() ? a.out : a.parts) : (tile.shared() ? a.shared_h : a.h));
 
@@ -78,7 +81,7 @@ __forceinline__ void store_tile(const Arguments& a, const Tables& tables, const 
 #pragma unroll
       for (int i = 0; i < 4; i++)
         matrices[i] = pack<Element>(result(block, i % 2, i / 2, 0), result(block, i % 2, i / 2, 1));
-      stmatrix<true>(shared_address(buffers[block]) + written, matrices);
+      store_transposed([&](int lane) { return shared_address(buffers[block]) + written(lane); }, matrices);
     }
     const int line = first + thread / 8;
     const u32 row = (DOWN || KIND == Epilogue::SAVED) && !tile.shared() ? slots[line] : tile.first_row + line;
@@ -97,4 +100,29 @@ __forceinline__ void store_tile(const Arguments& a, const Tables& tables, const 
       }
     }
   }
+}
+
+template <class Format> constexpr int UPS = GATE_UP_DGRAD ? 0 : matrices_in<Format>() & UP_MATRICES;
+template <class Format> bool is_down(const Tile& tile) {
+  return matrices_in<Format>() & DOWN_MATRICES && (!UPS<Format> || tile.down);
+}
+
+template <class Format>
+__forceinline__ void store_results(const Arguments& a, const Tables& tables, const Tile& tile, const int* slots,
+                                   const Accumulators& acc, const RowTerms<Format> (&terms)[4], Pipeline& pipeline,
+                                   int consumer, u32& round) {
+  if (is_down<Format>(tile))
+    return store_tile<Epilogue::DOWN, Dense>(a, tables, tile, slots, acc, terms, pipeline, consumer, round);
+  if constexpr (SAVES)
+    store_tile<Epilogue::SAVED, Dense>(a, tables, tile, slots, acc, terms, pipeline, consumer, round);
+  if constexpr (UPS<Format> != 0)
+    with_format<UPS<Format> << DOWN - GATE>(
+        warp_uniform(tile.shared()) ? SHARED_DOWN : DOWN, [&](auto next) INLINED_LAMBDA {
+          using Next = typename decltype(next)::Type;
+          if constexpr (!GATED)
+            store_tile<Epilogue::UNGATED, Next>(a, tables, tile, slots, acc, terms, pipeline, consumer, round);
+          else if (tile.alternating())
+            store_tile<Epilogue::ALTERNATING, Next>(a, tables, tile, slots, acc, terms, pipeline, consumer, round);
+          else store_tile<Epilogue::PAIRED, Next>(a, tables, tile, slots, acc, terms, pipeline, consumer, round);
+        });
 }

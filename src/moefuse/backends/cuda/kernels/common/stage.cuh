@@ -31,11 +31,11 @@ struct LoraShrink : Dense {
   static constexpr int LINES = lesser(K_SLICES * (TILE_WEIGHTS + TILE_TOKENS) / (ROWS + TILE_TOKENS), 4);
 };
 
-// TMA loads boxes of 64 weight rows. Offsets are in bytes.
+// Weights lie in boxes of 64 rows, as TMA loads them. Offsets are in bytes.
 template <class Format> struct Layout {
   static constexpr int ROWS = same<Format, LoraShrink> ? LoraShrink::ROWS : TILE_WEIGHTS;
   static constexpr int ROW_BYTES = same<Format, LoraShrink> ? LoraShrink::LINES * LINE_BYTES
-                                   : Format::DEQUANTIZED    ? PACKED_BYTES
+                                   : Format::DEQUANTIZED    ? greater(PACKED_BYTES, LINE* Format::BITS / 8)
                                    : Format::FP8_INPUT      ? INPUT_GROUP
                                                             : K_SLICES * LINE_BYTES;
   static constexpr int BOX_WIDTH = lesser(ROW_BYTES, LINE_BYTES), BOX_BYTES = 64 * BOX_WIDTH,

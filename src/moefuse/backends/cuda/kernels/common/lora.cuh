@@ -1,7 +1,7 @@
 // LoRA in the persistent kernel. A shrink tile multiplies its rows by `a` while the GEMM's other tiles run. Each of
 // those then takes one more K step, the expand: the shrink's output times `b`. Both factors are dense and of type
 // Element. Their rank is a multiple of 16, and at most 64 (one line).
-#include "sm90/mma.cuh"
+#include "common/fragments.cuh"
 
 // Neighbouring operand rows lie 4 lines apart, so that a quarter warp's 16-byte loads have no bank conflict.
 inline int spread_line(int row) { return row / 8 * 8 + row % 2 * 4 + row % 8 / 2; }
@@ -77,30 +77,8 @@ void consume_shrink_tile(const Arguments& a, Pipeline& pipeline, const Tile& til
   }
 }
 
-// With LoRA the per-row scales are applied here and not in the epilogue, since the expand must not be scaled.
-template <class Format>
-__forceinline__ void lora_expand(const Tile& tile, Accumulators& acc, const RowTerms<Format> (&terms)[4],
-                                 Pipeline& pipeline, Cursor<STAGES>& stage, int consumer) {
+// With LoRA the per-row scales are applied before the expand and not in the epilogue, since it must not be scaled.
+template <class Format> __forceinline__ void scale_rows(Accumulators& acc, const RowTerms<Format> (&terms)[4]) {
 #pragma unroll
   for (int i = 0; i < TILE_TOKENS; i++) acc[i % 2][i / 2] *= terms[i % 2 * 2 + i / 4 % 2].factor();
-  if (!warp_uniform(tile.expands())) return;
-  const int steps = warp_uniform(rank_of(tile.matrix()) / 16);
-  const u32 start = shared_address(&pipeline.stages[stage.index]);
-  const u64 weights = smem_descriptor(start + Layout<Dense>::weights(0, 2 * consumer)),
-            tokens = smem_descriptor(start + Layout<Dense>::tokens(0));
-  fence_operand(acc[0]), fence_operand(acc[1]);
-  pipeline.full[stage.index].wait(stage.parity);
-#pragma unroll 1
-  for (int k = 0; k < steps; k++) {
-    wgmma_fence();
-#pragma unroll
-    for (int block = 0; block < 2; block++)
-      Wgmma<TILE_TOKENS>::run(acc[block], weights + block * Layout<Dense>::BOX_BYTES / 16 + 2 * k, tokens + 2 * k,
-                              true);
-    wgmma_commit();
-    wgmma_wait<0>();
-  }
-  fence_operand(acc[0]), fence_operand(acc[1]);
-  release(pipeline, stage.index);
-  stage.advance();
 }

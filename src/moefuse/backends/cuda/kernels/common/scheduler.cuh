@@ -2,7 +2,7 @@
 //
 // A tile waits only for tiles with lower indices, and only a running block holds an index. So the kernel makes progress
 // with any number of its blocks resident, whatever else shares the GPU.
-#include "sm90/pipeline.cuh"
+#include "common/pipeline.cuh"
 
 // Tile indices run through segments: the up tiles of each group in turn, then the down tiles of each.
 struct Segment {

@@ -1,0 +1,90 @@
+// What a consumer thread holds of a tile. wgmma and mma.sync deal rows and tokens to a warp's lanes alike.
+#include "common/pipeline.cuh"
+
+// They are indexed [block][4 * (token / 8) + 2 * half + token % 2]. A thread holds the weight rows of `own_line`, and
+// the tokens with token % 8 / 2 == lane % 4.
+using Accumulators = float[2][TILE_TOKENS / 2];
+
+inline int own_line(int consumer, int block, int half) {
+  return 128 * consumer + 64 * block + threadIdx.x % 128 / 32 * 16 + 8 * half + lane_id() / 4;
+}
+
+// One weight row's bias and scale. They are loaded before the main loop and first used after it, to hide their latency.
+template <class Format> struct RowTerms {
+  GateUpBias gate_up;
+  DownBias down;
+  typename Format::Factor stored_factor;
+
+  RowTerms(const Arguments& a, const Tile& tile, int line) {
+    const i64 expert = max(tile.expert, 0);
+    if constexpr (given<GateUpBias>) gate_up = a.gate_up_bias[expert * rows_of(GATE) + tile.stored_row<GATE>(line)];
+    if constexpr (given<DownBias>) down = a.down_bias[expert * HIDDEN + tile.stored_row<DOWN>(line)];
+    stored_factor = load_entry<typename Format::Factor>(tile.params_at<Format, FACTOR_PARAM>(a, line));
+  }
+  float factor() const { return factor_from<Format>(stored_factor); }
+  template <bool OF_DOWN> float bias(const Tile& tile) const {
+    return tile.shared() ? 0 : OF_DOWN ? to_float(down) : to_float(gate_up);
+  }
+};
+
+// Finds a thread's scales or zero points in a stage. Its two rows in a block are 8 apart, and so have the same skew.
+template <class ScaleTile> struct ScaleReader {
+  using Entry = typename ScaleTile::Entry;
+  int first_line;
+  u32 addresses[2];
+
+  ScaleReader(const Arguments& a, const Tile& tile, int consumer) : first_line(own_line(consumer, 0, 0)) {
+    for (int block = 0; block < 2; block++)
+      addresses[block] = u64(ScaleTile::row_of(a, tile, own_line(consumer, block, 0)));
+  }
+  // Returns those of the two runs of 32 in one `line` of the K step, or of this lane's part of them.
+  Two<Entry> at(const char* start, int step, int block, int half, int line) const {
+    constexpr int GROUP = ScaleTile::GROUP;
+    const int first = line * LINE / GROUP, second = (line * LINE + 32) / GROUP,
+              own = GROUP < 32 ? lane_id() / 2 % 2 : 0;
+    const char* row =
+        start + (first_line + 64 * block + 8 * half) * ScaleTile::PITCH + ScaleTile::skew(addresses[block], step);
+    if constexpr (given<Entry> && sizeof(Entry) < 4 && GROUP <= 32 &&
+                  ScaleTile::ALIGNMENT >= 4) {  // Both are in one word.
+      const u32 word = load_entry<u32>(row, first * sizeof(Entry) / 4);
+      return {sizeof(Entry) == 2 ? word : __byte_perm(word, 0, 0x4040 + first % 4 + second % 4 * 0x100 + own * 0x101)};
+    } else return two(load_entry<Entry>(row, first + own), load_entry<Entry>(row, second + own));
+  }
+};
+
+// Reads a thread's quantized weights and their scales from a stage.
+template <class Format> struct PackedReader {
+  using L = Layout<Format>;
+  ScaleReader<typename L::Scales> scales;
+  ScaleReader<typename L::Zeros> zeros;
+  u32 own_vec;  // This lane's address for ldmatrix.
+
+  PackedReader(const Arguments& a, const Tile& tile, int consumer)
+      : scales(a, tile, consumer), zeros(a, tile, consumer) {
+    own_vec = L::weights(0, 2 * consumer) +
+              swizzled_in<L::BOX_WIDTH>(threadIdx.x % 128 / 32 * 16 + lane_id() % 16, lane_id() / 16);
+  }
+
+  // A thread's fragment of one block, over 64 of K.
+  struct Packed {
+    u32 words[Format::BITS / 4][4];         // [][2 * vec + half]
+    Two<typename Format::Scale> scales[2];  // [half]
+    Two<typename Format::Zero> zeros[2];
+  };
+
+  Packed load(const Stage& stage, int step, int line, int block) const {
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < Format::BITS / 4; i++) {
+      const int byte = 32 * i + line * LINE * Format::BITS / 8;
+      ldmatrix(packed.words[i],
+               shared_address(&stage) + (own_vec ^ byte % L::BOX_WIDTH) + L::weights(byte / L::BOX_WIDTH, block));
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      packed.scales[half] = scales.at(stage.bytes + L::SCALES, step, block, half, line);
+      packed.zeros[half] = zeros.at(stage.bytes + L::ZEROS, step, block, half, line);
+    }
+    return packed;
+  }
+};
