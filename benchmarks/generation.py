@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, CompileConfig, Qwen3MoeConfig
 
 import moefuse
 
 PROMPT, NEW = 2048, 65
+COMPILED = {"cache_implementation": "static", "compile_config": CompileConfig()}
 
 
 def measure(fused: bool) -> None:
@@ -28,7 +29,7 @@ def measure(fused: bool) -> None:
     def seconds(new: int) -> float:
         torch.cuda.synchronize()
         began = time.perf_counter()
-        model.generate(prompt, min_new_tokens=new, max_new_tokens=new, do_sample=False, cache_implementation="static")
+        model.generate(prompt, min_new_tokens=new, max_new_tokens=new, do_sample=False, **COMPILED)
         torch.cuda.synchronize()
         return time.perf_counter() - began
 

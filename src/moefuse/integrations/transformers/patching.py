@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .decoding import stop_using_graphs, use_graphs
 from .experts import NAME, PREVIOUS, takes_implementation, unsupported_storage
 from .fusion import FusedBlock, fuse, unfuse
 from .lora import PACKED, WRAPPERS, is_wrapper
@@ -36,6 +37,8 @@ def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
     for _, block, _ in layers:
         fuse(block)
         _use_low_rank(block)
+    if layers:
+        use_graphs(model)
     if quantize is not None:
         forbid_saving(model)
         for ref in refs:
@@ -52,6 +55,7 @@ def disable(model: nn.Module) -> None:
     _check_model(model)
     unpack(model)
     _use_stock_wrappers(model)
+    stop_using_graphs(model)
     for module in model.modules():
         if isinstance(module, FusedBlock):
             unfuse(module)
