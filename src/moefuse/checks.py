@@ -20,6 +20,8 @@ from .torch_compat import in_forward_ad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
+MAX_WIDTH = 2**20  # This bounds a hidden size or an expert's width,
+MAX_STACK = 2**40  # and this the weights of one stack.
 
 
 def check_tensor(

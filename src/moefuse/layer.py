@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from . import checkpoints
 from .activations import Activation, as_activation
 from .backends import Dispatch, explain
-from .checks import FLOATS, check_tensor, check_weight
+from .checks import FLOATS, MAX_STACK, MAX_WIDTH, check_tensor, check_weight
 from .formats import QuantizedWeight, Weight
 from .formats.module import HeldWeight, onloaded
 from .formats.slicing import repeat_first
 from .functional import ActivationLike, fused_moe, layer_problem
 from .placement import STACKS, Placement, held_experts
 from .problem import LoRA, Problem
-from .routing import Routing
+from .routing import MAX_EXPERTS, Routing
 from .tensors import either
 
 PARAMETERS = (
@@ -102,15 +102,16 @@ class MoE(LayerWeights):
         identity_experts: int = 0,
         expert_norm: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
-        _check_size("identity_experts", identity_experts, 0)
+        _check_size("identity_experts", identity_experts, 0, MAX_EXPERTS)
         if router_dtype is not None and router_dtype not in FLOATS:
             raise TypeError(f"router_dtype is {router_dtype!r}; expected {either(FLOATS)}")
-        _check_size("hidden", hidden, 1)
-        _check_size("width", width, 1)
-        _check_size("experts", experts, 1)
-        _check_size("shared_width", shared_width, 0)
+        _check_size("hidden", hidden, 1, MAX_WIDTH)
+        _check_size("width", width, 1, MAX_WIDTH)
+        _check_size("experts", experts, 1, MAX_EXPERTS)
+        _check_size("shared_width", shared_width, 0, MAX_WIDTH)
         activation = _named(activation)
         halves, choices = 2 if getattr(activation, "gated", True) else 1, experts + identity_experts
+        _check_size("the number of weights in gate_up", experts * halves * width * hidden, 1, MAX_STACK)
         shapes = {
             "router": (choices, hidden),
             "gate_up": (experts, halves * width, hidden),
@@ -330,6 +331,8 @@ def _named(activation: ActivationLike) -> Activation | Callable[..., Tensor]:
     return activation if callable(activation) else as_activation(activation)
 
 
-def _check_size(name: str, size: Any, least: int) -> None:
+def _check_size(name: str, size: Any, least: int, most: int | None = None) -> None:
     if not isinstance(size, int) or size < least:
         raise ValueError(f"{name} is {size!r}; expected an int of at least {least}")
+    if most is not None and size > most:
+        raise ValueError(f"{name} is {size}; expected at most {most}, which is moefuse's limit")

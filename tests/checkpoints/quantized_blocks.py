@@ -69,7 +69,7 @@ def assert_damage_is_named(tensors, quantization, optional=(), **sizes):
         damaged = [tensors | {name: tensor.new_zeros(3, *tensor.shape)}, tensors | {name: tensor.double()}]
         if tensor.dim():
             damaged.append(tensors | {name: tensor[..., :-1]})
-        if not name.endswith(optional):
+        if not name.endswith((*optional, "input_scale", "input_global_scale")):
             damaged.append({key: value for key, value in tensors.items() if key != name})
         for broken in damaged:
             with pytest.raises((ValueError, TypeError), match=re.escape(name) + " "):

@@ -10,7 +10,7 @@ from torch import nn
 
 from moefuse import MoE
 from moefuse.checkpoints import describe
-from moefuse.checkpoints.families import FAMILIES
+from moefuse.checkpoints.families import ALIASES, FAMILIES
 
 transformers = pytest.importorskip("transformers")
 from transformers.core_model_loading import revert_weight_conversion  # noqa: E402
@@ -24,10 +24,13 @@ SIZES = {
     **dict.fromkeys(
         ("shared_expert_intermediate_size", "shared_intermediate_size", "moe_shared_expert_intermediate_size"), 28
     ),
+    "share_expert_dim": 28,
 }
 UNUSUAL = {
     **dict.fromkeys(("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk"), 3),
-    **dict.fromkeys(("routed_scaling_factor", "route_scale", "router_scaling_factor"), 1.75),
+    **dict.fromkeys(
+        ("routed_scaling_factor", "route_scale", "router_scaling_factor", "moe_router_scaling_factor"), 1.75
+    ),
     **dict.fromkeys(("n_group", "num_expert_group"), 4),
     **dict.fromkeys(("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"), 3),
     "topk_group": 2,
@@ -37,11 +40,13 @@ UNUSUAL = {
     "use_expert_bias": False,
 }
 NO_DEFAULT = {"num_experts_per_tok": 2, "n_shared_experts": 1}
-IN_TRANSFORMERS = sorted(set(FAMILIES) - {"kimi_k2"})
+IN_TRANSFORMERS = sorted(set(FAMILIES) - {*ALIASES, "deepseek_ref"})
 
 
 def config_class(family):
     mapping = transformers.CONFIG_MAPPING
+    if family == "step3p7":
+        return mapping[family].sub_configs["text_config"]
     return mapping[f"{family}_text" if f"{family}_text" in mapping else family]
 
 
@@ -69,7 +74,7 @@ class DecoderLayer(nn.Module):
         (block,) = [value for name, value in classes.items() if re.search(r"(Mo[eE](Block)?|GptOssMLP)$", name)]
         self.name = {"jamba": "feed_forward", "lfm2_moe": "feed_forward", "llama4": "feed_forward"}.get(family, "mlp")
         self.name = "block_sparse_moe" if "granite" in family else "mixer" if family == "nemotron_h" else self.name
-        self.add_module(self.name, block(config, 10) if family == "deepseek_v4" else block(config))
+        self.add_module(self.name, block(config, 10) if family in ("deepseek_v4", "step3p7") else block(config))
         if family in ("granitemoeshared", "granitemoehybrid"):
             (mlp,) = [value for name, value in classes.items() if re.fullmatch(r"GraniteMoe\w+MLP", name)]
             self.shared_mlp = mlp(config)

@@ -143,7 +143,7 @@ def test_blocks_stay_blocks_only_if_they_stack_evenly(width, scale_rows):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_stacked_fp8_is_shared(transposed):
+def test_stacked_fp8_is_shared_unless_the_kernels_need_it_transposed(transposed):
     def tensors_of(width):
         tensors, meant = {"gate.weight": torch.randn(E, 160)}, {}
         for name, shape in (("gate_up_proj", (2 * width, 160)), ("down_proj", (160, width))):
@@ -157,7 +157,8 @@ def test_stacked_fp8_is_shared(transposed):
     config = {"model_type": "qwen3_vl_moe", "num_experts_per_tok": 1, "quantization_config": DEEPSEEK}
     tensors, meant = tensors_of(128)
     layer = MoE.from_state_dict(tensors, config)
-    assert layer.down.data.data_ptr() == tensors["experts.down_proj"].data_ptr()
+    assert (layer.down.data.data_ptr() == tensors["experts.down_proj"].data_ptr()) != transposed
+    assert all(part.is_contiguous() for part in layer.state_dict().values())
     assert torch.equal(layer.gate_up.dequantize(torch.float32), meant["gate_up_proj"])
     assert torch.equal(layer.down.dequantize(torch.float32), meant["down_proj"])
     with pytest.raises(ValueError, match="gate_up_proj_scale_inv fits both"):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import weakref
 from functools import partial
 
@@ -98,8 +99,13 @@ def test_experts_stay_packed_and_the_rest_is_dequantized(fp8_checkpoint, tmp_pat
     assert formats_of(moefuse.load(tmp_path, quantize="fp8")) == {"fp8"}
     with pytest.raises(ValueError, match="already fp8"):
         moefuse.load(tmp_path, quantize="int4")
-    with pytest.raises(ValueError, match="packed"):
+    with pytest.warns(UserWarning, match="Transformers would misread"):
         model.save_pretrained(tmp_path / "again")
+    again = moefuse.load(tmp_path / "again")
+    assert formats_of(again) == {"fp8", None}
+    assert_same_logits(again, fp8_checkpoint)
+    assert_same_logits(model, fp8_checkpoint)
+    shutil.rmtree(tmp_path / "again")
     moefuse.disable(model)
     model.save_pretrained(tmp_path / "again")
     assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again"), fp8_checkpoint)
@@ -160,3 +166,42 @@ def test_bad_arguments(tmp_path):
         moefuse.load(tmp_path, quantize="fp3")
     with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
         moefuse.load(tmp_path, dtype=torch.int8)
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_from_pretraineds_keywords(tmp_path, format):
+    stock = quantizable_model("qwen3_moe")
+    stock.save_pretrained(tmp_path / "inner", variant="own", max_shard_size="300KB")
+    where = {"subfolder": "inner", "variant": "own", "revision": "main", "local_files_only": True, "token": False}
+    load = partial(moefuse.load, tmp_path, quantize=format, **where)
+    model, info = load(dtype="bfloat16", attn_implementation="eager", use_cache=False, output_loading_info=True)
+    assert (model.dtype, model.config._attn_implementation, model.config.use_cache) == (torch.bfloat16, "eager", False)
+    assert not info["missing_keys"] and formats_of(model) == {format}
+    assert load(torch_dtype=torch.float16, config=stock.config, low_cpu_mem_usage=True).dtype == torch.float16
+    assert len(blocks_of(load(num_hidden_layers=1, dtype="auto", trust_remote_code=True))) == 1
+    with pytest.raises(TypeError, match="colour"):
+        load(colour="red")
+    with pytest.raises(ValueError, match="only one of them"):
+        load(device="cpu", device_map="auto")
+
+
+@pytest.mark.parametrize("format", [None, "nvfp4"])
+@pytest.mark.parametrize("device_map", ["auto", "cpu", {"": "cpu"}, "disk"], ids=str)
+def test_device_map(tmp_path, format, device_map):
+    stock = quantizable_model("qwen3_moe")
+    stock.save_pretrained(tmp_path)
+    if offloaded := device_map == "disk":
+        kept = ("model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm", "lm_head")
+        device_map = dict.fromkeys(kept, "cpu") | {"model.layers.1": "disk"}
+    model = moefuse.load(tmp_path, quantize=format, device_map=device_map, offload_folder=tmp_path / "away")
+    assert (blocks_of(model)[1].experts.down_proj.device.type == "meta") == offloaded
+    assert_same_logits(model.cpu() if device_map == "auto" else model, rounded(stock, format) if format else stock)
+
+
+def test_hub_keywords_reach_every_download(tmp_path):
+    quantizable_model("qwen3_moe").save_pretrained(snapshot := tmp_path / "models--a--b" / "snapshots" / ("c" * 40))
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs" / "old").write_text(snapshot.name)
+    for format in (None, "int8"):
+        model = moefuse.load("a/b", quantize=format, cache_dir=tmp_path, revision="old", local_files_only=True)
+        assert formats_of(model) == {format}

@@ -47,25 +47,14 @@ def test_a_quantized_model_is_the_rounded_one_until_and_after_disable(model_type
     assert_match(results(model), results(stock))
 
 
-def test_saving_is_refused_until_disable(tmp_path):
+def test_disable_makes_saving_ordinary_again(tmp_path):
     model = quantizable_model("mixtral")
     stock = rounded(model, "int4")
     moefuse.enable(model, quantize="int4")
-    for saved in (model, model.model, copy.deepcopy(model)):
-        with pytest.raises(ValueError, match="moefuse quantize"):
-            saved.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
     moefuse.disable(model)
     model.save_pretrained(tmp_path)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
     assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), stock)
-
-
-def test_a_model_around_the_quantized_part_writes_no_weights(tmp_path):
-    model = quantizable_model("granitemoe")
-    moefuse.enable(model.model, quantize="int4")
-    with pytest.raises((AttributeError, TypeError, ValueError)):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.glob("*.safetensors"))
 
 
 def test_copies_casts_and_compilation(tmp_path):

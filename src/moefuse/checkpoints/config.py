@@ -1,10 +1,12 @@
 """Read typed values from a config, under whichever name and in whichever spelling it gives them."""
 
 import json
-import math
+import sys
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
+
+from .limits import check_limits
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _MEANING_OF_NULL = {"n_shared_experts": 0, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}
@@ -16,6 +18,7 @@ def text_config(config: Any) -> dict[str, Any]:
         config = config.to_dict()
     if not isinstance(config, Mapping):
         raise TypeError(f"config is a {type(config).__name__}; expected a dict, as in config.json")
+    check_limits(config)
     if config.get("text_config") is None:
         return dict(config)
     if not isinstance(config["text_config"], Mapping) and not hasattr(config["text_config"], "to_dict"):
@@ -35,6 +38,11 @@ class Config:
 
     def name(self, key: str) -> str:
         return self._own_names.get(key, key)
+
+    def is_set(self, key: str) -> bool:
+        """Tell whether the key, or any entry of its list, holds something other than null, false or zero."""
+        value = self._values.get(self.name(key))
+        return any(map(_plain, value if isinstance(value, list) else [value]))
 
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> Any:
         def fits(value: Any) -> bool:
@@ -83,13 +91,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list) and value and all(item == value[0] for item in value):
         return _plain(value[0])
     if isinstance(value, str):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             return json.loads(value.lower())
     return value
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
 
 
 def _folded(name: Any) -> str:

@@ -11,6 +11,8 @@ from ..activations import Activation
 # How matrices are stored. "stacks": stacked experts are [in, out]. "by_shape": they may be either way.
 Transposed = Literal["none", "stacks", "by_shape", "all"]
 
+_NO_LATENT = "experts that read the hidden state itself"
+
 
 @dataclass(frozen=True)
 class Family:
@@ -28,7 +30,7 @@ class Family:
     shared_experts: int | None = None  # n_shared_experts
     shared_width_key: str | None = None  # where the shared expert has a width of its own
     shared_gate: bool = False
-    shared_beside: bool = False  # the shared expert is the block's sibling, not its child
+    shared_beside: str | None = None  # the shared expert's name, where it is the block's sibling and not its child
     gated: bool = True
     activation: Activation | None = None  # overrides hidden_act; its limit and alpha are defaults
     biases: bool = False  # on the router and both projections
@@ -36,19 +38,28 @@ class Family:
     weight_on_input: bool = False
     transposed: Transposed = "none"
     keys: dict[str, str] = field(default_factory=dict)  # the family's own names for the keys above
+    required: tuple[str, ...] = ()  # keys whose default would be a guess
+    # These keys ask for something that the layer lacks. Each value says what the layer has instead.
+    refused: dict[str, str] = field(default_factory=lambda: {"moe_latent_size": _NO_LATENT})
+    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of an expert that is stored by itself
 
 
 _PLAIN_WIDTH = {"moe_intermediate_size": "intermediate_size"}
 _NUM_SHARED = {"n_shared_experts": "num_shared_experts"}
 _CLAMPED = Activation("swiglu", limit=7.0, alpha=1.702, up_offset=1.0)
 
-_MIXTRAL = Family(2, keys=_PLAIN_WIDTH)
+_NUMBERED = ("w1", "w3", "w2")
+
+_TOP_2 = Family(2, keys=_PLAIN_WIDTH)
+_MIXTRAL = replace(_TOP_2, matrices=_NUMBERED)
 _QWEN3 = Family(8, renormalize=False, reads_renormalize=True)
 _QWEN2 = replace(
     _QWEN3, top_k=4, shared_experts=1, shared_width_key="shared_expert_intermediate_size", shared_gate=True
 )
 _OLMOE = replace(_QWEN3, keys=_PLAIN_WIDTH)
-_GRANITE_SHARED = replace(_MIXTRAL, shared_experts=0, shared_width_key="shared_intermediate_size", shared_beside=True)
+_GRANITE_SHARED = replace(
+    _TOP_2, shared_experts=0, shared_width_key="shared_intermediate_size", shared_beside="shared_mlp"
+)
 _SIGMOID = Family(8, scorings=("sigmoid",), selection_bias=True)
 _GLM = replace(_SIGMOID, methods=("noaux_tc",), reads_renormalize=True, scale=1.0, groups=(1, 1), shared_experts=1)
 _DEEPSEEK_V2 = Family(
@@ -56,6 +67,15 @@ _DEEPSEEK_V2 = Family(
 )
 _DEEPSEEK_V3 = replace(_GLM, scale=2.5, groups=(8, 4))
 _ANY_SCORING = ("softmax", "sigmoid", "sqrt_softplus")
+_DEEPSEEK_V4 = replace(
+    _SIGMOID,
+    top_k=6,
+    scorings=_ANY_SCORING[::-1],
+    scale=1.5,
+    shared_experts=1,
+    activation=Activation("swiglu", limit=10.0),
+    matrices=_NUMBERED,
+)
 
 # By model_type, less the "_text" of a multimodal model's language half.
 FAMILIES = {
@@ -74,14 +94,7 @@ FAMILIES = {
     "deepseek_v2": _DEEPSEEK_V2,
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V3,
-    "deepseek_v4": replace(
-        _SIGMOID,
-        top_k=6,
-        scorings=_ANY_SCORING[::-1],
-        scale=1.5,
-        shared_experts=1,
-        activation=Activation("swiglu", limit=10.0),
-    ),
+    "deepseek_v4": _DEEPSEEK_V4,
     "dots1": replace(_GLM, top_k=None, renormalize=False, shared_experts=0),
     "ernie4_5_moe": Family(
         6,
@@ -95,8 +108,8 @@ FAMILIES = {
     "glm4_moe_lite": replace(_GLM, top_k=4, scale=1.8),
     "glm4v_moe": _GLM,
     "glm_moe_dsa": replace(_GLM, scale=2.5),
-    "gpt_oss": replace(_MIXTRAL, top_k=4, activation=_CLAMPED, biases=True, interleaved=True, transposed="stacks"),
-    "granitemoe": _MIXTRAL,
+    "gpt_oss": replace(_TOP_2, top_k=4, activation=_CLAMPED, biases=True, interleaved=True, transposed="stacks"),
+    "granitemoe": _TOP_2,
     "granitemoehybrid": replace(_GRANITE_SHARED, shared_experts=1),
     "granitemoeshared": _GRANITE_SHARED,
     "hunyuan_v1_moe": Family(
@@ -108,8 +121,7 @@ FAMILIES = {
     "hy_v3": replace(
         _SIGMOID, scale=2.826, shared_experts=1, keys={**_NUM_SHARED, "routed_scaling_factor": "router_scaling_factor"}
     ),
-    "jamba": replace(_MIXTRAL, renormalize=False),
-    "kimi_k2": _DEEPSEEK_V3,
+    "jamba": replace(_TOP_2, renormalize=False),
     "kimi_linear": replace(
         _GLM,
         scale=2.446,
@@ -120,6 +132,8 @@ FAMILIES = {
             "n_group": "num_expert_group",
             "scoring_func": "moe_router_activation_func",
         },
+        refused={"routed_expert_hidden_size": _NO_LATENT},
+        matrices=_NUMBERED,
     ),
     "lfm2_moe": replace(
         _SIGMOID,
@@ -128,6 +142,7 @@ FAMILIES = {
         scale=1.0,
         activation=Activation("swiglu"),
         keys={"selection_bias": "use_expert_bias"},
+        matrices=_NUMBERED,
     ),
     "llama4": Family(
         1,
@@ -142,7 +157,7 @@ FAMILIES = {
     "mellum": replace(_QWEN3, renormalize=True),
     "mimo_v2_flash": replace(_GLM, shared_experts=None),
     "minimax": _MIXTRAL,
-    "minimax_m2": replace(_SIGMOID, keys=_PLAIN_WIDTH),
+    "minimax_m2": replace(_SIGMOID, keys=_PLAIN_WIDTH, matrices=_NUMBERED),
     "minimax_m3_vl": replace(
         _SIGMOID,
         top_k=4,
@@ -151,6 +166,7 @@ FAMILIES = {
         shared_width_key="shared_intermediate_size",
         activation=_CLAMPED,
         keys=_PLAIN_WIDTH,
+        matrices=_NUMBERED,
     ),
     "mistral4": Family(4, reads_renormalize=True, scale=1.0, groups=(1, 1), group_score="top2", shared_experts=1),
     "mixtral": _MIXTRAL,
@@ -168,6 +184,33 @@ FAMILIES = {
     "qwen3_next": replace(_QWEN2, top_k=10, renormalize=True),
     "qwen3_vl_moe": Family(4, transposed="by_shape"),
     "solar_open": _GLM,
+    "step3p7": replace(
+        _SIGMOID,
+        scale=1.0,
+        shared_experts=1,
+        shared_width_key="share_expert_dim",
+        shared_beside="share_expert",
+        keys={"num_experts_per_tok": "moe_top_k", "routed_scaling_factor": "moe_router_scaling_factor"},
+        refused=dict.fromkeys(("swiglu_limits", "swiglu_limits_shared"), "no clamp after the SiLU"),
+    ),
+}
+
+# These model types are published under another name than their family's.
+ALIASES = {"kimi_k2": "deepseek_v3", "minimax_m3": "minimax_m3_vl", "step3p5": "step3p7"}
+FAMILIES |= {alias: FAMILIES[name] for alias, name in ALIASES.items()}
+# These configs of DeepSeek-V4 may leave out keys in which its two sizes differ.
+FAMILIES["deepseek_ref"] = replace(_DEEPSEEK_V4, required=("routed_scaling_factor", "swiglu_limit"))
+
+# Transformers reads the experts of these model types only as stacks, and leaves any that are stored one by one random.
+STACKS_ONLY = {
+    *("granitemoe", "granitemoehybrid", "granitemoeshared"),
+    *("minimax_m3_vl_text", "mistral4", "qwen3_vl_moe", "step3p5", "step3p7"),
+}
+
+# No config can describe the routers of these families.
+UNREADABLE = {
+    "gemma4": "whose router reads another input than its experts",
+    "phimoe": "whose router samples its experts",
 }
 
 TILELANG = Family(

@@ -28,16 +28,23 @@ def get_checked(
 class StoredMatrix:
     """This reads a matrix's parts by a Linear's names, such as `weight_scale`, and adds each to `used`.
 
-    A stack may be a bare parameter: `down_proj`, `down_proj_scale_inv`, `down_proj_blocks`.
+    A stack may be a bare parameter: `down_proj`, `down_proj_scale_inv`, `down_proj_weight_scale`.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], used: set[str], module: str, transposed: bool = False) -> None:
         self._tensors, self._used = tensors, used
         self.module, self.transposed = module, transposed
-        self._bare = any(module + ending in tensors for ending in ("", "_blocks", "_scales", "_scale_inv"))
+        self.bare = any(
+            module + ending in tensors for ending in ("", "_blocks", "_scales", "_scale_inv", "_weight_scale")
+        )
 
     def name(self, part: str) -> str:
-        return self.module + f"_{part}".removeprefix("_weight") if self._bare else f"{self.module}.{part}"
+        if not self.bare:
+            return f"{self.module}.{part}"
+        whole = f"{self.module}_{part}"
+        if whole in self._tensors or (part != "weight" and f"{self.module}_weight_scale" in self._tensors):
+            return whole
+        return self.module + f"_{part}".removeprefix("_weight")
 
     def has(self, part: str) -> bool:
         return self.name(part) in self._tensors
@@ -70,6 +77,8 @@ class StoredMatrix:
     def per_matrix(self, part: str, size: tuple[int, ...]) -> Tensor:
         """Read a per-tensor scale as float32 `[]`, or `[E]` for a stack. It may be stored with more sizes of 1."""
         tensor, stack = self.read(part, None, FLOATS), size[:-2]
+        if stack and tensor.numel() == 1:  # ModelOpt gives all of a stack's experts one scale.
+            return tensor.float().reshape(1).repeat(stack)
         if tensor.shape[: len(stack)] != stack or tensor.shape[len(stack) :].numel() != 1:
             expected = f"one value for each of {stack[0]} experts" if stack else "one value"
             raise ValueError(f"{self.name(part)} has shape {list(tensor.shape)}; expected {expected}")

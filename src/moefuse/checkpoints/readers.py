@@ -10,12 +10,14 @@ from torch import Tensor
 from ..checks import FLOATS, check_tensor
 from ..formats import QuantizedWeight, Weight
 from ..formats.slicing import repack
-from ..formats.weight import map_parts
+from ..formats.weight import map_parts, replace
+from ..settings import current_options
 from .matrix_parts import Shape, StoredMatrix, get_checked
 from .schemes.base import Scheme
-from .stacking import layout_of, stack_matrices
+from .shards import StoredTensors
+from .stacking import layout_of, stack_matrices, stack_tensors
 
-_QUANTISED = re.compile(r"[._](scales?|scale_inv|scale_2|packed|blocks|qweight|qzeros|absmax|SCB)$")
+_QUANTIZED = re.compile(r"[._](scales?|scale_inv|scale_2|packed|blocks|qweight|qzeros|absmax|SCB)$")
 
 
 class DenseReader:
@@ -25,6 +27,7 @@ class DenseReader:
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], device: Any, dtype: torch.dtype | None, copy: bool) -> None:
+        self._mapped = not copy and isinstance(tensors, StoredTensors)
         self.tensors, self.used = tensors, set[str]()
         self._device, self._dtype, self._copy = device, dtype, copy
         self._stored_dtype: torch.dtype | None = None  # of the experts' matrices, if any is unquantized
@@ -32,8 +35,8 @@ class DenseReader:
     def has(self, matrix: str) -> bool:
         return self._name_of(matrix) in self.tensors
 
-    def skip(self, matrices: Sequence[str]) -> None:
-        """Count these matrices as used, whether or not they are read."""
+    def skip(self, matrices: set[str], names: Sequence[str]) -> None:
+        """Count those of the names that belong to these matrices as used, whether or not they are read."""
         self.used.update(map(self._name_of, matrices))
 
     def shape(self, matrix: str, dims: int, transposed: bool = False) -> tuple[int, ...]:
@@ -47,12 +50,8 @@ class DenseReader:
 
     def stack(self, experts: Sequence[Sequence[str]], shape: tuple[int, int], transposed: bool) -> Weight:
         """Build `[experts, rows, in]` from each expert's matrices of that shape, one below the other."""
-        first = self._stored_matrix(experts[0][0], shape, transposed)
-        stack = first.new_empty(len(experts), len(experts[0]), *shape, device=self._device, dtype=self._dtype)
-        for slots, matrices in zip(stack, experts, strict=True):
-            for slot, matrix in zip(slots, matrices, strict=True):
-                slot.copy_(self._stored_matrix(matrix, shape, transposed))
-        return stack.flatten(1, 2)
+        parts = [self._stored_matrix(matrix, shape, transposed) for matrices in experts for matrix in matrices]
+        return stack_tensors(parts, self._device, self._dtype, not self._mapped).view(len(experts), -1, shape[1])
 
     def plain(self, name: str, shape: Shape, dtype: torch.dtype | None = None) -> Tensor:
         """Read a router or a bias, after the experts have been read. A vector may be stored as one row."""
@@ -95,21 +94,21 @@ class QuantizedReader(DenseReader):
     def has(self, matrix: str) -> bool:
         return StoredMatrix(self.tensors, self.used, matrix).exists()
 
-    def skip(self, matrices: Sequence[str]) -> None:
-        modules = set(matrices)
-        self.used.update(name for name in self.tensors if name.rpartition(".")[0] in modules)
+    def skip(self, matrices: set[str], names: Sequence[str]) -> None:
+        self.used.update(name for name in names if name.rpartition(".")[0] in matrices)
 
     def shape(self, matrix: str, dims: int, transposed: bool = False) -> tuple[int, ...]:
         if (stored := self._quantized(matrix, transposed)) is None:
             return super().shape(matrix, dims, transposed)
-        return _as_stored(self._scheme.size(stored, dims), stored)
+        return _as_stored(self._scheme.of(matrix).size(stored, dims), stored)
 
     def matrix(self, matrix: str, shape: tuple[int, ...], transposed: bool, only: list[int] | None = None) -> Weight:
         if (stored := self._quantized(matrix, transposed)) is None:
             return super().matrix(matrix, shape, transposed, only)
-        stack = self._scheme.read(stored, _as_stored(shape, stored))
+        stack = self._weight(stored, shape)
         stack = stack if only is None else stack[only]
-        return map_parts(repack(stack) if self._copy else stack, lambda part: part.to(self._device, copy=self._copy))
+        # The fast kernels read a quantized stack only along its inputs, so one that is stored [in, out] is copied.
+        return map_parts(repack(stack), lambda part: part.to(self._device, copy=self._copy))
 
     def stack(self, experts: Sequence[Sequence[str]], shape: tuple[int, int], transposed: bool) -> Weight:
         found = {matrix: self._quantized(matrix, transposed) for matrices in experts for matrix in matrices}
@@ -120,9 +119,9 @@ class QuantizedReader(DenseReader):
             if not self.has(dense):
                 raise ValueError(f"the tensors of {dense} are missing")
             raise _unlike(f"{dense}.weight", "not quantized", quantized[0].module, "quantized")
-        weights = [self._scheme.read(stored, _as_stored(shape, stored)) for stored in quantized]
+        weights = [self._weight(stored, shape) for stored in quantized]
         _check_alike(quantized, weights)
-        return stack_matrices(weights, len(experts), self._device)
+        return stack_matrices(_with_input_scales(quantized, weights), len(experts), self._device, not self._mapped)
 
     def plain(self, name: str, shape: Shape, dtype: torch.dtype | None = None) -> Tensor:
         if evidence := StoredMatrix(self.tensors, self.used, name.removesuffix(".weight")).quantized_part():
@@ -131,13 +130,17 @@ class QuantizedReader(DenseReader):
             )
         return super().plain(name, shape, dtype)
 
+    def _weight(self, stored: StoredMatrix, shape: tuple[int, ...]) -> QuantizedWeight:
+        return self._scheme.of(stored.module).read(stored, _as_stored(shape, stored))
+
     def _quantized(self, matrix: str, transposed: bool) -> StoredMatrix | None:
-        stored = StoredMatrix(self.tensors, self.used, matrix, transposed and not self._scheme.always_out_in)
+        scheme = self._scheme.of(matrix)
+        stored = StoredMatrix(self.tensors, self.used, matrix, transposed and not scheme.always_out_in)
         if (evidence := stored.quantized_part()) is None:
             return None
-        if exclusion := self._scheme.exclusion(matrix):
+        if exclusion := scheme.exclusion(matrix):
             raise ValueError(f"{evidence} is part of a quantized matrix; expected none, since {exclusion} excludes it")
-        if stored.transposed and not self._scheme.reads_transposed:
+        if stored.transposed and not scheme.reads_transposed:
             raise ValueError(
                 f"{evidence} is part of a matrix stored [in, out]; expected [out, in] for its quant_method"
             )
@@ -149,14 +152,23 @@ def _as_stored(size: tuple[int, ...], stored: StoredMatrix) -> tuple[int, ...]:
 
 
 def _check_alike(matrices: Sequence[StoredMatrix], weights: Sequence[QuantizedWeight]) -> None:
-    static = any(weight.input_scale is not None for weight in weights)
+    first = layout_of(weights[0])
     for stored, weight in zip(matrices, weights, strict=True):
-        if layout_of(weight) != layout_of(weights[0]):
-            raise _unlike(stored.module, layout_of(weight), matrices[0].module, layout_of(weights[0]))
-        if static and weight.input_scale is None:
-            owner = next(other for other, its in zip(matrices, weights, strict=True) if its.input_scale is not None)
-            part = next(filter(owner.has, ("input_global_scale", "activation_scale", "input_scale")))
-            raise ValueError(f"the tensor {stored.name(part)} is missing; expected it, as there is {owner.name(part)}")
+        if layout_of(weight) != first:
+            raise _unlike(stored.module, layout_of(weight), matrices[0].module, first)
+
+
+def _with_input_scales(matrices: Sequence[StoredMatrix], weights: list[QuantizedWeight]) -> list[QuantizedWeight]:
+    """Give a matrix that calibration never reached the largest static activation scale of the others."""
+    known = {stored: w.input_scale for stored, w in zip(matrices, weights, strict=True) if w.input_scale is not None}
+    if len(known) in (0, len(weights)):
+        return weights
+    if weights[0].format == "nvfp4" and current_options().precision == "a4":
+        part = next(filter(next(iter(known)).has, ("input_global_scale", "input_scale")))
+        lacking = next(stored for stored in matrices if stored not in known)
+        raise ValueError(f"the tensor {lacking.name(part)} is missing; expected it, since precision is 'a4'")
+    largest = torch.stack(list(known.values())).max()
+    return [replace(weight, input_scale=largest) if weight.input_scale is None else weight for weight in weights]
 
 
 def _unlike(one: str, its_layout: str, other: str, other_layout: str) -> ValueError:
@@ -165,7 +177,7 @@ def _unlike(one: str, its_layout: str, other: str, other_layout: str) -> ValueEr
 
 def refuse_scales(names: Sequence[str]) -> None:
     """Refuse scales under a config that names no scheme: the same tensor means different things in different ones."""
-    if evidence := next(filter(_QUANTISED.search, names), None):
+    if evidence := next(filter(_QUANTIZED.search, names), None):
         raise ValueError(
             f"the checkpoint is quantized (it has the tensor {evidence}); "
             "expected a quantization_config, or hf_quant_config.json, to say how"

@@ -4,12 +4,15 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from ..activations import Activation
 from ..routing import Routing
+from ..text import printable_errors
 from .config import Config, text_config
-from .families import FAMILIES, SPELLED_OUT, TILELANG, Family
+from .families import FAMILIES, SPELLED_OUT, TILELANG, UNREADABLE, Family
+from .schemes import Scheme, scheme_of
 
 _GATED = {
     **dict.fromkeys(("silu", "swish"), "swiglu"),
@@ -34,16 +37,23 @@ class LayerSpec:
     shared_width: int | None  # 0 without a shared expert
     quantization: Any  # the config's quantization_config
 
+    @cached_property
+    def scheme(self) -> Scheme | None:
+        return scheme_of(self.quantization)
 
+
+@printable_errors()
 def describe(config: Any) -> LayerSpec:
     """Return the config's MoE layer, or raise if moefuse would not compute it as the model does."""
     values = text_config(config)
     family = _family_of(values)
     keys = Config(values, family.keys)
-    if (latent := keys.count("moe_latent_size", least=0)) is not None:
-        raise ValueError(
-            f"the config's moe_latent_size is {latent}; expected experts that read the hidden state itself"
-        )
+    for key, expected in family.refused.items():
+        if keys.is_set(key):
+            raise ValueError(f"the config's {key} is {values[key]}; expected {expected}")
+    for key in family.required:
+        if values.get(key) is None:
+            raise ValueError(f"the config has no {key}; expected it, since {values['model_type']} has no default")
     method = keys.choice("topk_method", family.methods[0], family.methods) if family.methods else None
     biased = family.selection_bias or method == "noaux_tc"
     width = keys.count("moe_intermediate_size")
@@ -56,8 +66,20 @@ def describe(config: Any) -> LayerSpec:
         width,
         keys.count("num_experts"),
         _shared_width(keys, family, width),
-        values.get("quantization_config") or values.get("compression_config"),
+        quantization_of(values),
     )
+
+
+def quantization_of(values: Mapping[str, Any]) -> Any:
+    return values.get("quantization_config") or values.get("compression_config")
+
+
+def family_name(model_type: Any) -> str:
+    return str(model_type).strip().lower().removesuffix("_text")
+
+
+def family_named(model_type: Any) -> Family | None:
+    return FAMILIES.get(family_name(model_type))
 
 
 def _family_of(values: Mapping[str, Any]) -> Family:
@@ -68,15 +90,12 @@ def _family_of(values: Mapping[str, Any]) -> Family:
         if "norm_topk_prob" in values:
             return SPELLED_OUT
         raise ValueError("the config has no model_type, so its router is unknown; expected that key, or norm_topk_prob")
-    name = str(model_type).strip().lower().removesuffix("_text")
-    if name in FAMILIES:
-        return FAMILIES[name]
+    if (family := family_named(model_type)) is not None:
+        return family
     if not re.search("expert|moe", str(values), re.IGNORECASE):
         raise ValueError(f"the config's model_type is {model_type!r}, and it has no experts; expected an MoE model")
-    raise ValueError(
-        f"the config's model_type is {model_type!r}, whose router moefuse cannot read from a config; "
-        f"expected one of {', '.join(FAMILIES)}"
-    )
+    reason = UNREADABLE.get(family_name(model_type), "whose router moefuse cannot read from a config")
+    raise ValueError(f"the config's model_type is {model_type!r}, {reason}; expected one of {', '.join(FAMILIES)}")
 
 
 def _routing(keys: Config, family: Family, grouped: bool) -> Routing:

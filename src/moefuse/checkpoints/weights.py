@@ -1,16 +1,21 @@
 """Find a layer's weights under the names that its family gives them, and account for every tensor."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..formats import Weight
+from ..formats.slicing import kind_of
 from ..placement import Placement, held_experts
+from ..routing import MAX_EXPERTS
+from ..text import printable_errors
 from .readers import DenseReader, QuantizedReader, refuse_scales
-from .schemes import scheme_of
 from .spec import LayerSpec
+from .stacking import join_halves
 
 
 class _Mlp(NamedTuple):
@@ -39,9 +44,11 @@ _SELECTION_BIASES = (
     *(f"{owner}e_score_correction_bias" for owner in ("gate.", "", "moe_statics.", "gate.moe_statics.")),
     "expert_bias",
     "gate.bias",
+    "router_bias",
 )
 
 
+@printable_errors()
 def layer_arguments(
     tensors: Mapping[str, Tensor],
     spec: LayerSpec,
@@ -61,13 +68,14 @@ def layer_arguments(
     if not isinstance(prefix, str):
         raise TypeError(f"prefix is {prefix!r}; expected a string")
     prefix = f"{prefix.removesuffix('.')}." if prefix else ""
-    shared = tuple(prefix + name for name in _SHARED)
-    if spec.family.shared_beside:
-        shared = ("".join(prefix[:-1].rpartition(".")[:2]) + "shared_mlp.",)
+    shared = _shared_prefixes(spec, prefix)
     names = [name for name in tensors if name.startswith((prefix, *shared))]
     reader = _reader(tensors, spec, names, device, dtype, copy)
     block = _Block(reader, spec, prefix, names)
-    weights = block.routed(placement)
+    reader.shape(block.router_name, 2)  # A wrong prefix is best explained by its lack of a router.
+    if placement is not None and placement.experts != block.experts:
+        raise ValueError(f"the placement has experts={placement.experts}; expected the layer's {block.experts}")
+    weights = block.routed(None if placement is None else held_experts(placement))
     weights |= block.shared(shared) | block.router()
     # Transformers gives a block without a shared expert one of no width.
     reader.used.update(name for name in block.unread() if name.startswith(shared) and _is_empty(tensors[name]))
@@ -81,19 +89,42 @@ def layer_arguments(
 
 
 def routed_stacks(
-    tensors: Mapping[str, Tensor], spec: LayerSpec, prefix: str, names: Sequence[str], device: Any, dtype: Any
+    tensors: Mapping[str, Tensor],
+    spec: LayerSpec,
+    prefix: str,
+    names: Sequence[str],
+    device: Any,
+    dtype: Any,
+    copy: bool = True,
+    only: list[int] | None = None,
 ) -> tuple[Weight, Weight]:
-    """Return copies of the block's `gate_up` and `down`, which must account for all of `names`."""
-    block = _Block(_reader(tensors, spec, names, device, dtype, copy=True), spec, prefix, names)
-    weights = block.routed(None)
-    block.check_all_read()
+    """Return the block's `gate_up` and `down`, which must account for all of `names`, or `only` some experts'."""
+    block = _Block(_reader(tensors, spec, names, device, dtype, copy), spec, prefix, names)
+    weights = block.routed(only)
+    if only is None:
+        block.check_all_read()
     return weights["gate_up"], weights["down"]
+
+
+def check_block(tensors: Mapping[str, Tensor], spec: LayerSpec, prefix: str) -> None:
+    """Raise unless the block has the router and the shared expert that the config calls for."""
+    spec = replace(spec, shared_width=0 if spec.shared_width == 0 else None)  # Any width will do.
+    block = _Block(_reader(tensors, spec, (), "meta", torch.float32, copy=False), spec, prefix, [f"{prefix}experts"])
+    block.reader.used.update(block.names)
+    block.shared(_shared_prefixes(spec, prefix))
+    if f"{block.router_name}.tid2eid" not in tensors:
+        block.router()
+
+
+def _shared_prefixes(spec: LayerSpec, prefix: str) -> tuple[str, ...]:
+    parent, inside = "".join(prefix[:-1].rpartition(".")[:2]), tuple(prefix + name for name in _SHARED)
+    return (f"{parent}{spec.family.shared_beside}.", *inside) if spec.family.shared_beside else inside
 
 
 def _reader(
     tensors: Mapping[str, Tensor], spec: LayerSpec, names: Sequence[str], device: Any, dtype: Any, copy: bool
 ) -> DenseReader:
-    if (scheme := scheme_of(spec.quantization)) is None:
+    if (scheme := spec.scheme) is None:
         refuse_scales(names)
         return DenseReader(tensors, device, dtype, copy)
     return QuantizedReader(scheme, tensors, device, dtype, copy)
@@ -104,17 +135,18 @@ class _Block:
         self.reader, self.spec, self.family, self.prefix, self.names = reader, spec, spec.family, prefix, names
         self.namings: Sequence[_Mlp] = _GATED if spec.activation.gated else _UNGATED
         self.halves = 2 if spec.activation.gated else 1
-        self.router_name = self._router_name()
-        experts, hidden = reader.shape(self.router_name, 2)
-        self.experts, self.hidden = spec.experts or experts, spec.hidden or hidden
+        self.experts = spec.experts or reader.shape(self.router_name, 2)[0]
+        self.hidden = spec.hidden or reader.shape(self.router_name, 2)[1]
+        if self.experts > MAX_EXPERTS:
+            raise ValueError(f"{self.router_name}.weight has {self.experts} experts; expected at most {MAX_EXPERTS}")
 
-    def routed(self, placement: Placement | None) -> dict[str, Weight]:
-        held = None if placement is None else held_experts(placement)
-        if placement is not None and placement.experts != self.experts:
-            raise ValueError(f"the placement has experts={placement.experts}; expected the layer's {self.experts}")
+    def routed(self, held: list[int] | None) -> dict[str, Weight]:
+        """Read the routed experts, or only those that are `held`."""
         stacks = [(_FUSED if self.halves == 2 else _UNGATED[0]).under(f"{self.prefix}experts.")]
         if stacked := self._present([*stacks, _GRANITE.under(self.prefix)]):
             return self._stacked(stacked, held)
+        if self.prefix.endswith("moe.") and self._has_first(apart := self.namings[0].under(self.prefix)):
+            return self._stacked_apart(apart, held)
         prefixes = [f"{self.prefix}experts.{expert}." for expert in range(self.experts)]
         naming = next((mlp for prefix in prefixes for mlp in self.namings if self._has_first(mlp.under(prefix))), None)
         if self.family.biases:
@@ -123,7 +155,8 @@ class _Block:
             raise self._missing(f"{stacks[0].first[0]} or {prefixes[0]}{self.namings[0].first[0]}.weight")
         mlps = [naming.under(prefix) for prefix in prefixes]
         if held is not None:
-            self.reader.skip([matrix for mlp in mlps for matrix in (*mlp.first, mlp.down)])
+            matrices = {matrix for mlp in mlps for matrix in (*mlp.first, mlp.down)}
+            self.reader.skip(matrices, self.names)
             mlps = [mlps[expert] for expert in held]
         gate_up, down = self._separate(mlps, self.spec.width)
         return {"gate_up": gate_up, "down": down}
@@ -148,6 +181,11 @@ class _Block:
         }
         if self.family.biases:
             weights["router_bias"] = self.reader.plain(f"{self.router_name}.bias", (self.experts,))
+        if (table := f"{self.router_name}.tid2eid") in self.reader.tensors:
+            raise ValueError(
+                f"{table} gives the experts by token, as in the config's num_hash_layers; "
+                "expected a later layer, whose router chooses them"
+            )
         if self.spec.selection_bias:
             if (name := self._first(_SELECTION_BIASES, self.reader.tensors.__contains__)) is None:
                 raise self._missing(f"the selection bias, such as {self.prefix}{_SELECTION_BIASES[0]}")
@@ -161,7 +199,8 @@ class _Block:
         if unread := self.unread():
             raise ValueError(f"the layer that the config describes has no use for {_first_few(unread)}")
 
-    def _router_name(self) -> str:
+    @cached_property
+    def router_name(self) -> str:
         if name := self._first(_ROUTERS, self.reader.has):
             return name
         if not self.names:
@@ -185,6 +224,15 @@ class _Block:
             weights["gate_up_bias"] = reader.plain(f"{first}_bias", (experts, self.halves * width))[own]
             weights["down_bias"] = reader.plain(f"{mlp.down}_bias", (experts, self.hidden))[own]
         return weights
+
+    def _stacked_apart(self, mlp: _Mlp, held: list[int] | None) -> dict[str, Weight]:
+        """Read Step's stacks, of which the gates are one and the ups another."""
+        width = self.spec.width or self.reader.shape(mlp.down, 3)[2]
+        halves = [self.reader.matrix(half, (self.experts, width, self.hidden), False, held) for half in mlp.first]
+        if len({kind_of(half) for half in halves}) > 1:
+            raise ValueError(f"{' and '.join(mlp.first)} are stored differently; expected them alike, to share a stack")
+        down = self.reader.matrix(mlp.down, (self.experts, self.hidden, width), False, held)
+        return {"gate_up": join_halves(halves), "down": down}
 
     def _separate(self, mlps: Sequence[_Mlp], width: int | None) -> tuple[Weight, Weight]:
         transposed = self.family.transposed == "all"

@@ -1,139 +1,107 @@
-"""Write a checkpoint again with its routed experts quantized, as compressed-tensors stores them."""
+"""Write a checkpoint again with its routed experts quantized."""
 
-import json
 import re
-import shutil
-from collections.abc import Iterator
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
-from ..formats import QuantizedWeight, quantize
-from ..formats.scaled import BLOCK
+from ..formats import QuantizedWeight, Weight, quantize
+from ..text import printable
 from .checkpoint import Checkpoint
+from .layouts import FORMATS, GPT_OSS_CONFIG, CompressedTensorsLayout, gpt_oss_layer, matrices_of
+from .output import ShardWriter, copy_companions
 
-_TARGET = r".*\.experts\.\d+\.\w+$"
 _SHARD_BYTES = 2**31  # of the tensors that are copied; each layer's experts are a shard of their own
-_COMPANIONS = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*"]
 _INT4_GROUP = 32
-
-_FP4 = {"type": "float", "num_bits": 4}
-# Each format's name there, and its `weights`.
-_LAYOUTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "fp8": ("float-quantized", {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [BLOCK] * 2}),
-    "int8": ("pack-quantized", {"type": "int", "num_bits": 8, "strategy": "channel"}),
-    "int4": ("pack-quantized", {"type": "int", "num_bits": 4, "strategy": "group", "group_size": _INT4_GROUP}),
-    "nvfp4": (
-        "nvfp4-pack-quantized",
-        {**_FP4, "strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"},
-    ),
-    "mxfp4": ("mxfp4-pack-quantized", {**_FP4, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}),
-}
+_PLAIN_EXPERT = re.compile(r"(.*\.)experts\.(\d+\.\w+(?=\.))?")
 
 
 def write_quantized(source: Checkpoint, folder: Path, format: str, device: torch.device) -> Iterator[int]:
     """Fill an empty folder, quantizing on `device`, and yield each layer's number when it is written."""
     from huggingface_hub import split_state_dict_into_shards_factory  # `import moefuse` must not load the Hub.
 
-    if format not in _LAYOUTS:
-        raise ValueError(f"format is {format}; expected one that compressed-tensors stores: {', '.join(_LAYOUTS)}")
-    if source.scheme is not None:
-        raise ValueError(f"{source.files.name} is already quantized; expected 16- or 32-bit weights")
-    if source.spec.family.biases:
-        raise ValueError(
-            f"the experts of {source.files.name} have biases, which moefuse cannot write as compressed-tensors; "
-            "quantize them as they load instead"
-        )
-    source.tensors.check_shards()
+    family = source.spec.family
+    _check_writable(source, format)
+    source.check_whole()
     sizes = {name: source.tensors[name].nbytes for name in source.other_names}
     groups = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="{suffix}", max_shard_size=_SHARD_BYTES
     ).filename_to_tensors.values()
-    count, shard_of, size = len(source.blocks) + len(groups), dict[str, str](), 0
-    names = (f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count))
-
-    def save(tensors: dict[str, Tensor]) -> int:
-        shard = next(names)
-        try:
-            save_file(tensors, folder / shard, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {shard}: {error}") from error
-        with suppress(OSError):  # safetensors lets only the owner read it; some file systems have no modes
-            (folder / shard).chmod(folder.stat().st_mode & 0o666)
-        shard_of.update(dict.fromkeys(tensors, shard))
-        return sum(tensor.nbytes for tensor in tensors.values())
-
-    for layer in source.blocks:
-        size += save(_expert_tensors(source, layer, format, device))
+    left_out = copy_companions(source.files, source.tensors.shards, folder)
+    writer, layout = ShardWriter(folder, len(source.blocks) + len(groups)), _layout_of(source)
+    for layer, block in source.blocks.items():
+        stacks: Any = source.experts(layer, None, None)
+        if family.biases:
+            packed = [_quantized(stack.to(device), format, f"{block}experts") for stack in stacks]
+            writer.write_runs(gpt_oss_layer(block, packed))
+        else:
+            matrices = [_matrices(*pair, block, format, device) for pair in zip(stacks, layout.names, strict=True)]
+            writer.write_runs(layout.layer(block, matrices))
+        del stacks
         yield layer
-    size += sum(save({name: source.tensors[name] for name in group}) for group in groups)
-    for file in source.files.matching(_COMPANIONS):
-        if not file.name.endswith(".index.json"):
-            shutil.copyfile(file, folder / file.name)
-    _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": shard_of})
-    _write_json(folder / "config.json", source.config | {"quantization_config": _quantization_config(source, format)})
+    for group in groups:
+        writer.write({name: source.tensors[name] for name in group})
+    config = {key: value for key, value in source.config.items() if key != "transformers_weights"}
+    writer.finish(config | (GPT_OSS_CONFIG if family.biases else layout.config()))
+    if left_out:
+        warnings.warn(printable(f"these other weights or links were not copied: {', '.join(left_out)}"), stacklevel=2)
+    layout.warn()
 
 
-def _expert_tensors(source: Checkpoint, layer: int, format: str, device: torch.device) -> dict[str, Tensor]:
-    """Quantize a layer to one Linear for each matrix of each expert, under the source's names if it has any."""
-    prefix = f"{source.blocks[layer]}experts."
-    first: tuple[str, ...] = ("gate_proj", "up_proj") if source.spec.activation.gated else ("up_proj",)
-    names = (("w1", "w3"), ("w2",)) if f"{prefix}0.w1.weight" in source.tensors else (first, ("down_proj",))
-    tensors = {}
-    for stack, matrices in zip(source.experts(layer, None, None), names, strict=True):
-        assert isinstance(stack, Tensor)
-        for expert, joined in enumerate(stack):
-            try:
-                weights = _quantize_matrices(joined.to(device), len(matrices), format)
-            except ValueError as error:
-                raise ValueError(f"cannot quantize {prefix}{expert}.{' and '.join(matrices)}: {error}") from error
-            for matrix, weight in zip(matrices, weights, strict=True):
-                for part, tensor in _parts(weight).items():
-                    own = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-                    tensors[f"{prefix}{expert}.{matrix}.{part}"] = own
-    return tensors
+def _check_writable(source: Checkpoint, format: str) -> None:
+    if format not in FORMATS:
+        raise ValueError(f"format is {format!r}; expected one that compressed-tensors has: {', '.join(FORMATS)}")
+    if source.scheme is not None:
+        raise ValueError(f"{source.files.name} is already quantized; expected 16- or 32-bit weights")
+    if source.spec.family.biases and format != "mxfp4":
+        raise ValueError(
+            f"the experts of {source.files.name} have biases, which moefuse can write only in mxfp4; "
+            "for another format, quantize them as they load"
+        )
 
 
-def _quantize_matrices(joined: Tensor, count: int, format: str) -> list[QuantizedWeight]:
-    """Quantize `count` matrices joined by rows. They share NVFP4's global scale, as engines that join them expect."""
-    if format == "int4" and joined.shape[1] % _INT4_GROUP:
-        raise ValueError(f"weight has {joined.shape[1]} columns; expected whole groups of {_INT4_GROUP} for int4")
-    if format != "nvfp4":
-        return [quantize(matrix, format) for matrix in joined.chunk(count)]
-    whole = quantize(joined, format)
-    halves = zip(whole.data.chunk(count), whole.scale.chunk(count), strict=True)
-    return [QuantizedWeight(format, data, scale, whole.global_scale) for data, scale in halves]
+def _layout_of(source: Checkpoint) -> CompressedTensorsLayout:
+    """Keep the source's names for an expert's matrices, if it has any, and leave a draft head's experts alone."""
+    first = f"{next(iter(source.blocks.values()))}experts.0."
+    namings = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))
+    matrices = next((names for names in namings if f"{first}{names[2]}.weight" in source.tensors), None)
+    layout = CompressedTensorsLayout(source.config, source.spec.activation.gated, matrices)
+    copied: dict[str, set[str]] = {}
+    for match in filter(None, map(_PLAIN_EXPERT.match, source.other_names)):
+        copied.setdefault(match[1], set()).update([match[0]] if match[2] else [])
+    for head in sorted(copied.keys() - source.blocks.values()):
+        layout.ignore(head, sorted(copied[head]), in_model=False)
+    return layout
 
 
-def _parts(weight: QuantizedWeight) -> dict[str, Tensor]:
-    parts = {"weight_scale": weight.scale}
-    if weight.global_scale is not None:
-        parts["weight_global_scale"] = weight.global_scale.reciprocal().reshape(1)
-    if _LAYOUTS[weight.format][0] != "pack-quantized":
-        return parts | {"weight" if weight.format == "fp8" else "weight_packed": weight.data}
-    codes = weight.data.view(torch.uint8) ^ 128 if weight.format == "int8" else weight.data
-    words = F.pad(codes, (0, -codes.shape[1] % 4)).contiguous().view(torch.int32)
-    return parts | {"weight_packed": words, "weight_shape": torch.tensor(weight.shape)}
+def _matrices(stack: Tensor, names: tuple[str, ...], block: str, format: str, device: torch.device) -> list[Weight]:
+    """Quantize each expert's matrices. They share NVFP4's global scale, as engines that join them expect."""
+
+    def of_expert(expert: int) -> Sequence[Weight]:
+        name, joined = f"{block}experts.{expert}.{' and '.join(names)}", stack[expert].to(device)
+        if format != "nvfp4":
+            return [_quantized(matrix, format, name) for matrix in joined.chunk(len(names))]
+        return matrices_of(_quantized(joined, format, name)[None], len(names))
+
+    # A matrix takes many short operations, so threads that shared each one would mostly wait for each other.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(threads if device.type == "cpu" else 1) as pool:
+            return [matrix for matrices in pool.map(of_expert, range(len(stack))) for matrix in matrices]
+    finally:
+        torch.set_num_threads(threads)
 
 
-def _quantization_config(source: Checkpoint, format: str) -> dict[str, Any]:
-    name, weights = _LAYOUTS[format]
-    group = {"targets": [f"re:{_TARGET}"], "format": name, "weights": weights | {"symmetric": True, "dynamic": False}}
-    copied = {tensor.rpartition(".")[0] for tensor in source.other_names}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": name,
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-        "ignore": sorted(module for module in copied if re.match(_TARGET, module)),  # a draft head's experts
-    }
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+def _quantized(weight: Tensor, format: str, name: str) -> QuantizedWeight:
+    try:
+        if format == "int4" and weight.shape[-1] % _INT4_GROUP:
+            raise ValueError(f"weight has {weight.shape[-1]} columns; expected whole groups of {_INT4_GROUP} for int4")
+        return quantize(weight, format)
+    except ValueError as error:
+        raise ValueError(f"cannot quantize {name}: {error}") from error

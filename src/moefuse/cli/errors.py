@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ..text import printable, printable_errors
+
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _CLEANUP_SECONDS = 2  # in which a repeated signal does not cut the cleaning up short
 _USER_ERRORS = (ValueError, OSError, ImportError, torch.OutOfMemoryError)
@@ -21,7 +23,7 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
     """Run a command, and return its exit code. `MOEFUSE_TRACEBACK=1` lets its errors through."""
     received: list[int] = []
     try:
-        with _raising_on_signals(received), warnings.catch_warnings():
+        with printable_errors(), _raising_on_signals(received), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print_error(f"warning: {message}")
             code = command() or 0
             print(end="", flush=True)  # or a failure to write would come at exit, with a traceback
@@ -37,7 +39,7 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
 
 def print_error(text: str) -> None:
     """Print one line on standard error, after whatever standard output still holds."""
-    for stream, line in ((sys.stdout, ""), (sys.stderr, f"moefuse: {' '.join(text.split())}\n")):
+    for stream, line in ((sys.stdout, ""), (sys.stderr, f"moefuse: {printable(' '.join(text.split()))}\n")):
         try:
             print(line, end="", file=stream, flush=True)
         except OSError:  # Python would try again at exit

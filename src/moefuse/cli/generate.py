@@ -10,6 +10,7 @@ import typer
 
 from ..checkpoints.files import Files
 from ..settings import options
+from ..text import printable
 from .common import BackendOption, DeviceOption, Dtype, Format, device_name, require, use_device
 
 
@@ -64,8 +65,13 @@ def generate(
     from transformers import TextStreamer
 
     from ..integrations.transformers import disable, enable, load
+    from ..integrations.transformers.pretrained import printable_logs
 
-    with options(backend=backend):
+    class Printer(TextStreamer):
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            super().on_finalized_text(printable(text), stream_end)
+
+    with options(backend=backend), printable_logs():
         place = use_device(device)
         tokenizer, inputs = _prepare(model, prompt, raw)
         loaded = load(
@@ -76,7 +82,7 @@ def generate(
         if not any(layer.fused for layer in report.layers):
             raise ValueError(f"{model} has no layer that moefuse can run: {report}")
         _note(f"{report}\non {device_name(place)}, in {str(loaded.dtype).removeprefix('torch.')}\n")
-        printer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        printer = Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         ours = _timed(loaded, inputs, max_new_tokens, printer)
     _note(f"\nmoefuse: {ours}")
     if compare:
@@ -86,7 +92,7 @@ def generate(
 
 
 def _note(text: str) -> None:
-    print(text, file=sys.stderr)  # standard output carries the answer alone
+    print(printable(text), file=sys.stderr)  # standard output carries the answer alone
 
 
 def _prepare(model: str, prompt: str, raw: bool) -> tuple[Any, Any]:

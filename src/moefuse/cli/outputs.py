@@ -45,7 +45,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     with TemporaryDirectory(prefix=".moefuse-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
         (draft := Path(scratch, target.name)).mkdir()  # Unlike a temporary folder, it takes the usual permissions.
         yield draft
-        for written in draft.iterdir():
+        for written in filter(Path.is_file, draft.rglob("*")):
             with written.open("rb+") as file:
                 os.fsync(file.fileno())
         draft.replace(target)

@@ -21,9 +21,9 @@ def quantize(
     """Write a compressed-tensors checkpoint of a model, with its routed experts quantized."""
     place, console, out = use_device(device), Console(stderr=True), out.expanduser()
     with new_folder(out) as folder:
-        source = Checkpoint(model)
+        source = Checkpoint(model, copy=False)
         layers = write_quantized(source, folder, format.value, place)
         count = len(source.blocks)
         written = list(track(layers, "Quantizing", count, console=console, disable=not console.is_terminal))
-        size = sum(file.stat().st_size for file in folder.iterdir())
+        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     print(f"wrote {out}: {len(written)} MoE layers in {format.value}, {size / 1e6:,.1f} MB; open it with moefuse.load")

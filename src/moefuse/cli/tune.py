@@ -17,6 +17,7 @@ from ..checks import check_problem
 from ..layer import MoE
 from ..problem import Problem
 from ..settings import options
+from ..text import printable
 from .bench.layers import NAMED, build, quantized_layer, spec_of
 from .common import BackendOption, DeviceOption, Dtype, Format, device_name, duration, use_device
 from .errors import print_error
@@ -57,7 +58,10 @@ def tune(
         calls = bucket_calls(moe, dtype.in_torch, edges, given_ids)
     if again or any(key_of(call) not in user_cache().entries for call in calls):
         _save()  # a cache that cannot be written is refused before the work
-    print(f"{layer} in {format or dtype}: {moe.extra_repr()}\n{calls[0].backend} on {device_name(place)}\n", flush=True)
+    print(
+        f"{printable(layer)} in {format or dtype}: {moe.extra_repr()}\n{calls[0].backend} on {device_name(place)}\n",
+        flush=True,
+    )
 
     console, bars = Console(stderr=True), dict[str, TaskID]()
     # A thread that redraws the bars would disturb a CPU's times.

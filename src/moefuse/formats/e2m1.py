@@ -11,8 +11,9 @@ LARGEST = 6.0
 def encode(values: Tensor) -> Tensor:
     """Return packed codes, rounded to nearest with ties to even, and saturating."""
     size = values.abs()
-    codes = torch.where(size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
-    return pack_nibbles(codes.clamp(max=7) + 8 * values.signbit())
+    # The steps double at 2 and at 4, so the code is the least of three lines.
+    codes = (size * 2).round_().clamp_max_(size.round().add_(2)).clamp_max_(size.div_(2).round_().add_(4).clamp_max_(7))
+    return pack_nibbles(codes.add_(values.signbit(), alpha=8).nan_to_num_(0))
 
 
 def decode(data: Tensor) -> Tensor:

@@ -21,5 +21,5 @@ class Fp8(ScaledFormat):
         if not group_size:
             scale = group_maxima(by_row.T, BLOCK).T.contiguous()
             by_row = scale.repeat_interleave(BLOCK, 0)[: len(matrix)]
-        data = unscale(matrix, by_row, group_size or BLOCK).clamp(-LARGEST, LARGEST)
+        data = unscale(matrix, by_row, group_size or BLOCK).clamp_(-LARGEST, LARGEST)
         return {"data": data.to(self.data_dtype), "scale": scale}

@@ -21,7 +21,8 @@ class Int4(ScaledFormat):
     def quantize(self, matrix: Tensor, group_size: int, source: torch.dtype) -> dict[str, Tensor]:
         scale = divide(group_maxima(matrix, group_size), 7.5)
         scale = scale.to(source if source in self.scale_dtypes else torch.bfloat16)
-        return {"data": pack_nibbles(unscale(matrix, scale, group_size).round().clamp(-8, 7) + 8), "scale": scale}
+        codes = unscale(matrix, scale, group_size).round_().clamp_(-8, 7).add_(8)
+        return {"data": pack_nibbles(codes), "scale": scale}
 
     def decode(self, data: Tensor) -> Tensor:
         return unpack_nibbles(data).float()

@@ -18,4 +18,4 @@ class Int8(ScaledFormat):
 
     def quantize(self, matrix: Tensor, group_size: int, source: torch.dtype) -> dict[str, Tensor]:
         scale = divide(group_maxima(matrix, group_size), 127.5)
-        return {"data": unscale(matrix, scale, group_size).round().clamp(-128, 127).to(torch.int8), "scale": scale}
+        return {"data": unscale(matrix, scale, group_size).round_().clamp_(-128, 127).to(torch.int8), "scale": scale}

@@ -125,7 +125,10 @@ def has_two_global_scales(w: Packed) -> bool:
 def group_maxima(matrix: Tensor, group_size: int) -> Tensor:
     """Return each group's largest magnitude, `[N, ⌈K/G⌉]`."""
     group_size = min(group_size, matrix.shape[1])
-    return F.pad(matrix.abs(), (0, -matrix.shape[1] % group_size)).unflatten(1, (-1, group_size)).amax(2)
+    if short := -matrix.shape[1] % group_size:
+        matrix = F.pad(matrix, (0, short))
+    groups = matrix.unflatten(1, (-1, group_size))
+    return torch.maximum(groups.amax(2).abs(), groups.amin(2).abs())  # Two reads cost less than a matrix of magnitudes.
 
 
 def divide(tensor: Tensor, divisor: float) -> Tensor:
@@ -139,13 +142,17 @@ def expand_groups(per_group: Tensor, group_size: int, columns: int) -> Tensor:
 
 
 def unscale(matrix: Tensor, scale: Tensor, group_size: int) -> Tensor:
-    """Divide each group by its scale. A scale of zero belongs to a group of zeros, which stays as it is."""
-    return matrix / expand_groups(scale.float().masked_fill(scale == 0, 1), group_size, matrix.shape[1])
+    """Divide each group by its scale, into a new tensor. A scale of zero belongs to a group of zeros, which stays."""
+    scale = scale.float().masked_fill(scale == 0, 1)
+    if matrix.shape[1] % group_size:
+        return matrix / expand_groups(scale, group_size, matrix.shape[1])
+    return (matrix.unflatten(1, (-1, group_size)) / scale[..., None]).flatten(1)
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
-    codes = codes.to(torch.uint8)
-    return codes[:, 0::2] | codes[:, 1::2] << 4
+    """Pack codes from 0 to 15 in pairs. A CPU vectorizes the cast to int8 and work on whole pairs, but not strides."""
+    pairs = codes.to(torch.int8, memory_format=torch.contiguous_format, copy=True).view(torch.int16)
+    return pairs.bitwise_or_(pairs >> 4).to(torch.uint8)
 
 
 def unpack_nibbles(data: Tensor) -> Tensor:

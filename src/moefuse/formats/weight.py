@@ -87,7 +87,7 @@ def quantize(weight: Tensor, format: str, *, group_size: int | None = None) -> Q
     stack, parts = weight.detach() if weight.dim() == 3 else weight.detach()[None], dict[str, Any]()
     for expert, matrix in enumerate(stack):
         matrix = matrix.float()
-        if not matrix.is_meta and not matrix.isfinite().all():
+        if not matrix.is_meta and not torch.stack(matrix.aminmax()).isfinite().all():
             where = f"weight[{expert}]" if weight.dim() == 3 else "weight"
             raise ValueError(f"{where} holds NaN or infinity; expected finite float32 values")
         for name, part in spec.quantize(matrix, group_size or 0, weight.dtype).items():

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from .auto_round import AutoRound
 from .awq import Awq
 from .base import Scheme
 from .compressed_tensors import CompressedTensors
@@ -12,7 +13,12 @@ from .modelopt import ModelOpt
 from .mxfp4 import Mxfp4
 from .section import Section
 
+__all__ = ["Scheme", "scheme_of"]
+
 _SCHEMES: dict[str, Callable[[Section], Scheme]] = {
+    "auto-round": AutoRound,
+    "auto_round": AutoRound,
+    "intel/auto-round": AutoRound,
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from fnmatch import fnmatchcase
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from ...formats import QuantizedWeight
 from ...formats.scaled import BLOCK, unpack_nibbles
 from ..matrix_parts import StoredMatrix
+from .patterns import Expressions, Wildcards
 from .section import Section
 
 Size = tuple[int, ...]  # a logical [N, K] or [E, N, K]
@@ -25,17 +26,24 @@ class Scheme(ABC):
     def __init__(self, section: Section) -> None:
         self.section = section
 
+    def of(self, module: str) -> "Scheme":
+        """Return the scheme that stores this module, where a checkpoint mixes several."""
+        return self
+
     def exclusion(self, module: str) -> str | None:
         """Return the config's entry that leaves this module unquantized, if there is one."""
-        for key in self.exclusion_keys:
-            for entry in self.section.names(key):
-                if self.covers(key, entry, module):
-                    return f"{entry!r} in {self.section.path}.{key}"
+        for key, entries in self._exclusions.items():
+            if (entry := entries.find(module)) is not None:
+                return f"{entry!r} in {self.section.path}.{key}"
         return None
 
-    def covers(self, key: str, entry: str, module: str) -> bool:
-        """An entry is a run of whole parts of a name, with wildcards: `gate` does not cover `gate_proj`."""
-        return fnmatchcase(f".{module}.", f"*.{entry.strip('.')}.*")
+    def matcher(self, key: str, entries: list[str]) -> Wildcards | Expressions:
+        """Read the list under a key in this scheme's syntax."""
+        return Wildcards(entries)
+
+    @cached_property
+    def _exclusions(self) -> dict[str, Wildcards | Expressions]:
+        return {key: self.matcher(key, self.section.names(key)) for key in self.exclusion_keys if key in self.section}
 
     @abstractmethod
     def size(self, stored: StoredMatrix, dims: int) -> Size:
@@ -58,7 +66,9 @@ def block_grid(size: Size, block: tuple[int, int]) -> Size:
 
 
 def by_row(scale: Tensor, block_rows: int, rows: int) -> Tensor:
-    return scale if block_rows == 1 else scale.repeat_interleave(block_rows, -2)[..., :rows, :]
+    if block_rows == 1:
+        return scale
+    return scale.index_select(-2, torch.arange(rows, device=scale.device) // min(block_rows, rows))
 
 
 def bytes_of(words: Tensor) -> Tensor:

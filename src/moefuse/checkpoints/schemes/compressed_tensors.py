@@ -7,6 +7,7 @@ from ...checks import FLOATS, INTEGERS
 from ...formats import QuantizedWeight
 from ..matrix_parts import StoredMatrix
 from .base import Scheme, Size, block_grid, by_row, bytes_of, check_g_idx, fields_of, fp8_in_blocks, int4, to_int8
+from .patterns import Expressions
 from .section import Section
 
 _NVFP4, _MXFP4, _PACKED = "nvfp4-pack-quantized", "mxfp4-pack-quantized", "pack-quantized"
@@ -29,14 +30,17 @@ class CompressedTensors(Scheme):
         section.section("sparsity_config").choice("format", ("dense",), "dense")
         _check_no_transforms(section.section("transform_config").section("config_groups"))
         groups = section.section("config_groups", required=True)
-        targets = {target: groups.section(name) for name in groups for target in groups.section(name).names("targets")}
-        # The most specific target wins: a name, then a pattern, then the class.
-        self.groups = sorted(targets.items(), key=lambda item: (item[0] == "Linear", "re:" in item[0], item[0]))
+        self.groups = {
+            target: groups.section(name) for name in groups for target in groups.section(name).names("targets")
+        }
+        self.targets = self.matcher("config_groups", sorted(self.groups))
 
-    def covers(self, key: str, entry: str, module: str) -> bool:
-        if entry.startswith("re:"):
-            return self.section.matches(key, entry.removeprefix("re:"), module)
-        return entry in (module, "Linear")
+    def matcher(self, key: str, entries: list[str]) -> Expressions:
+        """The most specific entry wins: a name, then a pattern, then the class."""
+        patterns = {entry: entry.removeprefix("re:") for entry in entries if entry.startswith("re:")}
+        return Expressions(
+            f"{self.section.path}.{key}", entries, patterns | ({"Linear": ""} if "Linear" in entries else {})
+        )
 
     def size(self, stored: StoredMatrix, dims: int) -> Size:
         format = self._layout(stored.module)[0]
@@ -76,11 +80,11 @@ class CompressedTensors(Scheme):
         return QuantizedWeight("int8", data, scale, group_size=block[1], input_scale=input_scale)
 
     def _layout(self, module: str) -> tuple[str, Section]:
-        group = next((group for target, group in self.groups if self.covers("config_groups", target, module)), None)
-        if group is None:
+        if (target := self.targets.find(module)) is None:
             raise ValueError(
                 f"{module} is quantized; expected a target in {self.section.path}.config_groups to name it"
             )
+        group = self.groups[target]
         format = (group if "format" in group else self.section).choice("format", _ELEMENTS)
         return format, group.section("weights", required=True)
 

@@ -1,6 +1,5 @@
 """Read and validate the keys of a quantization config."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from typing import Any
@@ -66,9 +65,6 @@ class Section:
             raise self.wrong(key, "a list of names")
         return list(names)
 
-    def matches(self, key: str, pattern: str, module: str) -> bool:
-        """Tell whether a regular expression from under that key matches the start of a module's name."""
-        try:
-            return re.match(pattern, module) is not None
-        except re.error as error:
-            raise ValueError(f"{self.path}.{key} holds {pattern!r}; expected a regular expression ({error})") from error
+    def overridden(self, own: "Section") -> "Section":
+        """Return this section with another's keys in the place of its own."""
+        return Section(own.path, {**self.values, **own.values})

@@ -11,6 +11,7 @@ import typer
 from rich.console import Console
 
 from ...settings import options
+from ...text import printable
 from ..common import BackendOption, DeviceOption, Dtype, Format, device_name, duration, require, use_device
 from ..outputs import check_writable, write_atomically
 from .cases import Result, Subject, run_cases
@@ -57,7 +58,7 @@ def bench(
         moe.explain(counts[0])  # a forced backend that cannot run says so before any output
         dense, packed = Subject.of(moe), {format: Subject.of(quantized_layer(moe, format)) for format in formats}
         rates = timer.rates(dtype.in_torch)
-        console.print(f"{name} in {dtype}: {moe.extra_repr()}")
+        console.print(f"{printable(name)} in {dtype}: {moe.extra_repr()}")
         read, gemm = rates.bytes_per_second / 1e9, rates.flops_per_second / 1e12
         console.print(f"{device_name(place)}: reads {read:,.0f} GB/s, multiplies at {gemm:.3g} TFLOP/s\n")
         console.print(

@@ -8,9 +8,11 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from .experts import NAME, experts_forward
 from .loading import load
 from .patching import disable, enable
+from .saving import extend_save_pretrained
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+extend_save_pretrained()
 
 with suppress(ImportError):  # PEFT is optional.
     from .injection import extend_peft

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from ...formats import QuantizedWeight, Weight, quantize
@@ -99,14 +98,6 @@ def unpack(model: nn.Module) -> None:
             del module.save_pretrained
 
 
-def forbid_saving(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            vars(module)["save_pretrained"] = _refuse_to_save
-
-
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    raise ValueError(
-        "moefuse holds this model's experts packed, which save_pretrained cannot write: run `moefuse quantize` on the "
-        "original checkpoint for a quantized one, or call moefuse.disable(model) first to save them dequantized"
-    )
+    """Stand for `save_pretrained` in a packed model that version 0.1.0 pickled."""
+    raise ValueError("this model was pickled with saving switched off; run `del model.save_pretrained` first")

@@ -9,9 +9,10 @@ from .decoding import stop_using_graphs, use_graphs
 from .experts import NAME, PREVIOUS, takes_implementation, unsupported_storage
 from .fusion import FusedBlock, fuse, unfuse
 from .lora import PACKED, WRAPPERS, is_wrapper
-from .packing import StackRef, check_format, forbid_saving, quantize_stack, stack_refs, unpack
+from .packing import StackRef, check_format, quantize_stack, stack_refs, unpack
 from .report import Report, inspect_layer
 from .stack import PackedStack
+from .stored import check_read_right
 
 Found = tuple[str, nn.Module, nn.Module | None]
 
@@ -20,10 +21,11 @@ def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
     """Run a Transformers model's MoE layers through moefuse, in place, and report what each one uses and why.
 
     Parameters, module names and saved files stay as they are. Calling it again gives a fresh report.
-    `quantize` names the routed experts' new format, for good. `save_pretrained` then raises until `disable`.
+    `quantize` names the routed experts' new format, for good. `save_pretrained` then writes a quantized checkpoint.
     """
     _check_model(model)
     layers = list(moe_layers(model))
+    check_read_right(model, layers)
     refs = [] if quantize is None else _refs_to_quantize(layers, quantize)
     stacks: list[Any] = [experts for _, _, experts in layers if experts is not None]
     # A config's layers switch together, and other kinds of quantized experts look the name up in another registry.
@@ -40,7 +42,6 @@ def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
     if layers:
         use_graphs(model)
     if quantize is not None:
-        forbid_saving(model)
         for ref in refs:
             if not isinstance(ref.held, PackedStack):
                 ref.fill(quantize_stack(ref, ref.stack, quantize))

@@ -1,6 +1,5 @@
 """Hold a quantized stack in the place of an experts module's parameter."""
 
-import traceback
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 from ...formats import QuantizedWeight
 from ...formats.module import HeldWeight
 
-_STOCK_SAVE = ("transformers.modeling_utils", "save_pretrained")
 _ORDER = ("gate_up_proj", "gate_up_proj_bias", "up_proj", "up_proj_bias", "down_proj", "down_proj_bias")
 
 
@@ -30,16 +28,6 @@ class PackedStack(HeldWeight):
     def unpacked(self) -> nn.Parameter:
         weight = self.dequantize(self.dtype)
         return nn.Parameter(weight.mT.contiguous() if self.transposed else weight, self.trainable)
-
-    def _save_to_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
-        """Refuse the stock `save_pretrained` of a model around the enabled one. Its files would lack the experts."""
-        callers = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name != "state_dict")
-        caller = next(frame for frame in callers if frame.f_globals is not globals())
-        if (caller.f_globals.get("__name__"), caller.f_code.co_name) == _STOCK_SAVE:
-            raise ValueError(
-                "part of this model holds packed experts; expected moefuse.enable on the whole, to save it"
-            )
-        super()._save_to_state_dict(*arguments)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.device)).dtype
