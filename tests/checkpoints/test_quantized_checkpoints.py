@@ -280,3 +280,12 @@ def test_a_quantized_router_is_refused():
     del tensors[f"{BLOCK}gate.weight"]
     with pytest.raises(ValueError, match=r"gate\.qweight is part of a quantized matrix; expected routers"):
         read(tensors | {f"{BLOCK}gate.qweight": torch.zeros(8, E).int()}, GPTQ)
+
+
+@pytest.mark.parametrize(("writer", "expected"), [(None, [3] * 8), ("gptqmodel:5.4.2", [3] + [2] * 7)])
+def test_a_stored_zero_point_of_all_ones_wraps(writer, expected):
+    tensors = block_of(gptq)[0]
+    for part, value in {"qweight": 0x33333333, "qzeros": -1, "scales": 1}.items():
+        tensors[f"{FIRST}.{part}"].fill_(value)
+    gate = read(tensors, GPTQ | {"meta": {"quantizer": [writer]}}).gate_up.dequantize(torch.float32)[0]
+    assert gate[:8, 0].tolist() == expected

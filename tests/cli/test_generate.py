@@ -28,6 +28,14 @@ def test_the_answer_is_the_stock_models(saved, capsys, flags, ids):
     assert "the same text" in err
 
 
+def test_control_characters_in_the_answer_are_shown_as_escapes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("word_models.WORDS", ["w0", *(f"\x1b[2J{word}" for word in WORDS[1:])])
+    save_model(tmp_path, "mixtral")
+    assert main(["generate", str(tmp_path), "w0", "-n", "3", "--device", "cpu"]) == 0
+    out = capsys.readouterr().out
+    assert r"\x1b[2Jw" in out and "\x1b" not in out
+
+
 def test_one_token_from_standard_input_has_no_decode_rate(saved, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("w3 w4 w5\n"))
     assert main(["generate", str(saved[0]), "-", "-n", "1", "--compare", "--device", "cpu"]) == 0

@@ -110,7 +110,7 @@ def config_of(case, activation="silu", parallel=None, **changes):
     return config
 
 
-def empty_layer(config, quant_config=None, **keywords):
+def empty_layer(config, quant_config=None, name="experts", **keywords):
     placement = ExpertMapManager(
         max_num_batched_tokens=config.max_num_tokens,
         top_k=config.experts_per_token,
@@ -123,9 +123,7 @@ def empty_layer(config, quant_config=None, **keywords):
     )
     up = "up_proj" if config.is_act_and_mul else None
     with torch.device(DEVICE):
-        layer = RoutedExperts(
-            "experts", config.in_dtype, config, quant_config, placement, ckpt_up_proj_name=up, **keywords
-        )
+        layer = RoutedExperts(name, config.in_dtype, config, quant_config, placement, ckpt_up_proj_name=up, **keywords)
     return layer.to(DEVICE)
 
 

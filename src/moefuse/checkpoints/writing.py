@@ -55,7 +55,7 @@ def write_quantized(source: Checkpoint, folder: Path, format: str, device: torch
 
 def _check_writable(source: Checkpoint, format: str) -> None:
     if format not in FORMATS:
-        raise ValueError(f"format is {format!r}; expected one that compressed-tensors has: {', '.join(FORMATS)}")
+        raise ValueError(f"format is {format}; expected one that compressed-tensors stores: {', '.join(FORMATS)}")
     if source.scheme is not None:
         raise ValueError(f"{source.files.name} is already quantized; expected 16- or 32-bit weights")
     if source.spec.family.biases and format != "mxfp4":
