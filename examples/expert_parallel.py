@@ -36,7 +36,7 @@ def main() -> None:
         own = MoE.from_pretrained(MODEL, layer=index, device=device, placement=placement)
         layer.block_sparse_moe = ExpertParallel(own)
     model.to(device)
-    held = len(model.model.layers[0].block_sparse_moe.down)
+    held = len(placement.local_experts)
     print(f"rank {rank} holds {held} of each layer's {placement.experts} experts", flush=True)
 
     # Every rank runs the rest of the model on the same tokens, and decodes greedily, so they stay in step.

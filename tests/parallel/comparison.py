@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 from support import CPU, allowance, assert_close, exact, is_float, layer_case, module_of, normal, trainable, widened
+from torch.distributed.tensor import DTensor
 
 from moefuse import Routing
 from moefuse.parallel import ExpertParallel
@@ -10,6 +11,14 @@ from moefuse.parallel import ExpertParallel
 EXPERTS, HIDDEN, WIDTH = 7, 16, 12  # 7 divides by no number of ranks
 STACKS = ("gate_up", "down", "gate_up_bias", "down_bias")
 MODES = ("replicated", "sharded")
+
+
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def small_case(tokens=23, **changes):
@@ -63,8 +72,8 @@ def assert_like_one_process(case, mode, group=None, **keywords):
     as_layer = module_of({**case, **{name: grad.float() for name, grad in grads.items() if is_float(case[name])}})
     expected = ExpertParallel(as_layer, group, tokens=mode, **keywords).state_dict()
     for name, parameter in layer.named_parameters():
-        grad = parameter.grad.float()
+        grad = local(parameter.grad).float()
         if mode == "sharded" and name not in STACKS:
             dist.all_reduce(grad, group=everyone)
-        assert_close(grad, expected[name], 2 * allowed, f"the gradient of {name}")
+        assert_close(grad, local(expected[name]), 2 * allowed, f"the gradient of {name}")
     return layer

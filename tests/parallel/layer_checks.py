@@ -13,6 +13,7 @@ from comparison import (
     WIDTH,
     assert_like_one_process,
     backward_through,
+    local,
     own_rows,
     small_case,
     whole_results,
@@ -61,7 +62,7 @@ def check_a_rank_whose_experts_get_no_token(_):
     case["selection_bias"][idle] = -10
     for mode in MODES:
         layer = assert_like_one_process(case, mode)
-        assert layer.down.grad.any() == layer.gate_up.grad.any() == (dist.get_rank() != 0)
+        assert local(layer.down.grad).any() == local(layer.gate_up.grad).any() == (dist.get_rank() != 0)
 
 
 def check_other_placements(_):
@@ -71,7 +72,7 @@ def check_other_placements(_):
         for mode in MODES:
             layer = assert_like_one_process(case, mode, placement=placement)
             assert torch.equal(layer.down, case["down"][placement.local_experts])
-            assert layer.down.untyped_storage().nbytes() == layer.down.nbytes
+            assert local(layer.down).untyped_storage().nbytes() == local(layer.down).nbytes
 
 
 def check_fused_shared_experts(_):
@@ -79,7 +80,7 @@ def check_fused_shared_experts(_):
     for count, variant in zip((1, 2, 3), variants, strict=True):
         case = small_case(shared_width=count * WIDTH, **variant)
         layer = assert_like_one_process(case, "replicated", placement=placed(shared=count))
-        assert layer.shared_down is None and len(layer.down) == len(placed().local_experts) + count
+        assert layer.shared_down is None and len(local(layer.down)) == len(placed().local_experts) + count
 
 
 def check_tensor_parallelism(_):
@@ -87,7 +88,7 @@ def check_tensor_parallelism(_):
     for mode in MODES:
         for variant in (*VARIANTS, {"width": 47}):
             case = small_case(**variant)
-            width = torch.tensor(assert_like_one_process(case, mode, mesh).down.shape[2])
+            width = torch.tensor(local(assert_like_one_process(case, mode, mesh).down).shape[2])
             dist.all_reduce(width)
             assert width == case["down"].shape[2]
     alone = placed(ranks=1, rank=0, shared=2)
@@ -109,7 +110,7 @@ def check_a_step_keeps_replicas_the_same(_):
     layer, grads = ExpertParallel(module_of(case)), whole_results(case)[2]
     backward_through(layer, case, own_rows(23, "replicated"))
     for name, parameter in layer.named_parameters():
-        stepped = (parameter - parameter.grad / 8).detach()
+        stepped = local(parameter - parameter.grad / 8).detach()
         own = layer.placement.local_experts if name in STACKS else slice(None)
         assert_close(stepped, (case[name] - grads[name] / 8)[own], 2 * allowance(torch.float32), name)
         if name not in STACKS:
@@ -153,7 +154,7 @@ def check_autocast_checkpointing_and_leading_dimensions(_):
         outputs = layer(x), checkpoint(layer, x, use_reentrant=False)
         grads = [torch.autograd.grad(y.square().sum(), list(layer.parameters())) for y in outputs]
         for plain, recomputed in zip(*grads, strict=True):
-            assert_same_bits(recomputed, plain)
+            assert_same_bits(local(recomputed), local(plain))
 
 
 def check_only_one_rank_wants_the_gradient_of_x(_):

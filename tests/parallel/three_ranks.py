@@ -5,9 +5,11 @@ from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
+from call_checks import check_a_capacity_that_suffices, check_adapters  # noqa: F401
 from comparison import MODES, assert_like_one_process, small_case
 from layer_checks import *  # noqa: F403
 from packed_checks import *  # noqa: F403
+from state_checks import check_checkpoints_hold_the_whole_layer, check_ddp_and_fsdp2_need_no_recipe  # noqa: F401
 from support import module_of
 
 from moefuse.parallel import ExpertParallel

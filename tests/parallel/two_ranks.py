@@ -1,14 +1,18 @@
 """Partial layers, DDP, FSDP2 and the compiler."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
+from call_checks import *  # noqa: F403
+from call_checks import Adapted
 from comparison import (
     EXPERTS,
-    MODES,
     STACKS,
     assert_like_one_process,
     backward_through,
+    local,
     own_rows,
     small_case,
     whole_results,
@@ -16,10 +20,12 @@ from comparison import (
 from layer_checks import *  # noqa: F403
 from layer_checks import placed
 from packed_checks import *  # noqa: F403
+from state_checks import *  # noqa: F403
 from support import allowance, assert_close, exact, gradients, module_of, quantized, widened
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from write_rank_files import layers_of_released_files, step
 
 from moefuse.parallel import ExpertParallel
 
@@ -31,7 +37,7 @@ def assert_averaged(layer, case, whole):
     grads, own = whole_results(case)[2], layer.placement.local_experts
     for name, parameter in layer.named_parameters():
         if name in STACKS:
-            assert_close(parameter.grad, grads[name][own], ALLOWED, name)
+            assert_close(local(parameter.grad), grads[name][own], ALLOWED, name)
         else:
             assert_close(whole(parameter.grad), grads[name] / 2, ALLOWED, name)
 
@@ -41,7 +47,7 @@ def check_a_layer_that_holds_only_its_experts(_):
     own = {name: case[name][placement.local_experts] for name in ("gate_up", "down")}
     moe = module_of({**case, **own, "placement": placement})
     assert_close(ExpertParallel(moe)(case["x"]), exact(case), allowance(torch.float32))
-    assert ExpertParallel(moe, placement=placed(owners="round_robin")).down.data_ptr() == own["down"].data_ptr()
+    assert local(ExpertParallel(moe, placement=placed(owners="round_robin")).down).data_ptr() == own["down"].data_ptr()
     with pytest.raises(ValueError, match="moe holds the experts"):
         ExpertParallel(moe, placement=placed())
 
@@ -60,7 +66,7 @@ def check_distributed_data_parallel(_):
     wrapped(case["x"][rows]).sum().backward()
     expected = gradients(exact, widened(case), torch.ones_like(case["x"]))
     assert_close(layer.router.grad, expected["router"] / 2, ALLOWED)
-    assert_close(layer.down.grad, expected["down"][layer.placement.local_experts], ALLOWED)
+    assert_close(local(layer.down.grad), expected["down"][layer.placement.local_experts], ALLOWED)
 
 
 def check_fsdp2_beside_expert_parallelism(_):
@@ -69,9 +75,6 @@ def check_fsdp2_beside_expert_parallelism(_):
     fully_shard(layer, mesh=mesh, ignored_params=set(layer.expert_parameters()))
     backward_through(layer, case, own_rows(23, "sharded"))
     assert_averaged(layer, case, lambda grad: grad.full_tensor())
-    for mode in MODES:
-        with pytest.raises(ValueError, match=r"gate_up is being sharded over ranks \[0, 1\]"):
-            fully_shard(ExpertParallel(module_of(case), tokens=mode), mesh=mesh)
 
 
 def check_data_parallelism_leaves_quantized_experts_alone(_):
@@ -112,6 +115,29 @@ def check_fsdp2_on_a_whole_layer(_):
     assert len(moe.down.to_local()) == (EXPERTS + 1) // 2 - dist.get_rank()
     for name, parameter in moe.named_parameters():
         assert_close(parameter.grad.full_tensor(), grads[name] / 2, ALLOWED, name)
+
+
+def check_each_ranks_released_files_load(_):
+    """Each has a layer, its optimizer and what the layer gave after one more step."""
+    for name, layer in layers_of_released_files():
+        stored = torch.load(Path(__file__).parents[1] / f"released/v1/ranks/{name}-{dist.get_rank()}.pt")
+        optimizer = torch.optim.Adam(layer.parameters())
+        layer.load_state_dict(stored["layer"])
+        optimizer.load_state_dict(stored["optimizer"])
+        assert_close(step(layer, optimizer, stored["x"]), stored["y"], ALLOWED, name)
+        assert all(type(optimizer.state[p]["exp_avg"]) is type(p) for p in layer.expert_parameters())
+
+
+def check_ddp_around_adapters_on_packed_experts(_):
+    """Gloo cannot send float8."""
+    for format in ("fp8", "nvfp4"):
+        case = quantized(small_case(hidden=32, width=32), format)
+        alone, model = Adapted(module_of(case), case), Adapted(module_of(case), case)
+        alone(case["x"]).square().sum().backward()
+        wrapped = DistributedDataParallel(model)
+        wrapped(case["x"][dist.get_rank() :: 2]).square().sum().backward()
+        for mine, expected in zip(model.parameters(), alone.parameters(), strict=True):
+            assert_close(mine.grad, expected.grad / 2, ALLOWED)
 
 
 def check_replicated_tokens_compile_into_one_graph(_):

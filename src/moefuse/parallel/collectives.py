@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -25,6 +26,27 @@ def completing_gradients(axis: Axis, tensors: dict[str, Any], *, from_row: int =
     if axis.size == 1 or not trained or not torch.is_grad_enabled():
         return tensors
     return {**tensors, **dict(zip(trained, _SumGradients.apply(axis, from_row, *trained.values()), strict=True))}
+
+
+def averaging_gradients(copies: Axis, divisor: int, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Pass on tensors that `copies` all hold. Backward, their gradients are summed and divided."""
+    return {name: _Average.apply(copies, divisor, t) if t.requires_grad else t for name, t in tensors.items()}
+
+
+class _Average(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, copies: Axis, divisor: int, tensor: Tensor) -> Tensor:
+        ctx.group, ctx.divisor = copies.group, divisor
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.group is None:
+            return None, None, grad / ctx.divisor
+        total = grad.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.group)
+        return None, None, total.div_(ctx.divisor).to(grad.dtype)
 
 
 class _Sum(torch.autograd.Function):
@@ -138,3 +160,76 @@ class _Combine(torch.autograd.Function):
         arriving = ctx.exchange._send(grad.to(ctx.dtype))
         ctx.exchange.wait()
         return None, arriving
+
+
+class FixedExchange:
+    """Acts as `Exchange` does, with `capacity` rows for each pair of ranks, so that no size is read on the host.
+
+    `overflowed` marks the tokens that found no room at some rank. A spare row of x arrives as zeros, and one of
+    `choice` as `filler`.
+    """
+
+    def __init__(self, axis: Axis, wanted: Tensor, capacity: int) -> None:
+        tokens, spare = len(wanted), axis.size * capacity
+        places = wanted.cumsum(0) - 1
+        fits = wanted & (places < capacity)
+        firsts = capacity * torch.arange(axis.size, device=wanted.device)
+        self.group, self.overflowed = axis.group, (wanted & ~fits).any(1)
+        self.slots = torch.where(fits, firsts + places, spare)  # [T, ranks]: each token's row in the buffer
+        owners = torch.arange(tokens, device=wanted.device).repeat_interleave(axis.size)
+        self.rows = owners.new_full((spare + 1,), tokens).scatter(0, self.slots.flatten(), owners)[:spare]
+
+    def dispatch(self, x: Tensor, choice: Tensor, filler: float) -> tuple[Tensor, Tensor]:
+        if torch.is_grad_enabled() and not x.requires_grad and not torch.compiler.is_compiling():
+            x = x.detach().requires_grad_()  # Another rank may wait for this one's backward pass.
+        return _FixedDispatch.apply(self.group, self.rows, self.slots, filler, x, choice)
+
+    def combine(self, results: Tensor) -> Tensor:
+        return _FixedCombine.apply(self.group, self.rows, self.slots, results)
+
+
+def _all_to_all(group: Any, leaving: Tensor) -> Tensor:
+    arriving = leaving.new_empty(leaving.shape)
+    dist.all_to_all_single(arriving, leaving.contiguous(), group=group)
+    return arriving
+
+
+def _send_rows(group: Any, rows: Tensor, tensor: Tensor, filler: float = 0.0) -> Tensor:
+    return _all_to_all(group, F.pad(tensor, (0, 0, 0, 1), value=filler).index_select(0, rows))
+
+
+def _return_rows(group: Any, slots: Tensor, tensor: Tensor) -> Tensor:
+    returned = F.pad(_all_to_all(group, tensor), (0, 0, 0, 1))
+    total = returned.index_select(0, slots[:, 0]).float()
+    for rank in range(1, slots.shape[1]):
+        total = total + returned.index_select(0, slots[:, rank])
+    return total
+
+
+class _FixedDispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, group: Any, rows: Tensor, slots: Tensor, filler: float, x: Tensor, choice: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.group = group
+        ctx.save_for_backward(slots)
+        return _send_rows(group, rows, x), _send_rows(group, rows, choice, filler)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (slots,) = ctx.saved_tensors
+        return None, None, None, None, *(_return_rows(ctx.group, slots, grad).to(grad.dtype) for grad in grads)
+
+
+class _FixedCombine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: Any, rows: Tensor, slots: Tensor, results: Tensor) -> Tensor:
+        ctx.group, ctx.dtype = group, results.dtype
+        ctx.save_for_backward(rows)
+        return _return_rows(group, slots, results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, _send_rows(ctx.group, ctx.saved_tensors[0], grad.to(ctx.dtype))

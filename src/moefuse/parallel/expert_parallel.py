@@ -4,8 +4,8 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -14,25 +14,29 @@ from ..checks import FLOATS, check_tensor
 from ..formats import QuantizedWeight, Weight
 from ..formats.activation import ACTIVATION_FORMATS, shared_activation_format
 from ..formats.scaled import has_block_scales
-from ..functional import fused_experts, route_tokens
-from ..layer import MATRICES, PARAMETERS, LayerWeights, MoE
+from ..functional import RoutingResult, fused_experts, route_tokens
+from ..layer import MATRICES, PARAMETERS, MoE
 from ..placement import STACKS, Placement, check_placement, fuse_shared_experts
-from ..problem import Routed
+from ..problem import LoRA, Routed
 from ..routing import Routing, count_tokens
 from ..settings import current_options, options
-from .collectives import Exchange, completing_gradients, sum_over
+from .adapters import own_adapter
+from .collectives import Exchange, FixedExchange, completing_gradients, sum_over
 from .ranks import agree, all_gather, ranks_of
 from .sharding import shard_of
+from .state import ShardedWeights
 
 _GATE = Routing(1, scoring="sigmoid")  # a shared expert's gate is a router with one choice
 
 
-class ExpertParallel(LayerWeights):
+class ExpertParallel(ShardedWeights):
     """Holds this rank's shard of `moe`, under the same names. All ranks build it and call it together.
 
     group: a process group, or a DeviceMesh whose dimension "ep" deals out the experts and "tp" cuts their width.
     tokens: "replicated" if every rank passes the same x, or "sharded" if each passes its own.
     placement: by default the one that `moe` was loaded with, or else contiguous.
+    capacity: with sharded tokens, the most that a rank sends to any one rank in a call, which then never waits for the
+        host. A token that finds no room comes out as NaN, and is counted in `overflowed`.
     """
 
     def __init__(
@@ -42,9 +46,10 @@ class ExpertParallel(LayerWeights):
         *,
         tokens: str = "replicated",
         placement: Placement | None = None,
+        capacity: int | None = None,
     ) -> None:
         super().__init__()
-        self._ranks, self.tokens = ranks_of(group), tokens
+        self._ranks, self.tokens, self.capacity = ranks_of(group), tokens, capacity
         settings: dict[str, Any] | Exception
         try:
             self.placement = self._checked_placement(moe, placement)
@@ -54,13 +59,26 @@ class ExpertParallel(LayerWeights):
         agree(settings, self._ranks.everyone)
         self._expert_ranks = all_gather(self._ranks.everyone.group, self.placement.rank)
         self._build_tables(self.down.device)
-        # DistributedDataParallel reads this from the module that it wraps, and spells the names in both ways.
-        packed = [name for name, _ in self.named_buffers() if name.startswith(MATRICES)]
-        self._ddp_params_and_buffers_to_ignore = [dot + name for name in (*STACKS, *packed) for dot in ("", ".")]
+        self._distribute(group)
 
-    def forward(self, x: Tensor, *, return_routing: bool = False) -> Any:
-        """Act as `MoE.forward` does. The routing is of this rank's x, with ids and counts over all the experts."""
-        rows = self._checked_rows(x)
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        return_routing: bool = False,
+        gate_up_lora: LoRA | None = None,
+        down_lora: LoRA | None = None,
+    ) -> Any:
+        """Act as `MoE.forward` does. The routing is of this rank's x, with ids and counts over all the experts.
+
+        An adapter's factors are those of all experts, the same on every rank, or of `placement.local_experts` alone.
+        """
+        own = self._local_stacks()
+        rows = self._checked_rows(x, own)
+        for name, lora in (("gate_up", gate_up_lora), ("down", down_lora)):
+            if lora is not None:
+                where = self.placement, self._cut, self._ranks, self.tokens
+                own[f"{name}_lora"] = own_adapter(name, lora, rows.shape[1], *where)
         if self._holders.device != rows.device:
             self._build_tables(rows.device)
         routed = route_tokens(rows, self.router, self.routing, self.router_bias, self.selection_bias)
@@ -70,42 +88,26 @@ class ExpertParallel(LayerWeights):
         if self.shared_gate is not None:
             shared["score"] = route_tokens(rows, self.shared_gate[None], _GATE).weights
         run = self._replicated if self.tokens == "replicated" else self._sharded
-        y = run(rows, routed, shared).view(x.shape).to(rows.dtype)
-        return (y, (*routed, count_tokens(routed.ids, self.placement.experts))) if return_routing else y
-
-    def expert_parameters(self) -> list[nn.Parameter]:
-        """Return the parameters that differ by rank. Data parallelism over the same ranks must leave them alone."""
-        return [parameter for name, parameter in self.named_parameters() if name in STACKS]
+        y = run(rows, routed, own, shared).view(x.shape).to(rows.dtype)
+        return (y, RoutingResult(*routed, count_tokens(routed.ids, self.placement.experts))) if return_routing else y
 
     def extra_repr(self) -> str:
-        _, hidden, width = self.down.shape
+        hidden, width = self.down.shape[1], len(self._cut.columns)
         held = f"{len(self.placement.local_experts)} of {self.placement.experts}"
         return f"{hidden=}, {width=}, experts={held}, top_k={self.routing.top_k}, tokens={self.tokens}"
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Refuse FSDP2's shards over this layer's own ranks, which would silently mix up different experts."""
-        if name in STACKS and hasattr(value, "device_mesh"):
-            peers = set(dist.get_process_group_ranks(self._ranks.everyone.group))
-            if len(both := sorted(peers.intersection(value.device_mesh.mesh.flatten().tolist()))) > 1:
-                raise ValueError(
-                    f"{name} is being sharded over ranks {both}, which hold different parts of the layer; "
-                    "expected fully_shard(..., ignored_params=set(layer.expert_parameters()))"
-                )
-        super().__setattr__(name, value)
-
-    def _replicated(self, x: Tensor, routed: Routed, shared: dict[str, Any]) -> Tensor:
+    def _replicated(self, x: Tensor, routed: Routed, own: dict[str, Any], shared: dict[str, Any]) -> Tensor:
         everyone, invariant = self._ranks.everyone, current_options().batch_invariant
         # The router lies upstream of this sum. So its gradient is whole, and an auxiliary loss counts once.
         shared = completing_gradients(everyone, {"x": x, "weights": routed.weights, **shared})
         x, weights, ids = shared.pop("x"), shared.pop("weights"), routed.ids
-        stacks: dict[str, Weight] = {"gate_up": self.gate_up, "down": self.down}
         if self.placement.shared:
             if invariant:
                 raise ValueError("batch_invariant is True; expected False, since the placement fuses shared experts")
             weights, ids = fuse_shared_experts(weights, ids, self.placement, score=shared.get("score", 1.0))
-            own = self.down.shape[0] - self.placement.shared
-            stacks = completing_gradients(self._ranks.experts, stacks, from_row=own)
-        part = self._experts(x, weights, ids, **stacks).float()
+            stacks, first = {name: own[name] for name in ("gate_up", "down")}, len(self.placement.local_experts)
+            own = own | completing_gradients(self._ranks.experts, stacks, from_row=first)
+        part = self._experts(x, weights, ids, own).float()
         if "shared_down" in shared:
             turn = slice(everyone.rank, None, everyone.size)
             if invariant:  # a token's place in the batch must not decide which part it is added to
@@ -113,21 +115,40 @@ class ExpertParallel(LayerWeights):
             part[turn] += self._shared_expert(x, turn, **shared)
         return sum_over(everyone, part, in_rank_order=invariant)
 
-    def _sharded(self, x: Tensor, routed: Routed, shared: dict[str, Any]) -> Tensor:
+    def _sharded(self, x: Tensor, routed: Routed, own: dict[str, Any], shared: dict[str, Any]) -> Tensor:
+        wanted = self._holders[routed.ids].any(1)
+        if self.capacity is not None:
+            return self._with_capacity(
+                x, routed, own, shared, FixedExchange(self._ranks.everyone, wanted, self.capacity)
+            )
         choice = torch.cat([routed.weights, routed.ids.float()], 1)  # one message: every id is exact in float32
-        trains = torch.is_grad_enabled() and x.requires_grad
-        exchange = Exchange(self._ranks.everyone, self._holders[routed.ids].any(1), trains, x.dtype)
+        exchange = Exchange(self._ranks.everyone, wanted, torch.is_grad_enabled() and x.requires_grad, x.dtype)
         rows, choice = exchange.dispatch(x, choice)
-        own = self._shared_expert(x, slice(None), **shared) if shared else None
+        at_home = self._shared_expert(x, slice(None), **shared) if shared else None
         exchange.wait()
         weights, ids = choice.chunk(2, 1)
-        y = exchange.combine(self._experts(rows, weights, ids.int(), self.gate_up, self.down))
-        return y if own is None else y + own
+        y = exchange.combine(self._experts(rows, weights, ids.int(), own))
+        return y if at_home is None else y + at_home
 
-    def _experts(self, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Weight, down: Weight) -> Tensor:
-        names = ("activation", "interleaved", "gate_up_bias", "down_bias", "weight_on_input")
-        keywords = {name: getattr(self, name) for name in names}
-        return fused_experts(x, gate_up, down, weights, ids, expert_map=self._expert_map, **keywords)
+    def _with_capacity(
+        self, x: Tensor, routed: Routed, own: dict[str, Any], shared: dict[str, Any], exchange: FixedExchange
+    ) -> Tensor:
+        """Run sharded tokens without the host. What would raise there turns a token's output into NaN here."""
+        # A negative number names x's dtype. It fills a last column, and the spare rows, where it is no expert's id.
+        top_k, dtype = self.routing.top_k, -1.0 - FLOATS.index(x.dtype)
+        choice = F.pad(torch.cat([routed.weights, routed.ids.float()], 1), (0, 1), value=dtype)
+        rows, choice = exchange.dispatch(x, choice, dtype)
+        weights, ids, dtypes = choice.split([top_k, top_k, 1], 1)
+        y = exchange.combine(self._experts(rows, weights, ids.int().clamp(min=-1), own))
+        y = y + self._shared_expert(x, slice(None), **shared) if shared else y
+        self.overflowed.add_(exchange.overflowed.sum())
+        return y + torch.where(exchange.overflowed | (dtypes != dtype).any(), torch.nan, 0.0)[:, None]
+
+    def _experts(self, x: Tensor, weights: Tensor, ids: Tensor, own: dict[str, Any]) -> Tensor:
+        keywords = own | {name: getattr(self, name) for name in ("activation", "interleaved", "weight_on_input")}
+        empty = keywords.pop("down_bias") if self._ranks.width.rank else None
+        y = fused_experts(x, weights=weights, ids=ids, expert_map=self._expert_map, **keywords)
+        return y if empty is None else y + empty.sum()  # With a gradient, it joins the ranks' norm of that bias.
 
     def _shared_expert(
         self, x: Tensor, rows: slice, shared_gate_up: Weight, shared_down: Weight, score: Tensor | None = None
@@ -140,7 +161,7 @@ class ExpertParallel(LayerWeights):
         with options(precision="a16") if precision in ACTIVATION_FORMATS and not format else nullcontext():
             return fused_experts(x, shared_gate_up[None], shared_down[None], weights, ids, activation=self.activation)
 
-    def _checked_rows(self, x: Tensor) -> Tensor:
+    def _checked_rows(self, x: Tensor, own: dict[str, Any]) -> Tensor:
         """Return x as `[T, H]`, refused or cast before anything is sent."""
         check_tensor("x", x, getattr(x, "shape", ()), FLOATS, self.down.device)
         if x.dim() == 0 or x.shape[-1] != self.down.shape[1]:
@@ -149,7 +170,7 @@ class ExpertParallel(LayerWeights):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         else:
             for name in MATRICES:
-                if isinstance(matrix := getattr(self, name), Tensor) and x.dtype != matrix.dtype:
+                if isinstance(matrix := own.get(name, getattr(self, name)), Tensor) and x.dtype != matrix.dtype:
                     raise TypeError(f"x has dtype {x.dtype}; expected {matrix.dtype}")
         return x.reshape(-1, x.shape[-1])
 
@@ -162,6 +183,11 @@ class ExpertParallel(LayerWeights):
             raise ValueError(f"moe has {other[0]}; expected a layer without, which is all that can be sharded")
         if self.tokens not in ("replicated", "sharded"):
             raise ValueError(f"tokens is {self.tokens!r}; expected 'replicated' or 'sharded'")
+        if self.capacity is not None:
+            if not isinstance(self.capacity, int) or isinstance(self.capacity, bool) or self.capacity < 1:
+                raise ValueError(f"capacity is {self.capacity!r}; expected a positive int or None")
+            if self.tokens != "sharded":
+                raise ValueError(f"capacity is {self.capacity}; expected None, since replicated tokens need no buffer")
         axis, experts = self._ranks.experts, moe.router.shape[0]
         if placement is None:
             placement = moe.placement or Placement(experts=experts, ranks=axis.size, rank=axis.rank)
@@ -179,9 +205,12 @@ class ExpertParallel(LayerWeights):
         """Take this rank's shard, and return what the ranks must agree on."""
         self.routing, self.activation, self.router_dtype = moe.routing, moe.activation, moe.router_dtype
         self.interleaved, self.weight_on_input = moe.interleaved, moe.weight_on_input
-        settings = {name: getattr(self, name) for name in ("tokens", "routing", "activation", "interleaved")}
+        settings = {
+            name: getattr(self, name) for name in ("tokens", "capacity", "routing", "activation", "interleaved")
+        }
         settings |= {"weight_on_input": self.weight_on_input, "the number of ranks along tp": self._ranks.width.size}
-        self._hold(shard_of(moe, self.placement, self._ranks.width))
+        shard, self._cut = shard_of(moe, self.placement, self._ranks.width)
+        self._hold(shard)
         self.train(moe.training)
         for name in (*PARAMETERS, "selection_bias"):
             settings[name] = _described(getattr(moe, name), self.placement.experts if name in STACKS else None)
@@ -190,6 +219,7 @@ class ExpertParallel(LayerWeights):
     def _build_tables(self, device: torch.device) -> None:
         """Build the maps. As buffers, `to_empty` would wipe them and DistributedDataParallel would copy rank 0's."""
         with torch.inference_mode(False), torch.device(device):
+            self.overflowed = torch.zeros((), dtype=torch.int64)
             self._expert_map = self.placement.expert_map
             self._holders = torch.tensor(self.placement.owners)[:, None] == torch.tensor(self._expert_ranks)
 

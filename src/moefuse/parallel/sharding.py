@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import lcm
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,8 +18,25 @@ ALIGNMENT = 8  # columns: 16 bytes of 16-bit weights, which a GPU loads at once
 SMALL_GROUP = 32  # columns: below this, the float32 scales of split groups add more than an eighth to FP8 weights
 
 
+class Cut(NamedTuple):
+    """Says which `columns` of `down`'s `width`, and which `rows` of `gate_up`'s `height`, a rank holds."""
+
+    width: int
+    height: int
+    columns: range
+    rows: Sequence[int]
+
+    def trailing(self, name: str, shape: Sequence[int], hidden: int) -> tuple[list[int], list[Sequence[int]]]:
+        """Return a stack's whole sizes after the first, and the indices of them that its shard of that shape has."""
+        if name == "down_bias":
+            return [hidden], [range(shape[1])]
+        if name == "down":
+            return [hidden, self.width], [range(hidden), self.columns]
+        return [self.height, *shape[2:]], [self.rows, *map(range, shape[2:])]
+
+
 @torch.no_grad()
-def shard_of(moe: MoE, placement: Placement, width: Axis) -> dict[str, Any]:
+def shard_of(moe: MoE, placement: Placement, width: Axis) -> tuple[dict[str, Any], Cut]:
     """Return the shard by name, as copies so that `moe` can be freed. Stacks that are the shard already are kept."""
     held, shard = held_experts(placement), dict[str, Any]()
     for name in (*PARAMETERS, "selection_bias"):
@@ -32,12 +49,12 @@ def shard_of(moe: MoE, placement: Placement, width: Axis) -> dict[str, Any]:
             shard[name] = clone(whole)
     if placement.shared:
         _append_shared(shard, moe, placement.shared)
-    if width.size > 1:
-        _cut_width(shard, moe, width)
+    height, columns = moe.gate_up.shape[1], moe.down.shape[2]
+    cut = _cut_width(shard, moe, width) if width.size > 1 else Cut(columns, height, range(columns), range(height))
     for name in PARAMETERS:
         if isinstance(shard.get(name), torch.Tensor):
             shard[name] = torch.nn.Parameter(shard[name], getattr(moe, name).requires_grad)
-    return shard
+    return shard, cut
 
 
 def _append_shared(shard: dict[str, Any], moe: MoE, count: int) -> None:
@@ -71,7 +88,7 @@ def _append_shared(shard: dict[str, Any], moe: MoE, count: int) -> None:
     shard.update(gate_up=concatenate(gate_ups), down=concatenate(downs))
 
 
-def _cut_width(shard: dict[str, Any], moe: MoE, axis: Axis) -> None:
+def _cut_width(shard: dict[str, Any], moe: MoE, axis: Axis) -> Cut:
     width, step = moe.down.shape[2], _step(shard["down"], axis.size)
     each, extra = divmod(-(-width // step), axis.size)
     start, stop = (min(width, step * (rank * each + min(rank, extra))) for rank in (axis.rank, axis.rank + 1))
@@ -82,8 +99,9 @@ def _cut_width(shard: dict[str, Any], moe: MoE, axis: Axis) -> None:
     shard["gate_up"] = select_rows(shard["gate_up"], rows)
     if "gate_up_bias" in shard:
         shard["gate_up_bias"] = shard["gate_up_bias"][:, list(rows)]
-    if axis.rank:
-        shard.pop("down_bias", None)  # it must enter the sum once
+    if axis.rank and "down_bias" in shard:  # It must enter the sum once. All ranks need the same list of parameters.
+        shard["down_bias"] = shard["down_bias"].new_empty(len(shard["down_bias"]), 0)
+    return Cut(width, moe.gate_up.shape[1], range(start, stop), rows)
 
 
 def _step(down: Weight, ranks: int) -> int:
