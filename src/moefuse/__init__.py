@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from .integrations.transformers import disable as disable
     from .integrations.transformers import enable as enable
     from .integrations.transformers import load as load
+    from .integrations.transformers import record_routing as record_routing
+    from .integrations.transformers import replay_routing as replay_routing
 
-# Without `enable`, `disable` and `load`: `import *` must work where Transformers is not installed.
+# Without the names above: `import *` must work where Transformers is not installed.
 __all__ = [
     "Activation",
     "LoRA",
@@ -41,7 +43,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import Transformers at its first use, since it is optional and takes seconds."""
-    if name not in ("enable", "disable", "load"):
+    if name not in ("enable", "disable", "load", "record_routing", "replay_routing"):
         raise AttributeError(f"module 'moefuse' has no attribute {name!r}")
     try:
         return getattr(import_module(".integrations.transformers", __name__), name)

@@ -32,6 +32,18 @@ class Extras(NamedTuple):
     identity_experts: int = 0  # The router has this many more rows, for experts that return their input.
 
 
+class Chain:
+    """Applies functions in turn, as `nn.Sequential` does, at less cost to build."""
+
+    def __init__(self, *steps: Callable[[Tensor], Tensor]) -> None:
+        self.steps = steps
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        for step in self.steps:
+            rows = step(rows)
+        return rows
+
+
 def stand_in(gate_up: Any, down: Any) -> Activation:
     """Return an activation that gives a problem the shapes of one whose activation is a function."""
     ungated = getattr(gate_up, "shape", ())[1:2] == getattr(down, "shape", ())[2:3]
@@ -140,8 +152,8 @@ def _project(name: str, function: Callable[[Tensor], Tensor], rows: Tensor, colu
 
 def _invariantly(function: Callable[[Tensor], Tensor], rows: Tensor, p: Problem) -> Tensor:
     """Run the `nn.Linear`s on our kernels, since BLAS rounds a row according to its batch."""
-    if type(function) is nn.Sequential:
-        for module in function:
+    if type(function) is nn.Sequential or type(function) is Chain:
+        for module in function.steps if isinstance(function, Chain) else function:
             rows = _invariantly(module, rows, p)
         return rows
     if type(function) is not nn.Linear:

@@ -1,11 +1,14 @@
 """Every architecture computes what Transformers' eager code does, and on the path that its report names."""
 
+import re
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from architectures import DOC, PARTS, with_table
 from tiny_models import (
     EXPERTS_ONLY,
     HIDDEN,
@@ -21,22 +24,34 @@ from tiny_models import (
     tokens,
 )
 from transformers.models.auto.configuration_auto import model_type_to_module_name
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import moefuse
-from moefuse.integrations.transformers.blocks import BLOCKS
+from moefuse.integrations.transformers import fusion
+from moefuse.integrations.transformers.blocks import BLOCKS, UNFUSED
 
 transformers = pytest.importorskip("transformers")
 
-_BY_PARTS = {
-    WHOLE: """afmoe axk1 cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 dots1 ernie4_5_moe exaone_moe
-        glm4_moe glm4_moe_lite glm_moe_dsa hunyuan_v1_moe hy_v3 kimi_linear laguna llama4_text minimax_m3_vl_text
-        mistral4 nemotron_h qwen2_moe qwen3_5_moe_text qwen3_next qwen4_exp_text solar_open""",
-    NO_SHARED: """flex_olmo gpt_oss granitemoe granitemoe_swa granitemoehybrid granitemoeshared hy_v4 jamba mellum
-        mimo_v2_flash minimax minimax_m2 mixtral olmoe qwen3_moe""",
-    EXPERTS_ONLY: "axk2 gemma4 gemma4_text inkling_text lfm2_moe phimoe zaya",
-}
-PARTS = {model_type: parts for parts, names in _BY_PARTS.items() for model_type in names.split()}
+IS_5_17 = transformers.__version__.startswith("5.17.")
+# One for each mechanism. The others are slow.
+FAST = {"deepseek_v3", "gpt_oss", "inkling_text", "llama4_text", "longcat_flash", "muse_spark_text", "step3p5"}
+# In 5.17 these experts take no implementation. `enable` fuses the blocks of all but Aria even so.
+WITHOUT_IMPLEMENTATION = {"dbrx", "llama4_text", *(("aria_text", "longcat_flash", "step3p5") if IS_5_17 else ())}
+# What a block hands to the backends, where that is not its fused parts in one call.
+_COMPOSITE = {"ergo": 1, "inkling_text": 2, "longcat_flash": 1, "muse_spark_text": 1}
+CALLS = {name: [EXPERTS_ONLY] * n for name, n in _COMPOSITE.items()}
+
+
+def cases(keep):
+    def marks(name):
+        absent = pytest.mark.skipif(name not in transformers.CONFIG_MAPPING, reason="it came in a later release")
+        return [absent] if name in FAST else [absent, pytest.mark.slow]
+
+    return [pytest.param(name, marks=marks(name)) for name in sorted(PARTS) if keep(name)]
+
+
+def parts_of(model_type):
+    return () if IS_5_17 and model_type == "aria_text" else PARTS[model_type]
+
 
 # Settings that change a block's maths.
 VARIANTS = [
@@ -47,17 +62,20 @@ VARIANTS = [
     ("deepseek_v3", {"norm_topk_prob": False, "n_group": 1, "topk_group": 1}, WHOLE),
     ("deepseek_v3", {"n_shared_experts": 0}, NO_SHARED),
     ("deepseek_v4", {"scoring_func": "sigmoid"}, WHOLE),
-    ("deepseek_v4", {"mlp_layer_types": ["hash_moe", "hash_moe"]}, EXPERTS_ONLY),
+    ("deepseek_v4", {"mlp_layer_types": ["hash_moe", "hash_moe"]}, WHOLE),
     ("ernie4_5_moe", {"moe_num_shared_experts": 0}, NO_SHARED),
     ("ernie4_5_moe", {"moe_norm_min": 0.9}, EXPERTS_ONLY),
     ("laguna", {"moe_router_logit_softcapping": 1.0}, EXPERTS_ONLY),
     ("lfm2_moe", {"norm_topk_prob": False}, NO_SHARED),
     ("lfm2_moe", {"norm_topk_prob": False, "use_expert_bias": False}, NO_SHARED),
     ("llama4_text", {"num_experts_per_tok": 1}, WHOLE),
-    ("nemotron_h", {"moe_latent_size": 32}, EXPERTS_ONLY),
+    ("longcat_flash", {"zero_expert_num": 0}, NO_SHARED),
+    ("nemotron_h", {"moe_latent_size": 32}, WHOLE),
     *[("nemotron_h", {"mlp_hidden_act": name}, WHOLE) for name in ("gelu", "relu", "silu")],
     *[("qwen2_moe", {"hidden_act": name}, WHOLE) for name in ("gelu", "gelu_new", "relu", "swish")],
     ("qwen3_moe", {"norm_topk_prob": True}, NO_SHARED),
+    ("step3p5", {"swiglu_limits": None, "swiglu_limits_shared": None}, WHOLE),
+    ("step3p5", {"swiglu_limits_shared": [2.0, 2.0]}, NO_SHARED),
 ]
 
 
@@ -66,37 +84,76 @@ def eager_results(model_type):
     return results(tiny_model(model_type))
 
 
-@pytest.mark.skipif(not transformers.__version__.startswith("5.17."), reason="later releases add models")
-def test_every_causal_lm_that_takes_an_implementation_is_tested():
-    def source(model_type):
-        folder = model_type_to_module_name(model_type)
-        return "".join(p.read_text() for p in Path(transformers.__file__).parent.glob(f"models/{folder}/modeling_*.py"))
-
-    names = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    architectures = {name for model_type, name in names.items() if "@use_experts_implementation" in source(model_type)}
-    assert len(architectures) >= 46
-    assert architectures <= {names.get(model_type) for model_type in PARTS}
+def moe_blocks_of_this_release():
+    """By their source: the classes that hold routed experts, or whose name says that they are a mixture."""
+    for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
+        if "expert" in (source := path.read_text()):
+            for body in source.split("\nclass ")[1:]:
+                if re.search(r"self\.experts = |self\.(?!shared)\w+ = \w+Experts\(|self\.router_gate = ", body):
+                    yield path.parent.name, re.match(r"\w+", body)[0]
 
 
-@pytest.mark.parametrize("model_type", sorted(set(PARTS) - {"llama4_text"}))
+def test_every_architecture_of_this_release_is_known_and_tested():
+    found = set(moe_blocks_of_this_release()) - {("jetmoe", "JetMoeMoA")}  # It is JetMoeAttention's `experts`.
+    folders = {model_type_to_module_name(name) for name in PARTS if name in transformers.CONFIG_MAPPING}
+    assert {folder for folder, _ in found} == folders
+    known = {key for key in (*BLOCKS, *UNFUSED) if key.partition(".")[0] in folders}
+    assert {f"{folder}.{name}" for folder, name in found} == known
+    assert IS_5_17 or all(name in transformers.CONFIG_MAPPING for name in PARTS)
+
+
+def test_the_manual_lists_these_architectures():
+    assert DOC.read_text() == with_table(DOC.read_text()), "run tests/integrations/architectures.py"
+
+
+@pytest.mark.parametrize("model_type", cases(lambda name: PARTS[name] and name not in WITHOUT_IMPLEMENTATION))
 def test_by_name(model_type):
     expected, model = eager_results(model_type), tiny_model(model_type, "moefuse")
     with fused_calls() as calls:
         assert_match(results(model), expected)
-    assert calls == [EXPERTS_ONLY] * 2
+    assert calls == [EXPERTS_ONLY] * blocks_run(expected)
 
 
-def assert_enabled_matches(model, expected, parts):
+def blocks_run(found):
+    return sum(name.startswith("block ") for name in found)
+
+
+def assert_enabled_matches(model, expected, parts, calls_of_a_block=None):
     report = moefuse.enable(model)
-    assert [(layer.fused, layer.backend) for layer in report.layers] == [(parts, "cpu")] * 2
-    with fused_calls() as calls:
+    assert {layer.fused for layer in report.layers} == {parts}, report
+    assert {layer.backend for layer in report.layers} == {"cpu" if parts else None}
+    assert not any(layer.probed or "has not matched" in str(layer.reasons) for layer in report.layers) or not parts
+    with fused_calls() as calls, mock.patch.object(fusion, "_fused", wraps=fusion._fused) as whole:
         assert_match(results(model), expected)
-    assert calls == [parts] * 2
+    assert blocks_run(expected) >= 2
+    assert whole.call_count == ("router" in parts) * blocks_run(expected)
+    assert calls == (calls_of_a_block or [parts] * bool(parts)) * blocks_run(expected)
 
 
-@pytest.mark.parametrize("model_type", sorted(PARTS))
+@pytest.mark.parametrize("model_type", cases(PARTS.get))
 def test_through_enable(model_type):
-    assert_enabled_matches(tiny_model(model_type), eager_results(model_type), PARTS[model_type])
+    """The logits, each block's output and every gradient are the stock model's."""
+    expected = eager_results(model_type)
+    assert_enabled_matches(tiny_model(model_type), expected, parts_of(model_type), CALLS.get(model_type))
+
+
+NOT_DECODERS = {
+    "nllb-moe": {"d_model": 16, "encoder_layers": 4, "decoder_layers": 0, "encoder_ffn_dim": 8, "pad_token_id": 1},
+    "switch_transformers": {"d_model": 8, "d_ff": 8, "num_layers": 2, "num_sparse_encoder_layers": 1},
+    "vitpose_backbone": {"part_features": 16},
+}
+
+
+@pytest.mark.parametrize("model_type", cases(lambda name: not PARTS[name]))
+def test_what_is_left_alone_is_reported_and_unchanged(model_type):
+    config = tiny_config(model_type, **NOT_DECODERS.get(model_type, {}))
+    automatic = transformers.AutoBackbone if model_type == "vitpose_backbone" else transformers.AutoModel
+    model = automatic.from_config(config)
+    classes = [type(module) for module in model.modules()]
+    layers = moefuse.enable(model).layers
+    assert layers and [type(module) for module in model.modules()] == classes
+    for layer in layers:
+        assert not layer.fused and layer.reasons[0].removeprefix("router: ") in UNFUSED.values()
 
 
 def test_a_router_that_a_later_release_has_changed_is_left_to_it(monkeypatch):
@@ -108,13 +165,17 @@ def test_a_router_that_a_later_release_has_changed_is_left_to_it(monkeypatch):
 @pytest.mark.parametrize(("model_type", "changes", "parts"), VARIANTS, ids=str)
 def test_variants(model_type, changes, parts):
     model = tiny_model(model_type, **changes)
-    assert_enabled_matches(model, results(model), parts)
+    calls = [EXPERTS_ONLY] * 2 if "moe_latent_size" in changes else None
+    assert_enabled_matches(model, results(model), parts, calls)
 
 
-@pytest.mark.parametrize("model_type", sorted(name for name, parts in PARTS.items() if parts != EXPERTS_ONLY))
+@pytest.mark.parametrize("model_type", cases(lambda name: "router" in parts_of(name)))
 def test_blocks_keep_their_interface_in_bfloat16(model_type):
     """The shapes and dtypes of all that a block returns and records, and of what a hooked shared expert is given."""
     model, seen = tiny_model(model_type).bfloat16(), []
+    for name, module in model.named_modules() if model_type.startswith("inkling2") else ():
+        if name.endswith(("mlp.gate", "forget_gate_proj", "message_gate_proj")):
+            module.float()  # `from_pretrained` keeps these so, and they run in no other dtype.
     block = blocks_of(model)[0]
     block.register_forward_hook(lambda _, args, out: seen.extend(out if isinstance(out, tuple) else [out]))
     for name in {"shared_expert", "shared_experts", "shared_mlp"} & set(block._modules):
@@ -128,29 +189,27 @@ def test_blocks_keep_their_interface_in_bfloat16(model_type):
 
     expected = interface()
     moefuse.enable(model)
-    with fused_calls() as calls:
+    with mock.patch.object(fusion, "_fused", wraps=fusion._fused) as whole:
         assert interface() == expected
-    assert calls == [NO_SHARED, PARTS[model_type]]
+    assert whole.call_count >= 2
 
 
-# The blocks of models that are not causal LMs, with the model type of their config.
+# The blocks outside a language model, with the model type of their config.
 OTHER_BLOCKS = {
-    "deepseek_ocr2.DeepseekOcr2TextMoe": ("deepseek_ocr2_text", WHOLE),
-    "glm4v_moe.Glm4vMoeTextMoE": ("glm4v_moe_text", WHOLE),
-    "glm5_next.Glm5NextTextMoE": ("glm5_next_text", WHOLE),
-    "openai_privacy_filter.OpenAIPrivacyFilterMLP": ("openai_privacy_filter", EXPERTS_ONLY),
+    "dots3_note.Dots3NoteVisionMoE": ("dots3_note_vision_encoder", NO_SHARED),
     "qwen3_omni_moe.Qwen3OmniMoeTalkerTextSparseMoeBlock": ("qwen3_omni_moe_talker_text", WHOLE),
-    "qwen3_omni_moe.Qwen3OmniMoeThinkerTextSparseMoeBlock": ("qwen3_omni_moe_text", NO_SHARED),
-    "qwen3_vl_moe.Qwen3VLMoeTextSparseMoeBlock": ("qwen3_vl_moe_text", NO_SHARED),
 }
 
 
 @pytest.mark.parametrize("key", OTHER_BLOCKS)
 def test_other_blocks(key):
     (folder, name), (model_type, parts) = key.split("."), OTHER_BLOCKS[key]
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("it came in a later release")
     config = tiny_config(model_type, experts_implementation="eager", shared_expert_intermediate_size=40)
+    layer = [config.num_hidden_layers - 1] if "Vision" in name else []
     torch.manual_seed(0)
-    block = getattr(import_module(f"transformers.models.{folder}.modeling_{folder}"), name)(config)
+    block = getattr(import_module(f"transformers.models.{folder}.modeling_{folder}"), name)(config, *layer)
     randomize(block)
     x = torch.randn(2, 7, HIDDEN, requires_grad=True)
 
@@ -163,8 +222,3 @@ def test_other_blocks(key):
     with fused_calls() as calls:
         assert_match(block_results(), expected)
     assert calls == [parts]
-
-
-def test_every_described_block_is_tested():
-    folders = {model_type_to_module_name(model_type) for model_type in PARTS}
-    assert not [key for key in BLOCKS if key not in OTHER_BLOCKS and key.partition(".")[0] not in folders]

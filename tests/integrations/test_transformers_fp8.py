@@ -52,6 +52,16 @@ def test_fp8_experts_are_taken_over(block, settings):
     assert {name: tensor.data_ptr() for name, tensor in model.state_dict().items()} == before
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="its FP8 experts have neither")
+@pytest.mark.parametrize("model_type", ["step3p5", "inkling2_text"])
+@torch.no_grad()
+def test_fp8_experts_keep_a_clamp_after_silu_and_soft_caps(model_type):
+    model, stock = fp8_pair((128, 128), model_type)
+    assert {layer.format for layer in moefuse.enable(model).layers} == {"fp8"}
+    x = torch.randn(1, 5, 256)
+    torch.testing.assert_close(blocks_of(model)[1](x), blocks_of(stock)[1](x), rtol=1e-4, atol=1e-4)
+
+
 def test_fp8_experts_compile_and_are_not_quantized_again():
     model, _ = fp8_pair((128, 128))
     with pytest.raises(ValueError, match="already quantized"):

@@ -93,15 +93,12 @@ CHANGES = [
         for change in (hook, backward_hook, subclass, parametrized)
     ],
     *[("qwen2_moe", path, hook, NO_SHARED) for path in ("shared_expert", "shared_expert.act_fn", "shared_expert_gate")],
-    ("qwen2_moe", "experts.act_fn", hook, STOCK),
-    ("qwen2_moe", "experts", own_gate, STOCK),
     ("qwen2_moe", "gate", lower_top_k, WHOLE),
     ("qwen2_moe", "", hook, WHOLE),
     ("gpt_oss", "router", plain_tensors, NO_SHARED),
     ("jamba", "", own_routing, EXPERTS_ONLY),
     ("afmoe", "router.gate", hook, EXPERTS_ONLY),
     ("ernie4_5_moe", "gate.moe_statics", pre_hook, EXPERTS_ONLY),
-    ("nemotron_h", "fc1_latent_proj", hook, EXPERTS_ONLY),
     ("llama4_text", "router", hook, EXPERTS_ONLY),
     ("llama4_text", "shared_expert", hook, NO_SHARED),
     ("llama4_text", "experts", hook, STOCK),
@@ -138,6 +135,29 @@ def test_changed_modules_still_count(model_type, path, change, parts, enable_fir
     assert_runs_as_reported(model, results(stock), parts)
     most = moefuse.enable(tiny_model(model_type)).layers[0].fused
     assert bool(moefuse.enable(model).layers[0].reasons) == (parts != most)
+
+
+@before_or_after
+@pytest.mark.parametrize(
+    ("model_type", "path", "change", "reason"),
+    [
+        ("qwen2_moe", "experts.act_fn", hook, "activation: SiLUActivation has a hook"),
+        ("qwen2_moe", "experts", own_gate, "activation: Qwen2MoeExperts has an _apply_gate that moefuse does not know"),
+        ("nemotron_h", "fc1_latent_proj", hook, None),
+        ("inkling_text", "shared_experts", hook, "shared expert: InklingSharedExperts has a hook"),
+    ],
+)
+def test_changed_modules_inside_a_fused_block_are_called(model_type, path, change, reason, enable_first):
+    def change_all(model):
+        for block in blocks_of(model):
+            change(block.get_submodule(path))
+        return model
+
+    stock, model = changed_pair(model_type, change_all, enable_first)
+    with moefuse.options(batch_invariant=True):
+        assert_match(results(model), results(stock))
+    layer = moefuse.enable(model).layers[0]
+    assert "router" in layer.fused and (layer.reasons[-1].startswith(reason) if reason else not layer.reasons)
 
 
 def test_a_subclassed_block_is_not_recognized():

@@ -231,12 +231,12 @@ def test_models_that_moefuse_cannot_run():
         moefuse.enable("ibm-granite/granite-3.1-1b-a400m-instruct")
 
 
-def test_an_unknown_activation_is_reported_by_enable_and_refused_by_name():
-    stock, model = tiny_model("mixtral", hidden_act="mish"), tiny_model("mixtral", hidden_act="mish")
-    assert "unfused experts: moefuse has no gated Mish" in str(moefuse.enable(model))
-    assert torch.equal(model(tokens()).logits, stock(tokens()).logits)
-    with pytest.raises(ValueError, match="cannot run MixtralExperts: moefuse has no gated Mish"):
-        tiny_model("mixtral", "moefuse", hidden_act="mish")(tokens())
+@pytest.mark.parametrize(("model_type", "setting"), [("mixtral", "hidden_act"), ("nemotron_h", "mlp_hidden_act")])
+def test_an_unknown_activation_runs_between_the_gemms(model_type, setting):
+    stock, model, named = (tiny_model(model_type, name, **{setting: "mish"}) for name in ("eager", "eager", "moefuse"))
+    assert "gated MishActivation, so the model's own runs between two grouped GEMMs" in str(moefuse.enable(model))
+    assert_match(results(model), results(stock))
+    assert_match(results(named), results(stock))
 
 
 def test_a_step_that_a_later_release_adds_to_experts_is_never_skipped(monkeypatch):
@@ -250,14 +250,10 @@ def test_a_step_that_a_later_release_adds_to_experts_is_never_skipped(monkeypatc
     with fused_calls() as calls:
         model(tokens())
     assert calls == [first.fused]
-
-
-def test_ergo_keeps_the_norm_after_each_expert():
-    if "ergo" not in transformers.CONFIG_MAPPING:
-        pytest.skip("this release of Transformers has no Ergo")
-    stock, model = tiny_model("ergo"), tiny_model("ergo")
-    assert "sets has_post_expert_norm" in str(moefuse.enable(model))
-    assert torch.equal(model(tokens()).logits, stock(tokens()).logits)
+    named = tiny_model("mixtral", "moefuse")
+    blocks_of(named)[1].experts.has_extra_step = True
+    with pytest.raises(ValueError, match="cannot run MixtralExperts: MixtralExperts sets has_extra_step"):
+        named(tokens())
 
 
 def test_quantized_experts_keep_their_implementation():

@@ -99,5 +99,7 @@ def test_packed_experts_are_never_rounded_twice_or_left_to_transformers():
     with pytest.raises(ValueError, match="already int8"):
         moefuse.enable(model, quantize="fp8")
     blocks_of(model)[0].experts.act_fn.register_forward_hook(lambda *_: None)
-    with pytest.raises(ValueError, match=r"only moefuse can run packed experts.*has a hook"):
+    assert_same_logits(model, rounded(tiny_model("qwen3_moe"), "int8"))
+    vars(blocks_of(model)[0].experts)["_moefuse_differs"] = "they failed a probe"
+    with pytest.raises(ValueError, match=r"only moefuse can run packed experts.*failed a probe"):
         model(tokens())

@@ -3,14 +3,19 @@
 import copy
 import dataclasses
 from contextlib import contextmanager
+from importlib import import_module
 from unittest import mock
 
 import pytest
 import torch
+from architectures import EXPERTS_ONLY, NO_SHARED, WHOLE
 
 from moefuse import ops, quantize
 
 transformers = pytest.importorskip("transformers")  # skips each module that imports this one
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES = import_module(
+    "transformers.models.auto.modeling_auto"
+).MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 HIDDEN, EXPERTS, VOCABULARY = 64, 8, 96
 
@@ -36,16 +41,45 @@ _COMMON = {
     **_all(2, "num_hidden_layers topk_group index_n_heads o_groups n_groups n_shared_experts num_shared_experts"),
     **_all(0, "first_k_dense_replace num_dense_layers moe_layer_start_index pad_token_id bos_token_id"),
     **_all(1.5, "routed_scaling_factor route_scale router_scaling_factor moe_routed_scaling_factor"),
-    "swiglu_limit": 1.0,
+    **_all(48, "first_dense_intermediate_size ffn_hidden_size expert_ffn_hidden_size mlp_only_intermediate_size"),
+    **_all(40, "shared_experts_intermediate_size share_expert_dim"),
+    **_all(1.5, "moe_router_scaling_factor mlp_up_softcap"),
+    **_all(1.0, "swiglu_limit mlp_gate_softcap"),
+    **_all([1.0, 0.5], "swiglu_limits swiglu_limits_shared expert_swiglu_limit_list share_expert_swiglu_limit_list"),
+    "unpadded_vocab_size": VOCABULARY,
+    "num_dense_blocks": 0,
     "eos_token_id": None,
     "mlp_layer_types": ["sparse", "sparse"],
 }
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _GEMMA = {"enable_moe_block": True, "layer_types": ["sliding_attention", "full_attention"]}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}}
 _SPECIAL = {
+    "bailing_hybrid": {"layer_group_size": 2},
+    "dbrx": {
+        "d_model": HIDDEN,
+        "n_heads": 4,
+        "n_layers": 2,
+        "attn_config": {"kv_n_heads": 4, "clip_qkv": 8.0, "rope_theta": 1e4},
+        "ffn_config": {"hidden_size": HIDDEN, "ffn_hidden_size": 48, "moe_num_experts": EXPERTS, "moe_top_k": 3},
+    },
+    "diffusion_gemma_text": {"layer_types": _GEMMA["layer_types"]},
+    "doge": {"is_moe": True, "num_experts": 16},
+    "ernie4_5_vl_moe_text": {"moe_intermediate_size": [48, 32], **_MROPE},
+    "glm4v_moe_text": {"rope_parameters": {**_MROPE["rope_parameters"], "mrope_section": [2, 1, 1]}},
+    "hy_v4_vl_text": {
+        "initializer_range": 0.1,
+        "rope_parameters": {**_MROPE["rope_parameters"], "mrope_section": [2, 1, 1]},
+    },
+    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 2, "n_layers_per_attn_res_block": 1},
+    "kolibri1_1": {"index_num_heads": 1, "mlp_only_layers": []},
+    "longcat_flash": {"num_layers": 2, "num_hidden_layers": 4, "zero_expert_num": 4, "head_dim": 8},
+    "muse_spark_text": {"moe_hidden_size": 32},
     "cohere2_moe": {"num_shared_experts": 1},
     "deepseek_v2": {"topk_method": "group_limited_greedy"},
     "deepseek_v4": {"mlp_layer_types": ["moe", "moe"]},
+    "dots3_note_vision_encoder": {"adapter_in_dim": HIDDEN, "per_layer_config": {1: {"num_local_experts": EXPERTS}}},
+    "flint": {"mlp_only_layers": []},
     "gemma4_text": _GEMMA,
     "glm5_next_text": {"qk_rope_head_dim": 0},
     "granitemoehybrid": _HYBRID,
@@ -55,7 +89,14 @@ _SPECIAL = {
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "nemotron_h": {"layers_block_type": ["moe", "full_attention", "moe"]},
     "phimoe": {"num_experts_per_tok": 2},
+    "step3p5": {"sliding_window": 16},
     "zaya": {"num_experts_per_tok": 1},
+}
+_OTHER_CLASSES = {
+    "aria_text": "AriaTextForCausalLM",
+    "diffusion_gemma_text": "DiffusionGemmaEncoderTextModel",
+    "mistral4": "Mistral4ForCausalLM",
+    "qwen3_omni_moe_text": "Qwen3OmniMoeThinkerTextModel",
 }
 
 
@@ -68,13 +109,19 @@ def tiny_config(model_type, **changes):
     return cls(**copy.deepcopy({**common, **_SPECIAL.get(model_type, {}), **changes}))
 
 
+def _model_class(config):
+    """The causal LM of this config, or else its bare model."""
+    module = import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type])
+    return getattr(module, _OTHER_CLASSES.get(config.model_type, type(config).__name__.replace("Config", "Model")))
+
+
 def tiny_model(model_type, implementation="eager", **changes):
     """Two MoE layers, in evaluation mode. The weights depend on the type and the changes alone."""
     torch.manual_seed(0)
     config = tiny_config(model_type, **changes)
-    automatic = transformers.AutoModelForCausalLM.from_config
-    build = transformers.Mistral4ForCausalLM._from_config if model_type == "mistral4" else automatic
-    model = build(config, experts_implementation=implementation)
+    model = _model_class(config)._from_config(config, experts_implementation=implementation)
     for block in blocks_of(model):
         randomize(block)
     return model.eval()
@@ -90,7 +137,9 @@ def randomize(block):
             tensor.normal_(std=0.1)
         elif tensor.dim() > 1:
             tensor.normal_(std=HIDDEN**-0.5)
-    if hasattr(block.experts, "limit"):
+        elif name.endswith("global_scale"):
+            tensor.fill_(1.25)
+    if 1 < (getattr(block.experts, "limit", None) or 0) < float("inf"):
         block.experts.limit = 1.0
 
 
@@ -100,9 +149,6 @@ def blocks_of(model):
 
 def tokens(length=7, batch=2):
     return torch.randint(1, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(length))
-
-
-EXPERTS_ONLY, NO_SHARED, WHOLE = ("experts",), ("router", "experts"), ("router", "experts", "shared expert")
 
 
 @contextmanager
@@ -129,7 +175,12 @@ def results(model, **keywords):
     watched = [block.experts if hasattr(block, "self_attn") else block for block in blocks_of(model)]
     hooks = [module.register_forward_hook(keep) for module in watched]
     torch.manual_seed(1)
-    output = model(input_ids=ids, labels=ids, use_cache=False, **keywords)
+    if model.get_output_embeddings() is not None:
+        output = model(input_ids=ids, labels=ids, use_cache=False, **keywords)
+    else:  # A bare model's states stand for its logits.
+        output = model(input_ids=ids, use_cache=False, **keywords)
+        output.logits = output.last_hidden_state
+        output.loss = torch.nn.functional.cross_entropy(output.logits.mT, ids % HIDDEN)
     for hook in hooks:
         hook.remove()
     model.zero_grad()

@@ -8,6 +8,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from .experts import NAME, experts_forward
 from .loading import load
 from .patching import disable, enable
+from .replay import record_routing, replay_routing
 from .saving import extend_save_pretrained
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
@@ -19,4 +20,4 @@ with suppress(ImportError):  # PEFT is optional.
 
     extend_peft()
 
-__all__ = ["disable", "enable", "load"]
+__all__ = ["disable", "enable", "load", "record_routing", "replay_routing"]

@@ -2,70 +2,31 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import activations
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
-from ...activations import Activation
 from ...checks import FLOATS
 from ...formats.module import onloaded
 from ...functional import fused_experts
 from .fp8 import fp8_stack
-from .guards import own_forwards, stock_method, unsupported_module, unsupported_weight
+from .gates import gate_of
+from .guards import unsupported_weight
 from .stack import PackedStack
 
 NAME = "moefuse"
 PREVIOUS = "_moefuse_previous"  # on experts that `enable` switched: the implementation that they had
+DIFFERS = "_moefuse_differs"  # on experts that failed their probe: the reason
 
 Arguments = dict[str, Any]  # keywords of `fused_experts` or `fused_moe`
-
-_ACT_FNS: dict[Any, tuple[str | None, str | None]] = {  # its name when gated, and when not
-    activations.SiLUActivation: ("swiglu", "silu"),
-    nn.SiLU: ("swiglu", "silu"),
-    activations.GELUActivation: ("geglu", "gelu"),
-    activations.GELUTanh: ("geglu_tanh", None),
-    activations.NewGELUActivation: ("geglu_tanh", None),
-    nn.ReLU: ("reglu", "relu"),
-    activations.ReLUSquaredActivation: (None, "relu2"),
-}
-ACT_FN_FORWARDS = own_forwards(_ACT_FNS)
-_PLAIN = {name: Activation(name) for names in _ACT_FNS.values() for name in names if name}
-
-
-def activation_of(act_fn: Any, *, gated: bool = True, limit: float | None = None) -> Activation | str:
-    """Return what `act_fn(gate) * up` computes, or `act_fn(up)` if ungated, or the reason why moefuse cannot."""
-    names = _ACT_FNS.get(nn.SiLU if act_fn is F.silu else type(act_fn), (None, None))
-    name = names[0 if gated else 1]
-    if name is None:
-        return f"moefuse has no {'gated' if gated else 'ungated'} {type(act_fn).__name__}"
-    if act_fn is not F.silu and (reason := unsupported_module(act_fn, ACT_FN_FORWARDS)):
-        return reason
-    return _PLAIN[name] if limit is None else Activation(name, limit=limit)
-
-
-def offset_swiglu(limit: float, alpha: float) -> Activation:
-    return Activation("swiglu", limit=limit, alpha=alpha, up_offset=1.0)
-
-
-# Each `_apply_gate` that Transformers defines. A config's `hidden_act` is no guide: gpt-oss says "silu".
-_GATES: dict[str | None, Callable[[Any], Activation | str]] = {
-    "_default_apply_gate": lambda m: activation_of(m.act_fn),
-    "DeepseekV4Experts._apply_gate": lambda m: activation_of(m.act_fn, limit=m.limit),
-    "Glm5NextTextExperts._apply_gate": lambda m: Activation("swiglu", limit=m.swiglu_limit),
-    "HYV4Experts._apply_gate": lambda m: Activation("swiglu", limit=m.swiglu_limit),
-    "MiniMaxM3VLExperts._apply_gate": lambda m: offset_swiglu(m.swiglu_limit, m.swiglu_alpha),
-    "GptOssExperts._apply_gate": lambda m: offset_swiglu(m.limit, m.alpha),
-    "OpenAIPrivacyFilterExperts._apply_gate": lambda m: offset_swiglu(m.limit, m.alpha),
-}
 
 
 def _unknown_flags(decorator: Callable[..., Any]) -> tuple[tuple[str, bool], ...]:
     """List the flags that moefuse does not know, with their defaults. Later releases add steps by such flags."""
-    known = ("is_concatenated", "is_transposed", "has_bias", "has_gate")  # and not `has_post_expert_norm`, say
+    known = ("is_concatenated", "is_transposed", "has_bias", "has_gate", "has_post_expert_norm")
     defaults = ((name, parameter.default) for name, parameter in inspect.signature(decorator).parameters.items())
     return tuple((name, default) for name, default in defaults if isinstance(default, bool) and name not in known)
 
@@ -81,7 +42,7 @@ def takes_implementation(module: nn.Module) -> bool:
 def unsupported_storage(experts: nn.Module) -> str | None:
     """Say why the way the module stores its weights rules moefuse out for good, if it does."""
     if isinstance(experts, FP8Experts):
-        arguments = experts_arguments(experts) if experts.has_gate else "they are FP8 and ungated"
+        arguments = experts_arguments(experts)
         return arguments if isinstance(arguments, str) else None
     dtypes = sorted({str(weight.dtype) for weight in experts.parameters() if weight.dtype not in FLOATS})
     return f"they are stored as {' and '.join(dtypes)}" if dtypes else None
@@ -92,48 +53,39 @@ def experts_arguments(experts: Any) -> Arguments | str:
     for flag, default in _UNKNOWN_FLAGS:
         if getattr(experts, flag, default) != default:
             return f"{type(experts).__name__} sets {flag}, which moefuse does not compute"
-    gate = stock_method(experts, "_apply_gate")
-    if not experts.has_gate:
-        activation = activation_of(experts.act_fn, gated=False)
-    elif gate in _GATES:
-        activation = _GATES[gate](experts)
-    elif gate == "FP8Experts._apply_gate":
-        return _fp8_arguments(experts)
-    else:
-        return f"{type(experts).__name__} has an _apply_gate that moefuse does not know"
-    if isinstance(activation, str):
-        return activation
+    if DIFFERS in vars(experts):
+        return vars(experts)[DIFFERS]
+    activation, interleaved = gate_of(experts)
+    arguments: Arguments = {"activation": activation, "interleaved": interleaved}
+    if vars(experts).get("has_post_expert_norm"):
+        arguments["expert_norm"] = partial(_expert_norm, experts)
+    if isinstance(experts, FP8Experts):
+        if not experts.has_gate:
+            return "they are FP8 and ungated"
+        stacks = {"gate_up": fp8_stack(experts, "gate_up_proj", 2), "down": fp8_stack(experts, "down_proj", 1)}
+        for stack in stacks.values():
+            if isinstance(stack, str):
+                return stack
+        return {**arguments, **stacks}
     gate_up, down = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
-    if experts.is_transposed:
-        gate_up, down = gate_up.mT, down.mT
-    interleaved = gate == "GptOssExperts._apply_gate"
-    arguments = {"gate_up": gate_up, "down": down, "activation": activation, "interleaved": interleaved}
+    arguments["gate_up"], arguments["down"] = (gate_up.mT, down.mT) if experts.is_transposed else (gate_up, down)
     if experts.has_bias:
         arguments["gate_up_bias"] = experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias
         arguments["down_bias"] = experts.down_proj_bias
     return arguments
 
 
-def _fp8_arguments(experts: Any) -> Arguments | str:
-    offset = experts.swiglu_alpha is not None
-    arguments = {
-        "gate_up": fp8_stack(experts, "gate_up_proj", 2),
-        "down": fp8_stack(experts, "down_proj", 1),
-        "activation": offset_swiglu(experts.swiglu_limit, experts.swiglu_alpha)
-        if offset
-        else activation_of(experts.act_fn, limit=experts.limit),
-    }
-    for value in arguments.values():
-        if isinstance(value, str):
-            return value
-    return arguments
+def _expert_norm(experts: Any, outputs: Tensor, ids: Tensor) -> Tensor:
+    return experts._apply_post_expert_norm(outputs.flatten(0, 1), ids.flatten().long()).unflatten(0, ids.shape)
 
 
 def if_usable(arguments: Arguments | str) -> Arguments | str:
     """Pass the arguments on, or return the reason why their expert weights cannot be used as they are."""
     if isinstance(arguments, str):
         return arguments
-    return unsupported_weight(arguments["gate_up"]) or unsupported_weight(arguments["down"]) or arguments
+    first = arguments["gate_up"]
+    reason = unsupported_weight(first[0] if type(first) is tuple else first)
+    return reason or unsupported_weight(arguments["down"]) or arguments
 
 
 def experts_forward(

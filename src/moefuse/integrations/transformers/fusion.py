@@ -14,56 +14,57 @@ from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import FP8Experts
 from transformers.utils.output_capturing import _active_collector
 
-from ...activations import Activation
-from ...functional import fused_experts, fused_moe
+from ...functional import fused_experts, fused_moe, route_tokens
+from ...problem import Routed
 from ...routing import MAX_TOP_K
 from .blocks import SCORINGS, Block, block_kind
-from .experts import ACT_FN_FORWARDS, Arguments, as_dtype_of, if_usable
-from .guards import (
-    Forwards,
-    logit_recorders,
-    own_forwards,
-    restored,
-    tensor_of,
-    unsupported_hooks,
-    unsupported_module,
-    unsupported_weight,
-)
-from .lora import unwrapped
+from .experts import Arguments, as_dtype_of
+from .gates import ACT_FN_FORWARDS
+from .guards import Forwards, logit_recorders, own_forwards
+from .parts import experts_part, router_part, shared_part
+from .probe import Match
+
+_ELSEWHERE = "its input is on another device than its experts"
 
 
 class FusedBlock(nn.Module):
     moefuse_stock: ClassVar[Any]
     moefuse_block: ClassVar[Block]
     moefuse_known: ClassVar[Forwards]
+    moefuse_match: ClassVar[Match | None]  # what the probe found, if the block has no row in the table
     moefuse_on: bool  # a wrapper such as FSDP may subclass this class again, and then `unfuse` cannot remove it
+    moefuse_tape: Any = None  # it is set while the routing is recorded or replayed
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        experts = experts_part(self) if self.moefuse_on and args else "disabled"
-        if not isinstance(experts, str) and args[0].device == experts["down"].device:
-            router = router_part(self, experts)
+        experts = experts_part(self) if self.moefuse_on and args else "it is disabled, or was called by keyword"
+        router: Arguments | str = experts
+        if not isinstance(experts, str):
+            router = router_part(self, experts) if args[0].device == experts["down"].device else _ELSEWHERE
             if not isinstance(router, str):
-                return _fused(self, args[0], experts, router)
-            if self.moefuse_block.dense_scores:
+                fixed = self.moefuse_block.ids
+                return _fused(self, args[0], experts, router, None if fixed is None else fixed(self, *args, **kwargs))
+            if self.moefuse_block.dense_scores and router is not _ELSEWHERE and self.moefuse_tape is None:
                 return _from_dense_scores(self, args[0], experts)
+        if self.moefuse_tape is not None:
+            self.moefuse_tape.refuse(router)
         return self.moefuse_stock.forward(self, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (self.moefuse_stock,), self.__getstate__()
+        return _blank, (self.moefuse_stock, self.moefuse_match), self.__getstate__()
 
 
-def fuse(block: nn.Module) -> None:
-    """Switch a block to its fused class. A block that is not recognized stays as it is."""
+def fuse(block: nn.Module, match: Match | None = None) -> None:
+    """Switch a block to its fused class. A block that has neither a row nor a match stays as it is."""
     cls: Any = type(block)
     if not isinstance(block, FusedBlock):
-        if block_kind(cls) is None or own_forwards([cls])[cls] is None:
+        if (match or block_kind(cls)) is None or own_forwards([cls])[cls] is None:
             return
-        _change_class(block, _fused_class(cls))
+        _change_class(block, _fused_class(cls, match))
     vars(block)["moefuse_on"] = True
 
 
 def unfuse(block: FusedBlock) -> None:
-    if type(block) is _fused_class(block.moefuse_stock):
+    if type(block) is _fused_class(block.moefuse_stock, block.moefuse_match):
         _change_class(block, block.moefuse_stock)
         del block.moefuse_on
     else:
@@ -71,18 +72,20 @@ def unfuse(block: FusedBlock) -> None:
 
 
 @cache
-def _fused_class(stock: Any) -> type[FusedBlock]:
+def _fused_class(stock: Any, match: Any) -> type[FusedBlock]:
     members = vars(sys.modules[stock.__module__]).values()
     parts = [cls for cls in members if isinstance(cls, type) and issubclass(cls, nn.Module)]
-    parts = [cls for cls in parts if cls.__module__ == stock.__module__]
+    parts = [cls for cls in parts if cls.__module__ == stock.__module__] if match is None else [stock, *match.classes]
     known = ACT_FN_FORWARDS | own_forwards([*parts, *SCORINGS, nn.Linear, nn.Identity])
     known[FP8Experts] = None  # Transformers wraps its forward again for each layer, so it is checked on each call
-    fields = {"moefuse_stock": stock, "moefuse_block": block_kind(stock), "moefuse_known": known, "moefuse_on": False}
+    kind = block_kind(stock) if match is None else match.block()
+    fields = {"moefuse_stock": stock, "moefuse_block": kind, "moefuse_known": known, "moefuse_match": match}
+    fields["moefuse_on"] = False
     return type(stock.__name__, (FusedBlock, stock), fields)
 
 
-def _blank(stock: Any) -> FusedBlock:
-    return object.__new__(_fused_class(stock))
+def _blank(stock: Any, match: Match | None = None) -> FusedBlock:
+    return object.__new__(_fused_class(stock, match))
 
 
 def _change_class(block: nn.Module, cls: type[nn.Module]) -> None:
@@ -93,103 +96,68 @@ def _change_class(block: nn.Module, cls: type[nn.Module]) -> None:
     block.__class__ = cls
 
 
-# Each part of a block as keywords of `fused_moe`, or the reason why its module has to be called.
-
-
-def experts_part(block: Any) -> Arguments | str:
-    known, stock, experts = block.moefuse_known, block.moefuse_stock, block._modules["experts"]
-    if known.get(stock) is not stock.forward and not restored(stock, known):
-        return f"{stock.__name__} is patched"
-    inside = unwrapped(experts) if "base_layer" in experts._modules else (experts, None)
-    if isinstance(inside, str):
-        return inside
-    experts, adapters = inside
-    arguments = (
-        unsupported_hooks() or unsupported_module(experts, known) or if_usable(block.moefuse_block.experts(experts))
-    )
-    return {**arguments, **adapters} if adapters and not isinstance(arguments, str) else arguments
-
-
-def router_part(block: Any, experts: Arguments) -> Arguments | str:
-    kind, known, down = block.moefuse_block, block.moefuse_known, experts["down"]
-    router = block._modules[kind.router]
-    if reason := unsupported_module(router, known, len(logit_recorders(router)) if router._forward_hooks else 0):
-        return reason
-    for name in kind.identities:
-        if type(block._modules[name]) is not nn.Identity or unsupported_module(block._modules[name], known):
-            return f"{name} stands between the router and the experts"
-    try:
-        routing = kind.routing(block, router)
-        if isinstance(routing, str):
-            return routing
-        routing.check_experts(down.shape[0])
-    except (AttributeError, TypeError, ValueError) as error:  # a later Transformers may rename what a row reads
-        return str(error)
-    projection = router if kind.projection is None else router._modules[kind.projection]
-    weight, bias = tensor_of(projection, "weight"), tensor_of(projection, "bias")
-    return unsupported_weight(weight, down.device) or {
-        "router": weight,
-        "router_bias": bias,
-        "selection_bias": kind.selection_bias(block, router),
-        "routing": routing,
-    }
-
-
-def shared_part(block: Any, experts: Arguments) -> Arguments | str:
-    """Return the shared expert's keywords, which are none if the block has no shared expert."""
-    kind, known, down = block.moefuse_block, block.moefuse_known, experts["down"]
-    mlp = block._modules.get(kind.shared) if kind.shared else None
-    if mlp is None:
-        return {}
-    gate = block._modules[kind.shared_gate] if kind.shared_gate else None
-    if reason := unsupported_module(mlp, known) or (None if gate is None else unsupported_module(gate, known)):
-        return reason
-    if not _same_activation(kind.shared_activation(mlp), experts["activation"]):
-        return "its activation is not the routed experts'"
-    linears = [mlp._modules.get(name) for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj")]
-    weights = []
-    for linear in (*linears, gate):
-        if linear is not None:
-            if type(linear) is not nn.Linear or tensor_of(linear, "bias") is not None:
-                return "it has biases, or a projection that is not a Linear"
-            weights.append(tensor_of(linear, "weight"))
-            if reason := unsupported_weight(weights[-1], down.device):
-                return reason
-    shared_gate = None if gate is None else weights.pop()[0]
-    *halves, shared_down = weights
-    if shared_down.dtype != down.dtype or shared_down.shape[1] == 0:
-        return "it is empty, or its dtype is not the routed experts'"
-    gate_up = halves[0] if len(halves) == 1 else tuple(halves)
-    return {"shared_gate_up": gate_up, "shared_down": shared_down, "shared_gate": shared_gate}
-
-
-def _same_activation(a: Activation | str, b: Activation) -> bool:
-    """Return `a == b`, which `torch.compile` cannot trace once it has made the floats symbolic."""
-    if a is b or isinstance(a, str):
-        return a is b
-    return a.name == b.name and a.limit == b.limit and a.alpha == b.alpha and a.up_offset == b.up_offset
-
-
-def _fused(block: Any, hidden_states: Tensor, experts: Arguments, router: Arguments) -> Any:
-    kind, shared = block.moefuse_block, shared_part(block, experts)
+def _fused(block: Any, hidden_states: Tensor, experts: Arguments, router: Arguments, ids: Tensor | None) -> Any:
+    kind, tape, shared = block.moefuse_block, block.moefuse_tape, shared_part(block, experts)
     module = block._modules[kind.router]
     # Recording changes no tensor that autograd saves, so a checkpoint's recomputation may go without it.
     recorders = logit_recorders(module) if module._forward_hooks and _recording_logits() else []
-    keep_routing = bool(recorders) or kind.also_returns is not None
-    parts = {**experts, **router} if isinstance(shared, str) else {**experts, **router, **shared}
-    result: Any = fused_moe(
-        as_dtype_of(hidden_states, experts["down"]), return_routing=keep_routing, counts=False, **parts
-    )
-    y, extra = result, None
+    x = as_dtype_of(hidden_states, experts["down"])
+    x = x.reshape(-1, block.hidden_dim) if kind.flat else x
+    if tape is not None:
+        top_k = router["routing"].top_k - (module.n_shared_experts if kind.shared_is_routed else 0)
+        replayed = tape.ids(hidden_states, top_k, lambda: (_live_ids(x, router) if ids is None else ids)[:, -top_k:])
+        ids = ids if replayed is None else replayed
+    keep_routing = bool(recorders) or kind.also_returns is not None or (tape is not None and tape.records)
+    routed: Any
+    if kind.shared_is_routed:
+        y, routed = _with_shared_stack(block, x, experts, router, shared, ids)
+    else:
+        parts = {**experts, **router} if isinstance(shared, str) else {**experts, **router, **shared}
+        result = fused_moe(x, return_routing=keep_routing, counts=False, ids=ids, **parts)
+        y, routed = result if keep_routing else (result, None)
+    extra = None
     if keep_routing:
-        y, (logits, weights, _, _) = result
         for record in recorders:
-            record(module, (hidden_states,), logits if kind.float_logits else as_dtype_of(logits, y))
+            record(module, (hidden_states,), routed.logits if kind.float_logits else as_dtype_of(routed.logits, y))
+        if tape is not None and tape.records:
+            tape.record(hidden_states, routed.ids)
         if kind.also_returns is not None:
-            extra = as_dtype_of(logits if kind.also_returns == "logits" else weights, y)
+            extra = routed.logits if kind.also_returns == "logits" else routed.weights
+            extra = extra if kind.float_logits else as_dtype_of(extra, y)
     y = as_dtype_of(y, hidden_states)
-    y = kind.finish(block, y + _called_shared(block, hidden_states) if isinstance(shared, str) else y)
-    return y if extra is None else (y, extra)
+    called = isinstance(shared, str) and not kind.shared_is_routed
+    y = kind.finish(block, y + _called_shared(block, hidden_states) if called else y)
+    if extra is None:
+        return y
+    return (y.flatten(), extra.flatten()) if kind.flat else (y, extra)
+
+
+def _route(x: Tensor, router: Arguments, ids: Tensor | None = None) -> Routed:
+    biases = router["router_bias"], router["selection_bias"]
+    return route_tokens(x.reshape(-1, x.shape[-1]), router["router"], router["routing"], *biases, ids=ids)
+
+
+@torch.no_grad()
+def _live_ids(x: Tensor, router: Arguments) -> Tensor:
+    if torch.is_autocast_enabled(x.device.type):  # The layer's router sees x as its GEMMs do.
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    return _route(x, router).ids
+
+
+def _with_shared_stack(
+    block: Any, x: Tensor, experts: Arguments, router: Arguments, shared: Arguments | str, ids: Tensor | None
+) -> tuple[Tensor, Routed]:
+    """Run Inkling, and return its routed experts' decisions. An infinite bias puts the shared experts' slots first."""
+    rows, count, first = x.reshape(-1, x.shape[-1]), block.gate.n_shared_experts, block.gate.num_experts
+    own = torch.arange(count, dtype=torch.int32, device=x.device).expand(rows.shape[0], -1)
+    logits, weights, ids = _route(rows, router, None if ids is None else torch.cat([own + first, ids], 1))
+    weights = weights * block.gate.global_scale
+    routed = Routed(logits[:, :first], weights[:, count:], ids[:, count:])
+    y = fused_experts(rows, weights=routed.weights, ids=routed.ids, **experts).view(x.shape)
+    if isinstance(shared, str):
+        return y + block.shared_experts(x, gammas=as_dtype_of(weights[:, :count], x)), routed
+    rows = as_dtype_of(rows, shared["down"])
+    return y + fused_experts(rows, weights=weights[:, :count], ids=own, **shared).view(x.shape), routed
 
 
 def _recording_logits() -> bool:

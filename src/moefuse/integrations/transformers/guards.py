@@ -37,7 +37,9 @@ def defined_in(function: Any, module: str) -> bool:
 def _defining_module(function: Any) -> str:
     """Name the module that defines a function. `functools.wraps` forges `__module__`, but not the globals."""
     module = getattr(function, "__globals__", {}).get("__name__", "")
-    dispatches = module == "transformers.integrations.moe" and hasattr(function, "__wrapped__")
+    dispatches = module in ("transformers.integrations.moe", "torch.utils._contextlib") and hasattr(
+        function, "__wrapped__"
+    )
     return _defining_module(function.__wrapped__) if dispatches else module
 
 
@@ -58,12 +60,12 @@ def tensor_of(module: nn.Module, name: str) -> Any:
     return module._parameters[name] if name in module._parameters else module._buffers.get(name)
 
 
-def unsupported_module(module: nn.Module, known: Forwards, replayed_hooks: int = 0) -> str | None:
+def unsupported_module(module: nn.Module, known: Forwards, replayed_hooks: int = 0, deep: bool = True) -> str | None:
     """Say why the module or a submodule must be called. The caller runs `replayed_hooks` of its forward hooks."""
     cls = type(module)
     if known.get(cls) is not cls.forward and not restored(cls, known):
         return f"{cls.__name__} from {cls.__module__} is an adapter, a subclass or patched"
-    if reason := unsupported_call(module, replayed_hooks):
+    if (reason := unsupported_call(module, replayed_hooks)) or not deep:
         return reason
     for child in module._modules.values():
         if (

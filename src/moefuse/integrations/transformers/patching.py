@@ -5,11 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .blocks import UNFUSED, block_key
 from .decoding import stop_using_graphs, use_graphs
-from .experts import NAME, PREVIOUS, takes_implementation, unsupported_storage
+from .experts import DIFFERS, NAME, PREVIOUS, takes_implementation, unsupported_storage
 from .fusion import FusedBlock, fuse, unfuse
+from .gates import PROBED_GATE
 from .lora import PACKED, WRAPPERS, is_wrapper
 from .packing import StackRef, check_format, quantize_stack, stack_refs, unpack
+from .probe import Match, is_new, match_block, match_experts
 from .report import Report, inspect_layer
 from .stack import PackedStack
 from .stored import check_read_right
@@ -23,9 +26,12 @@ def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
     Parameters, module names and saved files stay as they are. Calling it again gives a fresh report.
     `quantize` names the routed experts' new format, for good. `save_pretrained` then writes a quantized checkpoint.
     """
-    _check_model(model)
+    check_model(model)
     layers = list(moe_layers(model))
     check_read_right(model, layers)
+    for _, block, experts in layers:
+        if experts is not None:
+            match_experts(experts, is_new(getattr(block, "moefuse_stock", type(block))))
     refs = [] if quantize is None else _refs_to_quantize(layers, quantize)
     stacks: list[Any] = [experts for _, _, experts in layers if experts is not None]
     # A config's layers switch together, and other kinds of quantized experts look the name up in another registry.
@@ -36,8 +42,9 @@ def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
             setattr(experts, PREVIOUS, experts.config._experts_implementation)
     for experts in stacks:
         _set_implementation(experts.config, NAME)
-    for _, block, _ in layers:
-        fuse(block)
+    unmatched = []
+    for _, block, experts in layers:
+        unmatched.append(_fuse_or_probe(block, experts))
         _use_low_rank(block)
     if layers:
         use_graphs(model)
@@ -45,7 +52,7 @@ def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
         for ref in refs:
             if not isinstance(ref.held, PackedStack):
                 ref.fill(quantize_stack(ref, ref.stack, quantize))
-    return Report(tuple(inspect_layer(*layer) for layer in layers))
+    return Report(tuple(inspect_layer(*layer, why) for layer, why in zip(layers, unmatched, strict=True)))
 
 
 def disable(model: nn.Module) -> None:
@@ -53,17 +60,29 @@ def disable(model: nn.Module) -> None:
 
     Packed experts are dequantized to ordinary parameters in the model's dtype, which hold the rounded values.
     """
-    _check_model(model)
+    check_model(model)
     unpack(model)
     _use_stock_wrappers(model)
     stop_using_graphs(model)
     for module in model.modules():
+        vars(module).pop(PROBED_GATE, None)
+        vars(module).pop(DIFFERS, None)
         if isinstance(module, FusedBlock):
             unfuse(module)
         elif PREVIOUS in vars(module):
             previous, config = vars(module).pop(PREVIOUS), vars(module)["config"]
             if config._experts_implementation == NAME:
                 _set_implementation(config, previous)
+
+
+def _fuse_or_probe(block: nn.Module, experts: nn.Module | None) -> str:
+    """Fuse a block, after a probe if its architecture is new. Return the reason why the probe failed, if it did."""
+    if isinstance(block, FusedBlock) and block.moefuse_match is not None:
+        unfuse(block)  # Its settings may have changed since.
+    probed = experts is not None and experts is not block and not isinstance(block, FusedBlock) and is_new(type(block))
+    found = match_block(block, experts) if probed else ""
+    fuse(block, found if isinstance(found, Match) else None)
+    return found if isinstance(found, str) else ""
 
 
 def _refs_to_quantize(layers: list[Found], format: str) -> list[StackRef]:
@@ -94,7 +113,7 @@ def _use_stock_wrappers(model: nn.Module) -> None:
             vars(module).pop(PACKED, None)
 
 
-def _check_model(model: Any) -> None:
+def check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a Transformers model, or a module that holds one")
 
@@ -108,6 +127,8 @@ def moe_layers(module: nn.Module, name: str = "") -> Iterator[Found]:
     if takes_implementation(module):
         yield name, module, module
         return
+    if block_key(type(module)) in UNFUSED and not hasattr(module, "experts") and not hasattr(module, "self_attn"):
+        yield name, module, None
     for key, child in module.named_children():
         if key == "experts" or takes_implementation(child):
             yield name, module, next(filter(takes_implementation, child.modules()), None)

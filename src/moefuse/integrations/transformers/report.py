@@ -10,10 +10,13 @@ from torch import nn
 from ...formats import QuantizedWeight
 from ...layer import MoE
 from ...routing import Routing
+from .blocks import UNFUSED, block_key
 from .experts import NAME, Arguments, experts_arguments, if_usable, unsupported_storage
-from .fusion import FusedBlock, experts_part, router_part, shared_part
+from .fusion import FusedBlock
+from .gates import OwnGate
 from .guards import runs_class_forward
 from .lora import Adapters, unwrapped
+from .parts import experts_part, router_part, shared_part
 
 
 class Layer(NamedTuple):
@@ -26,6 +29,7 @@ class Layer(NamedTuple):
     declined: dict[str, str]  # why no earlier backend runs
     format: str | None = None  # of the routed experts, if moefuse runs them quantized
     adapted: tuple[str, ...] = ()  # of "down" and "gate_up": the stacks whose LoRA runs in low-rank form
+    probed: bool = False  # moefuse does not know the architecture, and matched its maths on a probe
 
 
 @dataclass(frozen=True)
@@ -45,17 +49,25 @@ class Report:
     __repr__ = __str__
 
 
-def inspect_layer(name: str, block: nn.Module, experts: nn.Module | None) -> Layer:
-    """Report on a block. `experts` is its module that takes an experts implementation, if it has one."""
-    parts = _parts(block, experts)
+def inspect_layer(name: str, block: nn.Module, experts: nn.Module | None, unmatched: str = "") -> Layer:
+    """Report on a block. `experts` is its module that takes an experts implementation, if it has one.
+
+    `unmatched` says why its probe failed.
+    """
+    parts = _parts(block, experts, unmatched)
     fused = {part: arguments for part, arguments in parts.items() if not isinstance(arguments, str)}
     reasons = tuple(f"{part}: {reason}" for part, reason in parts.items() if isinstance(reason, str))
     arguments = {key: value for part in fused.values() for key, value in part.items()}
+    if isinstance(block, FusedBlock) and block.moefuse_block.shared_is_routed:
+        arguments = fused.get("experts", {})
+    if isinstance(gate := arguments.get("activation"), OwnGate):
+        reasons += (f"activation: {gate.reason}, so the model's own runs between two grouped GEMMs",)
     inside = unwrapped(block._modules.get("experts", block))
     adapters = {} if isinstance(inside, str) or not fused else inside[1]
     arguments = {key: value for key, value in arguments.items() if key not in adapters}
     adapted = tuple(sorted(key.removesuffix("_lora") for key in adapters))
-    return Layer(name, tuple(fused), reasons, *_backend(arguments, adapters), _format(arguments), adapted)
+    probed = isinstance(block, FusedBlock) and block.moefuse_match is not None
+    return Layer(name, tuple(fused), reasons, *_backend(arguments, adapters), _format(arguments), adapted, probed)
 
 
 def _format(arguments: Arguments) -> str | None:
@@ -64,10 +76,11 @@ def _format(arguments: Arguments) -> str | None:
     return None if set(formats) == {"unquantized"} else " and ".join(dict.fromkeys(formats))
 
 
-def _parts(block: nn.Module, experts: nn.Module | None) -> dict[str, Arguments | str]:
+def _parts(block: nn.Module, experts: nn.Module | None, unmatched: str) -> dict[str, Arguments | str]:
     alone, rest = _experts_alone(experts), "router"
     if not isinstance(block, FusedBlock):
-        return {rest: f"moefuse has not matched the maths of {type(block).__name__}", "experts": alone}
+        unknown = f"moefuse has not matched the maths of {type(block).__name__}{unmatched and f': {unmatched}'}"
+        return {rest: UNFUSED.get(block_key(type(block)), unknown), "experts": alone}
     kind = block.moefuse_block
     if kind.shared and block._modules.get(kind.shared) is not None:
         rest = "router and shared expert"
@@ -76,7 +89,7 @@ def _parts(block: nn.Module, experts: nn.Module | None) -> dict[str, Arguments |
         return {rest: routed, "experts": routed if kind.dense_scores else alone}
     router = router_part(block, routed)
     if isinstance(router, str):
-        return {rest: router, "experts": routed}
+        return {rest: router, "experts": routed if kind.dense_scores else alone}
     shared = shared_part(block, routed)
     return {"router": router, "experts": routed, **({"shared expert": shared} if shared else {})}
 
@@ -112,6 +125,8 @@ def _backend(arguments: Arguments, adapters: Adapters) -> tuple[str | None, dict
 
 def _details(layer: Layer) -> str:
     lines = [f"fused: {', '.join(layer.fused) or 'nothing'}", *(f"unfused {reason}" for reason in layer.reasons)]
+    if layer.probed:
+        lines.append("a new architecture, matched on a probe")
     if layer.format:
         lines.append(f"quantized experts: {layer.format}")
     if layer.adapted:
