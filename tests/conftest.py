@@ -15,7 +15,7 @@ from support import Target  # noqa: E402
 
 import moefuse  # noqa: E402
 from moefuse import backends  # noqa: E402
-from moefuse.ops import prepared  # noqa: E402
+from moefuse.ops import backward, prepared  # noqa: E402
 
 ON_CPU = [pytest.param(Target(name, "cpu"), id=name) for name in ("reference", "cpu")]
 INTERPRETED = [] if torch.cuda.is_available() else [pytest.param(Target("triton", "cpu"), id="interpreted")]
@@ -58,6 +58,7 @@ def pytest_runtest_call(item):
 def prepare_calls_anew():
     """A prepared call holds its backend's methods, which tests replace."""
     prepared._prepared.clear()
+    backward._steps.clear()
 
 
 def _forced(target):

@@ -114,9 +114,9 @@ class Problem:
         given = [name for name in ("x", "weights", "ids", "replayed_ids") if getattr(self, name) is not None]
         return self.replace(**{name: getattr(self, name)[rows] for name in given})
 
-    def routed_experts(self, weights: Tensor, ids: Tensor) -> "Problem":
+    def routed_experts(self, weights: Tensor, ids: Tensor, **changes: Any) -> "Problem":
         """Return the routed experts alone, with those choices."""
-        return self.replace(weights=weights, ids=ids, **dict.fromkeys((*ROUTER, *SHARED)))
+        return self.replace(weights=weights, ids=ids, **dict.fromkeys((*ROUTER, *SHARED)), **changes)
 
     def shared_expert(self, scores: Tensor | None) -> "Problem":
         """Return the shared expert as a layer of one expert that every token chooses, weighted by `scores` `[T, 1]`."""

@@ -18,7 +18,7 @@ import moefuse
 from moefuse.backends import load
 from moefuse.backends.stages import Plan
 from moefuse.functional import layer_problem
-from moefuse.ops.backward import layer_gradients
+from moefuse.ops.backward import Steps, layer_gradients
 from moefuse.problem import Routed, Saved
 
 SHARED_MEMORY = {"80": 166912, "86": 101376, "90": 232448, "100": 232448, "gfx942": 65536}
@@ -63,7 +63,7 @@ def train(layer, tokens, wanted=None, **adapters):
     p = layer_problem(x, **layer._arguments(), **adapters)
     routed, saved = Routed.empty(p), Saved.empty(p, tokens)
     load("triton").prepare(p)(p, torch.empty_like(x), routed, saved)
-    steps = load("triton").backward(x.device)
+    steps = Steps(*[load("triton").backward(x.device)] * 2)
     layer_gradients(p, routed, list(saved), (x, None, None), wanted or list(p.trainable), steps)
 
 

@@ -19,7 +19,7 @@ from moefuse.problem import Problem
 from moefuse.settings import Options
 
 pytest.importorskip("cuda.bindings.nvrtc")
-from moefuse.backends.cuda import nvrtc, wgrad
+from moefuse.backends.cuda import nvrtc, small_steps, wgrad
 from moefuse.backends.cuda.backward import HopperBackward
 
 GROUPED = Routing(6, scoring="sigmoid", groups=4, top_groups=2, renormalize=True)
@@ -139,6 +139,32 @@ def test_the_gate_up_dgrad_compiles():
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "role", "ranks"),
+    [
+        ("nvfp4_beside_a_dense_shared_expert", Role.GATE_UP_DGRAD, {"gate_up": 16}),
+        ("integers_with_given_ids", Role.DOWN_DGRAD, {}),
+        pytest.param("zero_points_in_float16", Role.DOWN_DGRAD, {"down": 16}, marks=pytest.mark.slow),
+        pytest.param("mxfp4_as_gpt_oss", Role.GATE_UP_DGRAD, {}, marks=pytest.mark.slow),
+        pytest.param("fp8_rows_ungated", Role.DOWN_DGRAD, {}, marks=pytest.mark.slow),
+    ],
+)
+def test_dgrads_of_quantized_weights_compile(name, role, ranks):
+    problem = with_adapters(problem_of(name), **ranks).routed_experts(torch.ones(4, 2), torch.ones(4, 2).int())
+    assert_compiles_with_a_pipelined_main_loop(problem, sm90.PACKED_SMALL, Gemms.dgrad(problem, role))
+
+
+@pytest.mark.parametrize("schedule", [sm90.GEMV, sm90.DECODE._replace(tiled_logits=True)])
+def test_a_float32_router_replay_and_soft_caps_compile(schedule):
+    activation = Activation("swiglu", gate_softcap=4.0, up_softcap=25.0, limit=7.0, limit_after=True)
+    case = layer_case(CPU, router_dtype=torch.float32, shared_width=64, shared_gate=True, activation=activation)
+    assert_compiles_with_a_pipelined_main_loop(layer_problem(**case, ids=torch.ones(4, 2).long()), schedule)
+
+
+def test_the_small_steps_compile():
+    assert_pipelined(*nvrtc.build(sm90.backend, small_steps.header(160, GROUPED, torch.bfloat16), "small_steps.cu"))
+
+
 @pytest.mark.parametrize(("gathers_left", "dtype"), [(False, torch.bfloat16), (True, torch.float16)])
 def test_the_wgrad_compiles(gathers_left, dtype):
     assert_pipelined(
@@ -197,8 +223,7 @@ def test_the_backward_pass_names_what_falls_to_triton():
 
     case = layer_case(CPU, hidden=256, width=128)
     assert describe(case) == "hopper"
-    reason = "(the weights are quantized)"
-    assert describe(quantized(case, "int8")) == f"triton for down dgrad {reason}, gate_up dgrad {reason}"
+    assert describe(quantized(case, "int8")) == "hopper"
     reason = "(the routing weights are on the input)"
     expected = f"triton for gate_up dgrad {reason}, gate_up wgrad {reason}, the rest on hopper"
     assert describe({**case, "weight_on_input": True}) == expected
@@ -237,7 +262,6 @@ def test_matrices_part_gate_and_up(interleaved):
     [
         ({"dtype": torch.float32}, "x is float32"),
         ({"width": 47}, "no multiple of 8"),
-        ({"router_dtype": torch.float32}, "another dtype"),
         ({"experts": 1025, "hidden": 8, "width": 8}, "at most 1024 experts"),
     ],
 )

@@ -3,10 +3,26 @@
 import pytest
 import torch
 from packed_layers import FP8_LAYERS, LAYERS, TOKENS
-from support import Target, assert_close, assert_right, assert_same_bits, exact, for_tokens, module_of, poison, run
+from support import (
+    Target,
+    adapted,
+    allowance,
+    assert_close,
+    assert_right,
+    assert_right_gradients,
+    assert_same_bits,
+    exact,
+    for_tokens,
+    layer_case,
+    module_of,
+    normal,
+    poison,
+    run,
+)
 
 import moefuse
 from moefuse import backends
+from moefuse.backends.stages import Plan, fill_plan
 from moefuse.functional import layer_problem
 
 pytestmark = [
@@ -24,6 +40,43 @@ def test_dequantized_weights(target, name, tokens):
         if "router" in case:
             assert module_of(case).explain(tokens).backend == "hopper"
         assert_right(target, case)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(("tokens", "ranks"), [(20, {}), (70, {"gate_up": 8}), (900, {"gate_up": 16, "down": 24})])
+def test_gradients_through_quantized_weights(target, name, tokens, ranks):
+    case = LAYERS[name](target, tokens)
+    if name == "mxfp4_as_gpt_oss":  # The derivative jumps at the limit, which a rounded pre-activation may cross.
+        case["activation"] = moefuse.Activation("swiglu", alpha=1.702, up_offset=1.0)
+    poison("cuda")
+    with moefuse.options(precision="a16"):
+        if "router" in case and not case.get("weight_on_input"):
+            assert module_of(case).explain(tokens).backward == "hopper"
+        assert_right_gradients(target, adapted(case, **ranks))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [1, 9, 300])
+def test_a_float32_router_keeps_its_precision(target, dtype, tokens):
+    sizes = {"hidden": 1096, "experts": 130, "width": 64, "shared_width": 64, "shared_gate": True}
+    case = layer_case(target, tokens, **sizes, dtype=dtype, router_dtype=torch.float32)
+    y, routed = run(case, return_routing=True)
+    assert_close(routed.logits, case["x"].double() @ case["router"].double().T, 2 * allowance(torch.float32))
+    assert_right(target, case, y)
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 1), (77, 5), (3000, 130), (50_000, 1024)])
+def test_the_backward_sort_is_stable(target, tokens, experts):
+    ids = (normal(tokens, 3).abs() * experts / 2).int().clamp(max=experts).cuda() - 1
+    actual = backends.load("hopper").backward(ids.device).sort(ids, experts)
+    fill_plan(ids.cpu(), None, expected := Plan.empty(ids.cpu(), experts, experts, actual.tile_rows, 1), 1)
+    for table, end in (
+        ("row_of", None),
+        ("bounds", None),
+        ("slots", expected.bounds[-2]),
+        ("tiles", expected.bounds[-1]),
+    ):
+        assert torch.equal(getattr(actual, table).cpu()[:end], getattr(expected, table)[:end]), table
 
 
 @pytest.mark.parametrize("name", FP8_LAYERS)

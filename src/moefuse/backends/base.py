@@ -125,7 +125,7 @@ class Backend(ABC):
 
     @abstractmethod
     def backward(self, device: torch.device) -> Backward:
-        """Return what runs the backward pass on a device that is available."""
+        """Return what runs the backward pass on a device that is available, for experts of one signature."""
 
     @abstractmethod
     def stages(self, device: torch.device) -> Stages:

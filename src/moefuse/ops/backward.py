@@ -1,14 +1,15 @@
 """Computes the layer's backward pass from a backend's steps. Each large buffer is freed after its last reader."""
 
-from collections.abc import Collection, Container
-from typing import Any
+from collections.abc import Collection, Container, Hashable
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import backends
 from ..backends.backward import Backward, Operand
-from ..backends.layout import dense_as
+from ..backends.layout import dense_as, is_dense
 from ..backends.stages import Plan
 from ..formats.slicing import join_rows
 from ..problem import SHARED, Problem, Routed, Saved, present
@@ -18,12 +19,31 @@ from ..torch_compat import disable_autocast
 from .signature import signature_of
 
 
+class Steps(NamedTuple):
+    """Holds what runs the routed experts' backward pass and the shared expert's. Each may keep what it has prepared."""
+
+    routed: Backward
+    shared: Backward
+
+
+_MOST_SIGNATURES = 1024
+_steps: dict[Hashable, Steps] = {}
+
+
+def _steps_for(p: Problem) -> Steps:
+    if (steps := _steps.get(signature := signature_of(p))) is None:
+        if len(_steps) >= _MOST_SIGNATURES:
+            _steps.clear()
+        steps = _steps[signature] = Steps(backends.backward_for(p), backends.backward_for(p))
+    return steps
+
+
 def recompute_saved(p: Problem, routed: Routed | None, saved: Saved) -> None:
     """Fill `saved` by running the first GEMM again, after a forward pass that keeps no pre-activations."""
-    steps, pairs = backends.backward_for(p), [(_routed_experts(p, routed), saved.preact)]
+    pairs = [(_routed_experts(p, routed), saved.preact)]
     if p.shared_down is not None:
         pairs.append((_shared_expert(p.replace(shared_gate=None)), saved.shared))
-    for own, out in pairs:
+    for steps, (own, out) in zip(_steps_for(p), pairs, strict=False):
         steps.recompute(own, steps.sort(present(own.ids), own.experts), out)
 
 
@@ -37,13 +57,12 @@ def layer_backward(
     p: Problem, routed: Routed, saved: list[Tensor], grad_outputs: Any, wanted: Collection[str]
 ) -> dict[str, Tensor]:
     """Return exactly the wanted gradients, in their tensors' dtypes, as `layer_gradients` computes them."""
-    tensors = p.trainable
-    signature_of(p)
-    if not len(p.x):
-        return {name: empty_gradient(tensors[name]).zero_() for name in wanted}
+    steps = _steps_for(p)
+    if not p.x.shape[0]:
+        return {name: empty_gradient(attrgetter(name)(p)).zero_() for name in wanted}
     with made_current(p.x.device), disable_autocast():
-        grads = layer_gradients(p, routed, saved, grad_outputs, wanted, backends.backward_for(p))
-    return {name: grads[name].to(tensors[name].dtype) for name in wanted}
+        grads = layer_gradients(p, routed, saved, grad_outputs, wanted, steps)
+    return {name: _as(grads[name], attrgetter(name)(p).dtype) for name in wanted}
 
 
 def layer_gradients(
@@ -52,21 +71,21 @@ def layer_gradients(
     saved: list[Tensor],
     grad_outputs: tuple[Tensor, Tensor | None, Tensor | None],
     wanted: Collection[str],
-    steps: Backward,
+    steps: Steps,
 ) -> dict[str, Tensor]:
     """Return at least the wanted gradients by their paths, given those of y, the logits and the weights.
 
     `saved` holds the fields of a `Saved`. They are taken out of it, so that their memory is free for the weights'.
     """
     grad_y, grad_logits, grad_weights = grad_outputs
-    p, grad_y, shared = p.replace(x=dense_as(p.x)), dense_as(grad_y), saved.pop(1)
-    grads = {} if p.shared_down is None else _shared_gradients(p, shared, grad_y, wanted, steps)
+    p, grad_y, shared = p if is_dense(p.x) else p.replace(x=dense_as(p.x)), dense_as(grad_y), saved.pop(1)
+    grads = {} if p.shared_down is None else _shared_gradients(p, shared, grad_y, wanted, steps.shared)
     del shared
     own = _routed_experts(p, routed)
     routes = p.routing is not None and any(name in wanted for name in ("x", "router", "router_bias"))
     with_weights = routes or "weights" in wanted
     whole = [*wanted, "gate_up"] if "up" in wanted else wanted
-    grads |= _expert_gradients(own, saved, grad_y, grads.pop("x", None), whole, with_weights, steps)
+    grads |= _expert_gradients(own, saved, grad_y, grads.pop("x", None), whole, with_weights, steps.routed)
     if p.up is not None and "gate_up" in grads:
         for name, half in zip(("gate_up", "up"), grads["gate_up"].chunk(2, 1), strict=True):
             grads[name] = empty_gradient(getattr(p, name)).copy_(half)
@@ -76,11 +95,11 @@ def layer_gradients(
     grad_weights = grads["weights"] if grad_weights is None else grads["weights"] + grad_weights
     exact = grad_logits is not None or "router_bias" in wanted
     dtype = torch.float32 if exact else p.x.dtype
-    total = steps.routing_backward(grad_weights, routed.logits, routed.ids, present(p.routing), dtype)
+    total = steps.routed.routing_backward(grad_weights, routed.logits, routed.ids, present(p.routing), dtype)
     total = total if grad_logits is None else total + grad_logits
     if "router_bias" in wanted:
         grads["router_bias"] = total.sum(0)
-    total = total.to(p.x.dtype)
+    total = _as(total, p.x.dtype)
     if "router" in wanted:
         grads["router"] = _mm(total.T, p.x, present(p.router).dtype)
     if "x" in wanted:
@@ -93,12 +112,12 @@ def _routed_experts(p: Problem, routed: Routed | None) -> Problem:
         weights, ids = present(p.weights), local_ids(present(p.ids), p.expert_map, p.experts).int()
     else:
         _, weights, ids = present(routed)
-    return _joined(p.routed_experts(dense_as(weights), dense_as(ids)).replace(x=dense_as(p.x), expert_map=None))
+    return _joined(p.routed_experts(dense_as(weights), dense_as(ids), x=dense_as(p.x), expert_map=None))
 
 
 def _shared_expert(p: Problem) -> Problem:
     scores = None if p.shared_gate is None else _mm(p.x, p.shared_gate[:, None], torch.float32).sigmoid()
-    return _joined(p.replace(x=dense_as(p.x)).shared_expert(scores))
+    return _joined((p if is_dense(p.x) else p.replace(x=dense_as(p.x))).shared_expert(scores))
 
 
 def _joined(p: Problem) -> Problem:
@@ -117,13 +136,13 @@ def _expert_gradients(
 ) -> dict[str, Tensor]:
     """Return the routed experts' gradients. `saved` lacks the shared expert's, and `start` is x's gradient so far."""
     plan, dtype, grads = steps.sort(present(p.ids), p.experts), p.x.dtype, {}
-    x, grad_out, tensors = Operand(p.x, p.top_k), Operand(grad_y, p.top_k), p.trainable
+    x, grad_out = Operand(p.x, p.top_k), Operand(grad_y, p.top_k)
     on_input, on_output = (p.weights, None) if p.weight_on_input else (None, p.weights)
 
     def wgrad(name: str, left: Operand, right: Operand, factors: Tensor | None = None) -> None:
-        grad = grads[name] = empty_gradient(tensors[name])
+        grad = grads[name] = empty_gradient(attrgetter(name)(p))
         if grad.is_contiguous():
-            steps.wgrad(left, right, plan, grad.view(p.experts, grad.shape[1], -1), factors)
+            steps.wgrad(left, right, plan, grad if grad.dim() == 3 else grad[..., None], factors)
         else:
             steps.wgrad(right, left, plan, grad.mT, factors)
 
@@ -199,17 +218,21 @@ def _shared_gradients(
     return grads
 
 
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # An idle `to` costs over a microsecond.
+
+
 def _mm(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     """Multiply into `dtype`. Only a GPU takes 16-bit operands as they are: most CPUs multiply those slowly."""
     if not left.is_cuda:
         return (left.float() @ right.float()).to(dtype)
     if dtype == torch.float32 and left.dtype != dtype and torch.version.hip is None:
-        return torch.mm(left, right.to(left.dtype), out_dtype=dtype)
-    return (left @ right.to(left.dtype)).to(dtype)
+        return torch.mm(left, _as(right, left.dtype), out_dtype=dtype)
+    return _as(torch.mm(left, _as(right, left.dtype)), dtype)
 
 
 def _addmm_(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.is_cuda:
-        total.addmm_(left, right.to(left.dtype))
+        total.addmm_(left, _as(right, left.dtype))
     else:
         total += _mm(left, right, torch.float32)

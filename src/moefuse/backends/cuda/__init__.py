@@ -33,6 +33,7 @@ class CudaBackend(Backend, Architecture):
         functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
         scorings=("softmax", "sigmoid", "sqrt_softplus"),
         precisions={"a8": ("fp8",)},
+        features=("up", "replayed_ids", "bias_on", "limit_after", "gate_softcap", "up_softcap"),
     )
 
     @abstractmethod
@@ -63,7 +64,7 @@ class CudaBackend(Backend, Architecture):
         return not any(schedule.fp8_mma for schedule in self.schedules(problem))
 
     def logit_splits(self, p: Problem, schedule: Schedule, device_sms: int) -> int:
-        if schedule.few_tokens:
+        if schedule.few_tokens and not schedule.tiled_logits:
             return few_token_splits(p)
         filling = min(16, device_sms // (-(-len(p.x) // self.router_tile) * -(-logit_count(p) // self.router_tile)))
         return max(1, min(INVARIANT_SPLITS if p.options.batch_invariant else filling, p.x.shape[1] // 256))
@@ -79,7 +80,7 @@ class CudaBackend(Backend, Architecture):
             found = {Kernel("adopt_plan"): (1, 1, 1, THREADS)}
         elif p.routing is None:
             found = {Kernel("clear", 0, last.carveout): (max(1, copying), 1, 1, 256)}
-        elif schedule.few_tokens:
+        elif schedule.few_tokens and not schedule.tiled_logits:
             found = {Kernel("few_logits", 0, last.carveout): (-(-logits // 8) + -(-copying // splits), splits, 1, 256)}
         else:
             found = {self.logits: (-(-logits // self.router_tile), -(-tokens // self.router_tile), splits, 256)}

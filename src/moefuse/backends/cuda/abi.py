@@ -23,7 +23,7 @@ class Struct:
                     self.codes[path] = "Q" if kind.endswith("*") else _CODES[kind]
         codes = "".join(self.codes.values())
         self.offsets = {path: struct.calcsize(f"{codes[:i]}0{codes[i]}") for i, path in enumerate(self.codes)}
-        self.size = struct.calcsize(codes)
+        self.size = struct.calcsize(codes + "0Q" * ("Q" in codes))
 
     def __str__(self) -> str:
         return self.name
@@ -64,7 +64,8 @@ INPUTS = {  # Each argument has a C++ type, which is `Absent` if it is not given
     "given_weights": ("GivenWeight", "weights"),
     "given_ids": ("GivenId", "ids"),
     "expert_map": ("MappedId", "expert_map"),
-    "router": ("Element", "router"),
+    "replayed_ids": ("ReplayedId", "replayed_ids"),
+    "router": ("Router", "router"),
     "router_bias": ("RouterBias", "router_bias"),
     "selection_bias": ("SelectionBias", "selection_bias"),
     "shared_gate": ("SharedGate", "shared_gate"),
@@ -96,6 +97,15 @@ ARGUMENTS = Struct(
 )
 WGRAD_ARGUMENTS = Struct(
     "Arguments", ("const uint4*", "gathered"), ("const int*", "slots bounds"), ("int*", "next_index")
+)
+
+SMALL_STEP_ARGUMENTS = Struct(
+    "Arguments",
+    ("const int*", "ids"),
+    ("int*", "span_counts row_of slots bounds tiles"),  # All but the first are a `Plan`'s.
+    ("const float*", "grad_weights logits"),
+    ("void*", "grad_logits"),
+    ("int", "count span tile_rows"),  # `count` is that of the slots for the sort, and that of the tokens otherwise.
 )
 
 

@@ -41,6 +41,7 @@ class WeightLayout(NamedTuple):
     input_bits: int = 16  # Its activations are permuted for weights of so many bits. With 0 they are FP8.
     params: tuple[str | None, ...] = (None, None, None)  # These name the weight's part for each `Param`.
     strides: tuple[ParamStrides, ...] = (ParamStrides(), ParamStrides(), ParamStrides())
+    transposed_bits: int = 0  # A dgrad multiplies by the transpose of weights of so many bits.
 
     def input_row_bytes(self, k: int) -> int:
         """Return the bytes of a row of activations, as inputs.cuh lays it out."""
@@ -48,10 +49,10 @@ class WeightLayout(NamedTuple):
         return 2 * k if self.input_bits else 128 * (groups + -(-4 * groups // 128))
 
 
-def layouts_of(weights: Sequence[Weight], fp8_mma: bool) -> tuple[WeightLayout, ...]:
+def layouts_of(weights: Sequence[Weight], fp8_mma: bool, dgrad: bool = False) -> tuple[WeightLayout, ...]:
     """Return the layouts of the four weight tensors. Without a shared expert, the routed experts' stand twice."""
     pairs = [weights[:2], weights[-2:]]
-    return tuple(_layout(weight, fp8_mma and has_fp8_mma(*pair)) for pair in pairs for weight in pair)
+    return tuple(_layout(weight, fp8_mma and has_fp8_mma(*pair), dgrad) for pair in pairs for weight in pair)
 
 
 def activation_bytes(p: Problem, layouts: tuple[WeightLayout, ...], gemv: bool) -> dict[str, int]:
@@ -93,17 +94,20 @@ def unreadable(w: QuantizedWeight) -> str | None:
     return None
 
 
-def _group(w: QuantizedWeight) -> int:
-    """Return the group size, or 0 if a row's one scale can be applied to its accumulator. A zero point cannot."""
+def _group(w: QuantizedWeight, dgrad: bool = False) -> int:
+    """Return the group size, or 0 if a row's one scale can be applied to its accumulator.
+
+    A zero point cannot, and nor can a scale in a dgrad, whose accumulators add up many rows.
+    """
     if w.group_size < w.shape[-1] or FORMATS[w.format].fixed_group:
         return w.group_size
-    return 0 if w.zero is None else max(SIZE_STEP, 1 << (w.shape[-1] - 1).bit_length())
+    return 0 if w.zero is None and not dgrad else max(SIZE_STEP, 1 << (w.shape[-1] - 1).bit_length())
 
 
-def _layout(w: Weight, fp8_mma: bool) -> WeightLayout:
+def _layout(w: Weight, fp8_mma: bool, dgrad: bool = False) -> WeightLayout:
     if not isinstance(w, QuantizedWeight):
         return WeightLayout()
-    group, scale, rows = _group(w), C_TYPES.get(w.scale.dtype), w.shape[-2]
+    group, scale, rows = _group(w, dgrad), C_TYPES.get(w.scale.dtype), w.shape[-2]
     format = {
         "fp8": f"NativeFp8<{int(group > 0)}>" if fp8_mma else f"Fp8<{group}>",
         "int8": f"Int8<{group}, {scale}>",
@@ -118,7 +122,10 @@ def _layout(w: Weight, fp8_mma: bool) -> WeightLayout:
         ParamStrides() if part is None else _param_strides(getattr(w, part), w.data.dim() == 3, sharing[part])
         for part in params
     )
-    return WeightLayout(format, 0 if fp8_mma else 8 // FORMATS[w.format].block_columns, params, tuple(strides))
+    bits = 8 // FORMATS[w.format].block_columns
+    if dgrad:
+        return WeightLayout(f"Transposed<{format}, {int(has_two_global_scales(w))}>", 16, params, tuple(strides), bits)
+    return WeightLayout(format, 0 if fp8_mma else bits, params, tuple(strides))
 
 
 def _param_strides(part: Tensor, stacked: bool, rows_sharing: int) -> ParamStrides:

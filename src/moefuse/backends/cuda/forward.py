@@ -1,20 +1,18 @@
 """Turns a forward problem into the kernels' scratch and arguments."""
 
 from functools import cache, partial
-from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...formats import QuantizedWeight
 from ...problem import Problem, Routed, Saved
 from ..layout import not_dense, with_dense_copies
 from . import lora
 from .abi import ARGUMENTS, INPUTS
 from .formats import activation_bytes
-from .launcher import launcher_for, sm_count, table_words
+from .launcher import launcher_for, offsets_of, sm_count, table_words, weight_arguments
 from .matrices import Gemms, Role
 from .variant import Architecture, Schedule, logit_count, variant_of
 
@@ -34,12 +32,7 @@ class Call:
         self.launcher = cache(lambda saves: for_variant(variant._replace(role=Role.SAVES) if saves else variant))
 
         inputs = {name: (field, 0) for name, (_, field) in INPUTS.items() if getattr(p, field) is not None}
-        for index, (field, offset, *_) in enumerate((gemms.matrices * 2)[:6]):
-            quantized = isinstance(getattr(p, field), QuantizedWeight)
-            inputs[f"matrices[{index}]"] = f"{field}.data" if quantized else field, 2 * offset
-        for tensor, (field, layout) in enumerate(zip(gemms.fields, variant.layouts, strict=False)):
-            parts = enumerate(layout.params, len(layout.params) * tensor)
-            inputs |= {f"params[{index}]": (f"{field}.{part}", 0) for index, part in parts if part}
+        inputs |= weight_arguments(p, gemms, variant)
         paths, self.input_offsets = zip(*inputs.values(), strict=True)
         self.inputs_of = attrgetter(*paths)
 
@@ -50,7 +43,7 @@ class Call:
         sizes |= {name: tokens * size for name, size in activation_bytes(p, variant.layouts, schedule.gemv).items()}
         if schedule.gemv:
             sizes["parts"] = lora.partial_sum_bytes(p)
-        *self.scratch_offsets, total = accumulate((-(-size // 256) * 256 for size in sizes.values()), initial=0)
+        *self.scratch_offsets, total = offsets_of(sizes.values())
         scalars = {"tokens": tokens, "splits": splits, "counter_words": words["counters"]}
         self.scratch_elements, self.scalars = total // 2, tuple(scalars.values())
         self.pack = ARGUMENTS.packer([*inputs, *sizes, "out", *scalars])

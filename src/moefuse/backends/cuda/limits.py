@@ -19,8 +19,6 @@ def unsupported(p: Problem, gemms: Gemms) -> str | None:
         return "precision='a8' needs one scale for each row, or 128 x 128 blocks and a width that is a multiple of 64"
     if p.x.dtype == torch.float32:
         return "x is float32, not bfloat16 or float16"
-    if any(tensor is not None and tensor.dtype != p.x.dtype for tensor in (p.router, p.shared_gate)):
-        return "the router or the shared gate has another dtype than x"
     step = formats.SIZE_STEP if any(isinstance(weight, QuantizedWeight) for weight in weights) else 8
     if any(size % step for size in (p.x.shape[1], gemms.width, p.shared_width)):
         return f"the hidden size or an expert's width is no multiple of {step}"
@@ -36,14 +34,14 @@ def unsupported(p: Problem, gemms: Gemms) -> str | None:
     for matrix in matrices:
         if matrix.unreadable(getattr(p, matrix.field)):
             return f"{matrix.field} is not dense along one dimension with 16-byte-aligned rows"
+    if matrices[0].transposed != matrices[1].transposed or matrices[0].strides[0] != matrices[1].strides[0]:
+        return "gate and up are not laid out alike"
     if p.shared_down is not None and matrices[3].transposed != matrices[4].transposed:
         return "only one of the shared expert's gate and up is transposed"
     return None
 
 
 def unsupported_dgrad(p: Problem, role: Role) -> str | None:
-    if isinstance(p.down if role is Role.DOWN_DGRAD else p.gate_up, QuantizedWeight):
-        return "the weights are quantized"
     if role is Role.GATE_UP_DGRAD and p.weight_on_input:
         return "the routing weights are on the input"
     gemms = Gemms.dgrad(p, role)

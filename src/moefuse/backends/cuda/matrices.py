@@ -58,7 +58,8 @@ class Gemms(NamedTuple):
 
     @classmethod
     def forward(cls, p: Problem) -> "Gemms":
-        matrices = [*_halves(p, "gate_up", bool(p.interleaved)), _whole(p, "down")]
+        first = _halves(p, "gate_up", bool(p.interleaved)) if p.up is None else (_whole(p, "gate_up"), _whole(p, "up"))
+        matrices = [*first, _whole(p, "down")]
         if p.shared_up is not None:
             matrices += (_whole(p, name) for name in ("shared_gate_up", "shared_up", "shared_down"))
         elif p.shared_down is not None:
@@ -67,14 +68,13 @@ class Gemms(NamedTuple):
 
     @classmethod
     def dgrad(cls, p: Problem, role: Role) -> "Gemms":
-        """Describe a dgrad, which runs one GEMM on a dense weight's transpose. The idle GEMM has the weight itself."""
+        """Describe a dgrad, which runs one GEMM on a weight's transpose. The idle GEMM has the weight itself."""
         name = {Role.DOWN_DGRAD: "down", Role.GATE_UP_DGRAD: "gate_up"}[role]
-        stored, lora = _whole(p, name), getattr(p, f"{name}_lora")
+        stored, lora = _whole(p, name), transposed_lora(getattr(p, f"{name}_lora"))
         (experts, rows, k), (per_expert, per_row, per_k) = stored.shape, stored.strides
         matrix = Matrix(name, 0, (experts, k, rows), (per_expert, per_k, per_row))
-        lora = lora and LoRA(lora.b.mT, lora.a.mT, lora.scale)
         if role is Role.DOWN_DGRAD:
-            return cls(role, (matrix, matrix, stored), k, (lora, None))
+            return cls(role, (matrix, matrix, stored), p.width, (lora, None))
         return cls(role, (stored, stored, matrix), rows, (None, lora))
 
     @property
@@ -89,6 +89,10 @@ class Gemms(NamedTuple):
     def transposed_mask(self) -> int:
         """Return a bit for each gate and down matrix whose K dimension is strided."""
         return sum(matrix.transposed << index for index, matrix in enumerate(self.matrices) if index % 3 != 1)
+
+
+def transposed_lora(lora: LoRA | None) -> LoRA | None:
+    return lora and LoRA(lora.b.mT, lora.a.mT, lora.scale)
 
 
 def _data_of(weight: Weight) -> Tensor:

@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 
+from ...formats import QuantizedWeight
 from ...problem import Problem
 from .. import triton
 from ..backward import Backward
@@ -59,7 +60,7 @@ class HopperBackend(CudaBackend):
     def schedules(self, p: Problem) -> Sequence[Schedule]:
         """Return the default, then others worth timing.
 
-        All but `gemv` and `fp8_mma` give a token the same bits, though `few_tokens` gives other logits.
+        All but `gemv` and `fp8_mma` give a token the same bits, and all with tiled logits the same routing.
         """
         tokens, precision, invariant = p.x.shape[0], p.options.precision, p.options.batch_invariant
         bits, rows = weight_bits(p), average_rows(p, weight_bits(p))
@@ -68,10 +69,12 @@ class HopperBackend(CudaBackend):
 
         if fp8_mma and (precision == "a8" or (precision == "auto" and busy)):
             found = [FP8_PREFILL, FP8_MMA] if rows > 128 and tokens > 2048 else [FP8_MMA, FP8_PREFILL]
-        elif tokens <= FEW_TOKENS and p.options.partitions == 1 and not (invariant and p.routing is not None):
+        elif tokens <= FEW_TOKENS and p.options.partitions == 1:
             found = [PACKED_DECODE, DECODE] if bits == 4 else [DECODE, PACKED_DECODE]
             if tokens == 1 and not (invariant or Gemms.forward(p).transposed_mask):
                 found = [GEMV, found[0]]
+            if invariant and p.routing is not None:
+                found = [schedule._replace(tiled_logits=True) for schedule in found]
         else:
             found = _for_many_tokens(bits, rows)
         if bits == 4:
@@ -82,8 +85,9 @@ class HopperBackend(CudaBackend):
             found = [schedule._replace(cluster=1) for schedule in found]
         return list(dict.fromkeys(found))
 
-    def dgrad_schedule(self, p: Problem) -> Schedule:
-        return _for_many_tokens(16, average_rows(p, 16))[0]
+    def dgrad_schedule(self, p: Problem, gemms: Gemms) -> Schedule:
+        bits = 4 if isinstance(gemms.weights(p)[0], QuantizedWeight) else 16
+        return _for_many_tokens(bits, average_rows(p, bits))[0]
 
     def pipeline_bytes(self, schedule: Schedule) -> int:
         """Leave room, with few tokens, for the top-k's lists and for `few_logits` to finish on the same SM."""
@@ -91,7 +95,8 @@ class HopperBackend(CudaBackend):
 
     def tma_box_widths(self, variant: Variant) -> Sequence[int]:
         packed = min(128, variant.schedule.packed_bytes)
-        widths = [packed if variant.layouts[tensor].input_bits in (4, 8) else 128 for tensor in (0, 0, 1, 2, 2, 3)]
+        layouts = [variant.layouts[tensor] for tensor in (0, 0, 1, 2, 2, 3)]
+        widths = [16 * own.transposed_bits or (packed if own.input_bits in (4, 8) else 128) for own in layouts]
         return () if variant.schedule.gemv else widths
 
     def declarations(self, variant: Variant) -> Iterable[str]:

@@ -31,6 +31,7 @@ class Schedule(NamedTuple):
     max_stages: int = 4  # There are fewer where they do not fit.
     lead_steps: int = 4  # A block takes its next tile index this many stages before its tile's loads end.
     group_tiles: int = 8  # So many token tiles sweep an expert's weights together.
+    tiled_logits: bool = False  # Few tokens get their logits as many do, and so with the same bits.
 
 
 class Kernel(NamedTuple):
@@ -58,8 +59,8 @@ class Architecture(ABC):
     def launches(self, p: Problem, variant: "Variant", splits: int, device_sms: int) -> dict[Kernel, Grid]:
         """Return a call's kernels in order, with their grids. Only the grids may depend on T."""
 
-    def dgrad_schedule(self, p: Problem) -> Schedule:
-        """Return the schedule of both dgrads, if its kernels have those roles."""
+    def dgrad_schedule(self, p: Problem, gemms: Gemms) -> Schedule:
+        """Return the schedule of a dgrad, if its kernels have those roles."""
         raise NotImplementedError(f"{self.folder} has no dgrads")
 
     def tma_box_widths(self, variant: "Variant") -> Sequence[int]:
@@ -100,7 +101,7 @@ def few_token_splits(p: Problem) -> int:
 
 def variant_of(architecture: Architecture, p: Problem, gemms: Gemms, schedule: Schedule, sms: int) -> Variant:
     routing, activation, matrices = p.routing or Routing(p.top_k), p.activation, gemms.matrices
-    forward, layouts = not gemms.role.dgrad, layouts_of(gemms.weights(p), schedule.fp8_mma)
+    forward, layouts = not gemms.role.dgrad, layouts_of(gemms.weights(p), schedule.fp8_mma, gemms.role.dgrad)
     partitions = p.options.partitions if forward else 1
     types = {kind: getattr(p, field) for kind, field in abi.INPUTS.values()} | {"Element": p.x}
     types |= {} if forward else {"GateUpBias": None, "DownBias": None}
@@ -121,21 +122,26 @@ def variant_of(architecture: Architecture, p: Problem, gemms: Gemms, schedule: S
         "preact_halves": 1 + activation.gated,
         "limited": activation.limit is not None,
         "limit": float(min(activation.limit or 0, torch.finfo(torch.float32).max)),
+        "limit_after": activation.limit_after,
+        "gate_softcap": float(activation.gate_softcap or 0),
+        "up_softcap": float(activation.up_softcap or 0),
         "alpha": float(activation.alpha),
         "up_offset": float(activation.up_offset),
         "renormalize": bool(routing.renormalize),
         "scale": float(routing.scale),
         "groups": routing.groups if routing.top_groups < routing.groups else 1,
         "top_groups": routing.top_groups,
+        "bias_on_logits": routing.bias_on == "logits",
         "best_two": routing.sums_best_two(p.experts, p.selection_bias is not None),
         "sms": sms,
         "partitions": partitions,
         "counter_head_words": abi.counter_head_words(partitions, p.experts),
-        "few_splits": few_token_splits(p),
+        "few_splits": architecture.logit_splits(p, schedule, sms) if schedule.tiled_logits else few_token_splits(p),
         **schedule._asdict(),
     }
     macros = {
         **{name.upper(): int(constants.pop(name)) for name in ("few_tokens", "gemv", "cluster")},
+        "TILED_LOGITS": int(constants.pop("tiled_logits") or not schedule.few_tokens),
         "ROUTES": int(p.routing is not None),
         "GATE_UP_STRIDE": matrices[0].strides[0],
         "DOWN_STRIDE": matrices[2].strides[0],

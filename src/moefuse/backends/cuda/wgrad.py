@@ -1,19 +1,19 @@
 """Launches sm90/wgrad.cu, which computes the gradient of a stack of weights."""
 
-import threading
 from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...problem import present
 from ..backward import Operand
 from ..layout import is_dense
 from ..stages import Plan
-from . import driver, wgmma
+from . import wgmma
 from .abi import WGRAD_ARGUMENTS
 from .formats import C_TYPES
-from .launcher import sm_count
+from .launcher import Launcher, sm_count
 from .limits import MAX_ELEMENTS
 from .nvrtc import cached_binary
 from .variant import THREADS, Architecture, Kernel, declared
@@ -58,27 +58,31 @@ def reads(left: Operand, right: Operand, out: Tensor) -> bool:
     return dense and (left.sharing is None) != (right.sharing is None)
 
 
-def grouped_wgrad(architecture: Architecture, left: Operand, right: Operand, plan: Plan, out: Tensor) -> None:
-    """Compute `Backward.wgrad`, for operands that pass `unsupported` and `reads`."""
-    (by_token, sharing), (by_row, _) = (left, right) if right.sharing is None else (right, left)
-    assert sharing is not None
-    variant = Variant(len(out), by_row.shape[1], by_token.shape[1], sharing, right.sharing is None, out.dtype)
-    function, lock = _function(architecture, variant, out.device.index)
-    given = {"gathered": by_token, "slots": plan.slots, "bounds": plan.bounds, "next_index": plan.slots.new_zeros(1)}
-    parameters = driver.Parameters(WGRAD_ARGUMENTS.size, 2)
-    parameters.arguments.raw = WGRAD_ARGUMENTS.update(bytearray(WGRAD_ARGUMENTS.size), given)
+class Wgrad:
+    """Computes `Backward.wgrad` for operands of one set of shapes, which pass `unsupported` and `reads`."""
 
-    driver.ensure_context(out.device.index)
-    row_bytes, (experts, rows, columns) = 2 * by_row.shape[1], out.shape
-    sizes, steps = (by_row.shape[1], WINDOW, len(by_row) + 1, WINDOW + 1), (row_bytes, row_bytes)
-    parameters.add_map(by_row.data_ptr(), sizes, (*steps, 2**64 // WINDOW - row_bytes), (64, 64, 1, 1))
-    parameters.add_map(out.data_ptr(), (columns, rows, experts), (2 * columns, 2 * rows * columns), (64, 16, 1))
-    grid = (sm_count(out.device) // 2 * 2, 1, 1, THREADS)
-    with lock:
-        function.launch(grid, torch.cuda.current_stream().cuda_stream, parameters)
+    def __init__(self, architecture: Architecture, left: Operand, right: Operand, out: Tensor) -> None:
+        self.gathers_left = right.sharing is None
+        (by_token, sharing), (by_row, _) = (left, right) if self.gathers_left else (right, left)
+        variant = Variant(len(out), by_row.shape[1], by_token.shape[1], present(sharing), self.gathers_left, out.dtype)
+        self.launcher = Launcher(
+            architecture, _binary(architecture, variant), [_KERNEL], out.device.index, WGRAD_ARGUMENTS, 2
+        )
+        row_bytes, (experts, rows, columns), parameters = 2 * by_row.shape[1], out.shape, self.launcher.parameters
+        sizes, steps = (by_row.shape[1], WINDOW, len(by_row) + 1, WINDOW + 1), (row_bytes, row_bytes)
+        parameters.add_map(by_row.data_ptr(), sizes, (*steps, 2**64 // WINDOW - row_bytes), (64, 64, 1, 1))
+        parameters.add_map(out.data_ptr(), (columns, rows, experts), (2 * columns, 2 * rows * columns), (64, 16, 1))
+        self.grids = [(sm_count(out.device) // 2 * 2, 1, 1, THREADS)]
+
+    def __call__(self, left: Operand, right: Operand, plan: Plan, out: Tensor, factors: None) -> None:
+        by_token, by_row = (left.rows, right.rows) if self.gathers_left else (right.rows, left.rows)
+        tensors = by_token, plan.slots, plan.bounds, plan.slots.new_zeros(1)
+        self.launcher.launch(self.grids, _pack([*map(Tensor.data_ptr, tensors)]), (by_row.data_ptr(), out.data_ptr()))
+
+
+_pack = WGRAD_ARGUMENTS.packer(["gathered", "slots", "bounds", "next_index"])
 
 
 @cache
-def _function(architecture: Architecture, variant: Variant, device: int) -> tuple[driver.Function, threading.Lock]:
-    binary = cached_binary(architecture, variant.header(), "wgrad.cu")
-    return driver.Function(binary, _KERNEL, device, architecture.pdl), threading.Lock()
+def _binary(architecture: Architecture, variant: Variant) -> bytes:
+    return cached_binary(architecture, variant.header(), "wgrad.cu")

@@ -21,10 +21,30 @@ inline float gelu_tanh(float g) { return g * sigmoid(1.5957691216057308f, g * fm
 inline float relu(float g) { return max_nan(g, 0); }
 inline float relu2(float g) { return relu(g) * relu(g); }
 
-inline float activate(float g) { return ACTIVATION(LIMITED ? min_nan(g, LIMIT) : g); }
+// The approximate tanh has 11 bits, which is enough before a rounding to bfloat16.
+inline float tanh_of(float z) {
+  if constexpr (!BF16) return tanhf(z);
+  asm("tanh.approx.f32 %0, %0;" : "+f"(z));
+  return z;
+}
+// A cap of 0 stands for none.
+inline float softcap(float value, float cap) { return cap > 0 ? cap * tanh_of(value * (1 / cap)) : value; }
+inline float softcap_derivative(float value, float cap) {
+  const float tanh = cap > 0 ? tanh_of(value * (1 / cap)) : 0;
+  return fmaf(-tanh, tanh, 1);
+}
+
+inline float unlimited(float g) {
+  return GATE_SOFTCAP > 0 ? softcap(g, GATE_SOFTCAP) * sigmoid(ALPHA, g) : ACTIVATION(g);
+}
+
+inline float activate(float g) {
+  return LIMIT_AFTER ? min_nan(unlimited(g), LIMIT) : unlimited(LIMITED ? min_nan(g, LIMIT) : g);
+}
 
 inline float up_factor(float up) {
   if constexpr (LIMITED) up = max_nan(min_nan(up, LIMIT), -LIMIT);
+  up = softcap(up, UP_SOFTCAP);
   return UP_OFFSET != 0 ? up + UP_OFFSET : up;
 }
 
@@ -46,8 +66,12 @@ inline float relu2_derivative(float g) { return 2 * relu(g); }
 
 // These two return the gradient of an input of `activate`, given that of its output.
 inline float gate_gradient(float grad, float gate) {
-  return LIMITED && gate > LIMIT ? 0 : grad * DERIVATIVE(LIMITED ? min_nan(gate, LIMIT) : gate);
+  if (LIMITED && (LIMIT_AFTER ? unlimited(gate) : gate) > LIMIT) return 0;
+  if constexpr (GATE_SOFTCAP == 0) return grad * DERIVATIVE(gate);
+  const float s = sigmoid(ALPHA, gate);
+  return grad * s * fmaf(ALPHA * softcap(gate, GATE_SOFTCAP), 1 - s, softcap_derivative(gate, GATE_SOFTCAP));
 }
 inline float up_gradient(float grad, float gate, float up) {
+  if constexpr (UP_SOFTCAP > 0) grad *= softcap_derivative(up, UP_SOFTCAP);
   return LIMITED && fabsf(up) > LIMIT ? 0 : grad * activate(gate);
 }

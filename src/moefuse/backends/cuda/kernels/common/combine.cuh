@@ -37,7 +37,7 @@ template <int BARRIER> void combine_slots(const Arguments& a, const Tables& tabl
 #pragma unroll
         for (int j = 0; j < lesser(TERMS, TOP_K - done); j++) {
           const u32 slot = token * TOP_K + done + j;
-          const bool counts = ROUTES || tables.experts[slot] >= 0;
+          const bool counts = (ROUTES && !given<ReplayedId>) || tables.experts[slot] >= 0;
           values[i][j] = counts ? __ldcs(parts + slot * VECS + index % VECS) : uint4{};
           weights[i][j] = WEIGHT_ON_INPUT || GATE_UP_DGRAD ? 1 : counts ? tables.weights[slot] : 0;
         }

@@ -1,7 +1,8 @@
 // Dequantizes each weight format to the MMA's operand type. Weights are read as checkpoints store them.
 //
 // A format dequantizes one 32-bit word of a row at a time, with instructions on packed pairs of elements. Pair i of the
-// result holds the word's values i and i + VALUES / 2. An instance holds the scales of two quantization groups.
+// result holds the word's values i and i + VALUES / 2. An instance holds the scales of two quantization groups:
+// `group` picks the one for the whole word, or is OWN_HALVES if each half of the word has its own.
 #include "variant.cuh"  // variant.py generates the layer's sizes, types and options, and the schedule.
 
 constexpr bool BF16 = is_bfloat16<Element>();
@@ -49,7 +50,7 @@ template <int N, class Scale> u32 scale_pair(Two<Scale> s) {
 // With GROUP 0 a row has one scale. It multiplies the accumulator as `Factor`, like NVFP4's global scale.
 template <int BITS_, int GROUP_, class Stored, class Zero_ = Absent> struct Packing {
   static constexpr int BITS = BITS_, VALUES = 32 / BITS, GROUP = GROUP_, DEFERRED = 0;
-  static constexpr bool DEQUANTIZED = BITS < 16, FP8_INPUT = false, BLOCKS = false;
+  static constexpr bool DEQUANTIZED = BITS < 16, FP8_INPUT = false, BLOCKS = false, TRANSPOSES = false;
   using Scale = Either<(GROUP > 0), Stored, Absent>;
   using Factor = Either<(GROUP > 0), Absent, Stored>;
   using Zero = Zero_;
@@ -133,3 +134,19 @@ template <int BITS, int GROUP, class Stored, class Zero = Absent> struct Integer
 
 template <int GROUP, class Scale> using Int8 = Integers<8, GROUP, Scale>;
 template <int GROUP, class Scale, class Zero> using Int4 = Integers<4, GROUP, Scale, Zero>;
+
+// A dgrad multiplies by the transpose of quantized weights, so K runs over their rows. Its activations are laid out as
+// for dense weights. With TWO_FACTORS, the first and the second half of the rows each have a global scale.
+template <class Stored_, bool TWO_FACTORS_>
+struct Transposed : Packing<16, Stored_::GROUP, typename Stored_::Scale, typename Stored_::Zero> {
+  using Stored = Stored_;
+  using Factor = typename Stored::Factor;
+  static constexpr int DEFERRED = Stored::DEFERRED;
+  static constexpr bool TRANSPOSES = true, TWO_FACTORS = TWO_FACTORS_;
+
+  // Returns which of 128 columns a consumer's line multiplies: ldmatrix.trans gives a thread 16 bits of each row.
+  static constexpr int column_of(int line) {
+    const int block = line / 64, warp = line / 16 % 4, half = line / 8 % 2, row = line % 8;
+    return Stored::BITS == 4 ? 32 * warp + 4 * row + 2 * block + half : 64 * block + 16 * warp + 2 * row + half;
+  }
+};

@@ -80,8 +80,8 @@ __forceinline__ void store_tile(const Arguments& a, const Tables& tables, const 
       u32 matrices[4];
 #pragma unroll
       for (int i = 0; i < 4; i++)
-        matrices[i] = pack<Element>(result(block, i % 2, i / 2, 0), result(block, i % 2, i / 2, 1));
-      store_transposed([&](int lane) { return shared_address(buffers[block]) + written(lane); }, matrices);
+        matrices[i] = pack_results<Format>(i, [&](int half, int eight, int odd) { return result(block, half, eight, odd); });
+      stage_results<Format>(buffers, block, written, matrices);
     }
     const int line = first + thread / 8;
     const u32 row = (DOWN || KIND == Epilogue::SAVED) && !tile.shared() ? slots[line] : tile.first_row + line;

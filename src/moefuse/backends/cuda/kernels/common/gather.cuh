@@ -24,6 +24,25 @@ template <class ScaleTile> struct ScaleLoader {
   }
 };
 
+// Loads those of a dgrad's K step, a row of K to a thread. Outside the matrix they are zeros.
+template <class ScaleTile, int BLOCK_K>
+void load_transposed_scales(const Arguments& a, const Tile& tile, u32 target, int step) {
+  constexpr int ROW_BYTES = ceil_div(outputs_of(DGRAD_MATRIX), ScaleTile::GROUP) * sizeof(typename ScaleTile::Entry);
+  const u32 column_tile = u32(tile.first_weight) / TILE_WEIGHTS;
+#pragma unroll
+  for (int i = 0; i < ceil_div(BLOCK_K, 128); i++) {
+    const int own = 128 * i + threadIdx.x % 128, row = step * BLOCK_K + own;
+    const char* const start = params_at<DGRAD_MATRIX, ScaleTile::OF>(a, tile.expert, min(row, k_of(DGRAD_MATRIX) - 1));
+    const int first = ScaleTile::offset(column_tile) - ScaleTile::skew(u64(start), column_tile);
+#pragma unroll
+    for (int done = 0; done < ScaleTile::PITCH; done += ScaleTile::COPY_BYTES) {
+      const int valid = row < k_of(DGRAD_MATRIX) ? min(max(ROW_BYTES - first - done, 0), ScaleTile::COPY_BYTES) : 0;
+      if (own < BLOCK_K)
+        cp_async<ScaleTile::COPY_BYTES>(target + own * ScaleTile::PITCH + done, start + first + done, valid);
+    }
+  }
+}
+
 inline void await_tiles(const int* done, int count) {
   if (threadIdx.x % 128 == 0) await_count(done, count);
   bar_sync(GATHER_BARRIER, 128);
@@ -58,12 +77,17 @@ void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const
     pipeline.empty[stage.index].wait(stage.parity ^ 1);
     copy_more(target, step);
     const uint4* const at_step = add_offset(input, 8 * L::LINES * step);
-    scales.load(target + L::SCALES, step);
-    zeros.load(target + L::ZEROS, step);
-    if (Format::BLOCKS && thread < 4)
-      cp_async<4>(target + L::BLOCK_SCALES + 4 * thread, add_offset(block_scales, step), 4);
-    if (Format::FP8_INPUT && thread < tile.rows)
-      cp_async<4>(target + L::TOKEN_SCALES + 4 * thread, add_offset(token_scales, step), 4);
+    if constexpr (Format::TRANSPOSES) {
+      load_transposed_scales<typename L::Scales, L::BLOCK_K>(a, tile, target + L::SCALES, step);
+      load_transposed_scales<typename L::Zeros, L::BLOCK_K>(a, tile, target + L::ZEROS, step);
+    } else {
+      scales.load(target + L::SCALES, step);
+      zeros.load(target + L::ZEROS, step);
+      if (Format::BLOCKS && thread < 4)
+        cp_async<4>(target + L::BLOCK_SCALES + 4 * thread, add_offset(block_scales, step), 4);
+      if (Format::FP8_INPUT && thread < tile.rows)
+        cp_async<4>(target + L::TOKEN_SCALES + 4 * thread, add_offset(token_scales, step), 4);
+    }
 #pragma unroll
     for (int line = 0; line < L::LINES; line++) {
       const bool inside = WHOLE_STEPS || 8 * (step * L::LINES + line) + vec < vecs;

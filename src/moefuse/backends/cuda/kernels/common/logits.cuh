@@ -3,10 +3,39 @@
 #include "common/inputs.cuh"
 
 inline const Element* router_row(const Arguments& a, int logit) {
-  return logit < EXPERTS ? a.router + i64(logit) * HIDDEN : reinterpret_cast<const Element*>(a.shared_gate);
+  return logit < EXPERTS ? reinterpret_cast<const Element*>(a.router) + i64(logit) * HIDDEN
+                         : reinterpret_cast<const Element*>(a.shared_gate);
+}
+
+// A router of another type than x is split, in registers, into three terms of x's type that hold float32's 24 bits.
+// In float16 a gain keeps the last term above the subnormals, and so limits a weight's magnitude to 4,094.
+constexpr bool SPLITS_ROUTER = !same<Router, Element> || (given<SharedGate> && !same<SharedGate, Element>);
+constexpr int ROUTER_TERMS = 3;
+constexpr float ROUTER_GAIN = SPLITS_ROUTER && !BF16 ? 16 : 1;
+
+template <class T> float2 load_pair(const T* start) {
+  if constexpr (same<T, float>) return __ldg(reinterpret_cast<const float2*>(start));
+  else if constexpr (given<T>) return unpack<T>(__ldg(reinterpret_cast<const u32*>(start)));
+  else return {};
+}
+
+// Returns weights k and k + 1 of a logit's row, or zeros outside the router.
+inline float2 router_pair(const Arguments& a, int logit, int k) {
+  if (k >= HIDDEN || logit >= LOGITS) return {};
+  return !given<SharedGate> || logit < EXPERTS ? load_pair(a.router + logit * HIDDEN + k)
+                                               : load_pair(a.shared_gate + k);
+}
+
+// Returns the next term of a pair of weights, and leaves what remains of them.
+inline u32 take_term(float2& weights, int term) {
+  if (term == 0) weights = {ROUTER_GAIN * weights.x, ROUTER_GAIN * weights.y};
+  const u32 rounded = pack<Element>(weights.x, weights.y);
+  weights = {weights.x - unpack<Element>(rounded).x, weights.y - unpack<Element>(rounded).y};
+  return rounded;
 }
 
 inline void store_partial(const Arguments& a, int token, int split, int logit, float value) {
+  value *= 1 / ROUTER_GAIN;
   if (token < a.tokens && logit < LOGITS) a.partial_logits[(i64(token) * a.splits + split) * LOGITS + logit] = value;
 }
 
@@ -18,35 +47,46 @@ extern "C" __global__ void clear(const __grid_constant__ Arguments a) {
   copy_tokens(a, blockIdx.x);
 }
 
-#elif FEW_TOKENS
+#elif !TILED_LOGITS
 
 // A block of 8 warps takes 16 tokens, 8 logits and one split of K. Only latency counts, so operands go straight from
 // global memory to registers, all at once. Its registers must fit on an SM beside the next kernel's.
 extern "C" __global__ void __maxnreg__(GEMV ? 64 : 96) few_logits(const __grid_constant__ Arguments a) {
-  constexpr int PARTS = 8, STEPS = ceil_div(HIDDEN, 32 * PARTS * FEW_SPLITS), BATCH = lesser(STEPS, 7);
+  constexpr int PARTS = 8, STEPS = ceil_div(HIDDEN, 32 * PARTS * FEW_SPLITS),
+                BATCH = lesser(STEPS, SPLITS_ROUTER ? 3 : 7);
   __shared__ float of_warp[PARTS][128];
   const int warp = warp_id(), lane = lane_id(), row = lane / 4, logit = blockIdx.x * 8 + row;
   griddepcontrol_wait();
   if (const int extra = blockIdx.x - ceil_div(LOGITS, 8); COPIES && extra >= 0)
     return copy_tokens(a, extra * FEW_SPLITS + blockIdx.y);
 
-  float acc[4] = {};
+  float acc[4] = {}, rest[4] = {};
   for (int done = 0; done < STEPS; done += BATCH) {
     uint4 weights[BATCH], low[BATCH], high[BATCH];
+    float2 wide[BATCH][4];
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
       const int k = ((blockIdx.y * STEPS + done + i) * PARTS + warp) * 32 + lane % 4 * 8;
       const auto vec = [&](const Element* start, bool exists) {
         return exists && done + i < STEPS && k < HIDDEN ? __ldcg(reinterpret_cast<const uint4*>(start + k)) : uint4{};
       };
-      weights[i] = vec(router_row(a, logit), logit < LOGITS);
+      if constexpr (!SPLITS_ROUTER) weights[i] = vec(router_row(a, logit), logit < LOGITS);
+      for (int pair = 0; SPLITS_ROUTER && pair < 4; pair++)
+        wide[i][pair] = router_pair(a, done + i < STEPS ? logit : LOGITS, k + 2 * pair);
       low[i] = vec(a.x + row * HIDDEN, row < a.tokens);
       high[i] = vec(a.x + (row + 8) * HIDDEN, !GEMV && row + 8 < a.tokens);
     }
 #pragma unroll
-    for (int i = 0; i < BATCH; i++) mma_sync<Element>(acc, low[i], high[i], weights[i]);
+    for (int i = 0; i < BATCH; i++) {
+      if constexpr (!SPLITS_ROUTER) mma_sync<Element>(acc, low[i], high[i], weights[i]);
+#pragma unroll
+      for (int term = 0; SPLITS_ROUTER && term < ROUTER_TERMS; term++) {
+        const auto of = [&](int pair) { return take_term(wide[i][pair], term); };
+        mma_sync<Element>(term ? rest : acc, low[i], high[i], uint4{of(0), of(1), of(2), of(3)});
+      }
+    }
   }
-  for (int i = 0; i < 4; i++) of_warp[warp][i / 2 * 64 + 2 * lane + i % 2] = acc[i];
+  for (int i = 0; i < 4; i++) of_warp[warp][i / 2 * 64 + 2 * lane + i % 2] = SPLITS_ROUTER ? acc[i] + rest[i] : acc[i];
   clear_counters(a);
   __syncthreads();
   if (threadIdx.x < 128) {

@@ -32,7 +32,9 @@ template <Matrix MATRIX> void load_lora_b(const Arguments& a, const Tile& tile, 
 #pragma unroll 1
   for (u32 i = threadIdx.x % 128; i < TILE_WEIGHTS * VECS; i += 128) {
     const u32 line = i / VECS, vec = i % VECS, place = stage + swizzled(line, vec);
-    cp_async_16(place + L::weights(0, 0), add_offset(factor, tile.stored_row<MATRIX>(line) * VECS + vec), true);
+    u32 row = line;
+    if constexpr (FormatOf<MATRIX>::TRANSPOSES) row = line / 128 * 128 + FormatOf<MATRIX>::column_of(line % 128);
+    cp_async_16(place + L::weights(0, 0), add_offset(factor, tile.stored_row<MATRIX>(row) * VECS + vec), true);
     if (line < tile.rows) cp_async_16(place + L::tokens(0), shrunk_at<MATRIX>(a, tile, slots, line) + 8 * vec, true);
   }
 }

@@ -136,7 +136,9 @@ inline u32 max_u16x2(u32 a, u32 b) {
 }
 
 // Broadcasts one half of a pair. Written so, it becomes a free operand modifier of the instruction that reads it.
+constexpr int OWN_HALVES = -1;  // This leaves the pair as it is.
 inline u32 broadcast_half(u32 pair, int half) {
+  if (half == OWN_HALVES) return pair;
   if (half) asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(pair));
   else asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(pair));
   return pair;

@@ -130,6 +130,13 @@ inline void ldmatrix(u32 (&words)[4], u32 address) {
                : "r"(address)
                : "memory");
 }
+// The same with each matrix transposed: lane l gets element l / 4 of rows 2 (l % 4) and 2 (l % 4) + 1.
+inline void ldmatrix_trans(u32 (&words)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
 
 // Stores four 8 x 8 matrices, TRANSPOSED or not. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool TRANSPOSED> void stmatrix(u32 address, const u32 (&m)[4]) {

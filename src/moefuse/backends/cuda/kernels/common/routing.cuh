@@ -137,29 +137,40 @@ struct Choice {
   float weight;
 };
 
-// Lane j gets the token's j-th choice.
-inline Choice choose(const Arguments& a, const float (&logits)[PER_LANE]) {
-  const Scorer score(logits);
+// Lane j gets the j-th best expert.
+inline int best_experts(const Arguments& a, const float (&logits)[PER_LANE], const Scorer& score) {
   int keys[PER_LANE];
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++) {
     if (expert_at(i) >= EXPERTS) keys[i] = EXCLUDED;
-    else
-      keys[i] =
-          key_of(given<SelectionBias> ? score(logits[i]) + load_float(a.selection_bias, expert_at(i)) : logits[i]);
+    else if (!given<SelectionBias>) keys[i] = key_of(logits[i]);
+    else keys[i] = key_of((BIAS_ON_LOGITS ? logits[i] : score(logits[i])) + load_float(a.selection_bias, expert_at(i)));
   }
   if constexpr (GROUPS > 1) exclude_losing_groups(keys, [&](int i) { return score(logits[i]); });
+  if constexpr (PER_LANE * TOP_K > 16) return best_by_shortlist(keys);
+  else return best_by_passes(keys);
+}
 
+template <class Id, class Mapped> int local_expert(const Id* ids, const Mapped* expert_map, int slot) {
+  i64 id = -1;
+  if constexpr (given<Id>) id = ids[slot];
+  if constexpr (given<Mapped>) id = id >= 0 && id < MAPPED_EXPERTS ? expert_map[id] : -1;
+  return id >= 0 && id < EXPERTS ? id : -1;
+}
+
+// Lane j gets the token's j-th choice. A replayed id that is out of range becomes -1, and weighs nothing.
+inline Choice choose(const Arguments& a, int token, const float (&logits)[PER_LANE]) {
+  const Scorer score(logits);
   Choice mine = {};
-  if constexpr (PER_LANE * TOP_K > 16) mine.expert = best_by_shortlist(keys);
-  else mine.expert = best_by_passes(keys);
+  if constexpr (!given<ReplayedId>) mine.expert = best_experts(a, logits, score);
+  else if (lane_id() < TOP_K) mine.expert = local_expert(a.replayed_ids, a.expert_map, token * TOP_K + lane_id());
   float logit = 0;
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++) {
     const float offered = __shfl_sync(WHOLE_WARP, logits[i], mine.expert);
     if (mine.expert / 32 == i) logit = offered;
   }
-  if (lane_id() < TOP_K) mine.weight = score(logit);
+  if (lane_id() < TOP_K && (!given<ReplayedId> || mine.expert >= 0)) mine.weight = score(logit);
   if constexpr (RENORMALIZE) {
     const float total = sum_of_lanes(mine.weight);
     mine.weight = total == 0 ? 0 : mine.weight / total;
@@ -184,7 +195,7 @@ inline Choice route(const Arguments& a, int token, float* shared_scores, bool ke
                 : given<RouterBias>     ? sums[i] + load_float(a.router_bias, expert_at(i))
                                         : sums[i];
   if (given<SharedGate> && lane == EXPERTS % 32) shared_scores[token] = exact_sigmoid(sums[WORDS - 1]);
-  const Choice mine = choose(a, logits);
+  const Choice mine = choose(a, token, logits);
   if (!keeps) return mine;
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++)
@@ -194,13 +205,6 @@ inline Choice route(const Arguments& a, int token, float* shared_scores, bool ke
     a.kept_weights[token * TOP_K + lane] = mine.weight;
   }
   return mine;
-}
-
-template <class Id, class Mapped> int local_expert(const Id* ids, const Mapped* expert_map, int slot) {
-  i64 id = -1;
-  if constexpr (given<Id>) id = ids[slot];
-  if constexpr (given<Mapped>) id = id >= 0 && id < MAPPED_EXPERTS ? expert_map[id] : -1;
-  return id >= 0 && id < EXPERTS ? id : -1;
 }
 
 // Writes the token's slots into `tables`, from the router or as given. Returns lane j's expert, or -1.

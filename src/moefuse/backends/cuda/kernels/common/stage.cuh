@@ -17,6 +17,7 @@ template <class Format, Param PARAM, int BLOCK_K> struct ScaleTile {
   static constexpr int ALIGNMENT = alignment(), COPY_BYTES = ALIGNMENT < 4 ? 4 : ALIGNMENT;
   static constexpr int PITCH = given<Entry> ? ceil_div(BYTES + COPY_BYTES - ALIGNMENT, COPY_BYTES) * COPY_BYTES : 0;
 
+  static constexpr Param OF = PARAM;
   template <class Tile> static const char* row_of(const Arguments& a, const Tile& tile, int line) {
     return tile.template params_at<Format, PARAM>(a, line);
   }
@@ -51,6 +52,19 @@ template <class Format> struct Layout {
   static constexpr int TOKEN_SCALES = ZEROS + TILE_WEIGHTS * Zeros::PITCH;
   static constexpr int BLOCK_SCALES = TOKEN_SCALES + (Format::FP8_INPUT ? 4 * TILE_TOKENS : 0);
   static constexpr int BYTES = BLOCK_SCALES + (Format::BLOCKS ? 8 * CONSUMERS : 0);
+};
+
+// Here a box is 64 rows of K and one consumer's 128 columns. Each row of K has scales for the tile's columns.
+template <class Stored, bool TWO_FACTORS> struct Layout<Transposed<Stored, TWO_FACTORS>> {
+  static constexpr int BOX_WIDTH = 16 * Stored::BITS, BOX_BYTES = 64 * BOX_WIDTH;
+  static constexpr int BLOCK_K = PACKED_BYTES * 8 / Stored::BITS, LINES = BLOCK_K / LINE;
+  using Scales = ScaleTile<Transposed<Stored, TWO_FACTORS>, SCALE_PARAM, TILE_WEIGHTS>;
+  using Zeros = ScaleTile<Transposed<Stored, TWO_FACTORS>, ZERO_PARAM, TILE_WEIGHTS>;
+
+  static constexpr int weights(int line, int consumer) { return (consumer * LINES + line) * BOX_BYTES; }
+  static constexpr int tokens(int line) { return weights(0, CONSUMERS) + line * TILE_TOKENS * LINE_BYTES; }
+  static constexpr int SCALES = tokens(LINES), ZEROS = SCALES + BLOCK_K * Scales::PITCH;
+  static constexpr int BYTES = ZEROS + BLOCK_K * Zeros::PITCH;
 };
 
 template <int AMONG = UP_MATRICES | DOWN_MATRICES> constexpr int stage_bytes() {

@@ -12,6 +12,7 @@ template <int TENSOR, class A, class B, class C, class D>
 using Nth = Either<(TENSOR < 2), Either<TENSOR == 0, A, B>, Either<TENSOR == 2, C, D>>;
 template <Matrix MATRIX> using FormatOf = Nth<tensor_of(MATRIX), FORMATS>;
 
+constexpr Matrix DGRAD_MATRIX = DOWN_DGRAD ? GATE : DOWN;  // A dgrad runs this one alone.
 constexpr bool SHARED = SHARED_WIDTH > 0;
 constexpr int k_of(Matrix matrix) { return matrix == DOWN ? WIDTH : matrix == SHARED_DOWN ? SHARED_WIDTH : HIDDEN; }
 constexpr int outputs_of(Matrix matrix) { return matrix % 3 == 2 ? HIDDEN : matrix < DOWN ? WIDTH : SHARED_WIDTH; }

@@ -23,7 +23,7 @@ __forceinline__ void consume_tile(const Arguments& a, Pipeline& pipeline, const 
     const RowTerms<Format> terms[4] = {terms_of(0, 0), terms_of(0, 1), terms_of(1, 0), terms_of(1, 1)};
     multiply_tile<Format>(a, tile, acc, pipeline, stage, consumer);
     if constexpr (HAS_LORA) scale_rows(acc, terms), lora_expand(tile, acc, pipeline, stage, consumer);
-    if constexpr (DOWN_DGRAD) return store_gradients(a, tile, slots, acc, pipeline, consumer, round);
+    if constexpr (DOWN_DGRAD) return store_gradients(a, tile, slots, acc, terms[0], pipeline, consumer, round);
     store_results(a, tables, tile, slots, acc, terms, pipeline, consumer, round);
   }
 }

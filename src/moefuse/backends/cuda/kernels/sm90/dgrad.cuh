@@ -50,8 +50,9 @@ inline float activation_backward(const Arguments& a, u64 row, int output, bool e
   return dot;  // Past the last output h is 0.
 }
 
+template <class Format>
 __forceinline__ void store_gradients(const Arguments& a, const Tile& tile, const int* slots, const Accumulators& acc,
-                                     Pipeline& pipeline, int consumer, u32& round) {
+                                     const RowTerms<Format>& terms, Pipeline& pipeline, int consumer, u32& round) {
   constexpr int ROUNDS = TILE_TOKENS / ROUND_TOKENS, AHEAD = 2;  // AHEAD rounds of loads are in flight.
   const int thread = threadIdx.x % 128, lane = lane_id(), first = tile.first_output(consumer),
             output = first + thread % 8 * 8;
@@ -67,8 +68,10 @@ __forceinline__ void store_gradients(const Arguments& a, const Tile& tile, const
   u32 matrices[ROUNDS][2][4];  // Downcasting all accumulators first frees registers for those loads.
 #pragma unroll
   for (int i = 0; i < 8 * ROUNDS; i++) {
-    const float* const pair = acc[i / 4 % 2] + i / 8 * 8 + i % 4 * 2;
-    matrices[i / 8][i / 4 % 2][i % 4] = pack<Element>(pair[0], pair[1]);
+    matrices[i / 8][i / 4 % 2][i % 4] = pack_results<Format>(i % 4, [&](int half, int eight, int odd) {
+      const float value = acc[i / 4 % 2][i / 8 * 8 + 4 * eight + 2 * half + odd];
+      return Format::TRANSPOSES && !HAS_LORA ? value * terms.factor() : value;
+    });
     if (i % 4 == 3) fence_operand(matrices[i / 8][i / 4 % 2]);
   }
 #pragma unroll
@@ -80,8 +83,7 @@ __forceinline__ void store_gradients(const Arguments& a, const Tile& tile, const
     auto& buffers = pipeline.outputs[consumer][round++ % OUTPUT_BUFFERS];
     if constexpr (OUTPUT_BUFFERS == 1) bar_sync(CONSUMER_BARRIER + consumer, 128);
 #pragma unroll
-    for (int block = 0; block < 2; block++)
-      stmatrix<true>(shared_address(buffers[block]) + written, matrices[index][block]);
+    for (int block = 0; block < 2; block++) stage_results<Format>(buffers, block, [&](int) { return written; }, matrices[index][block]);
     load(index + AHEAD);
     bar_sync(CONSUMER_BARRIER + consumer, 128);
     const int line = line_in(index);

@@ -3,7 +3,7 @@
 #include "sm90/ptx.cuh"
 
 // Two warpgroups take 128 logits, 128 tokens and one split of K. They leave registers for `select`.
-extern "C" __global__ void __maxnreg__(128) logits(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const __grid_constant__ Arguments a) {
   constexpr int TILE = 128, OPERAND_BYTES = TILE * LINE_BYTES, RING = LOGITS_SHARED_BYTES / (2 * OPERAND_BYTES);
   constexpr int AHEAD = RING - 2;  // The wgmma of this stage and of the one before may be in flight.
   extern __shared__ __align__(1024) char memory[];
@@ -18,7 +18,7 @@ extern "C" __global__ void __maxnreg__(128) logits(const __grid_constant__ Argum
     for (int i = 0; i < TILE / 32; i++) {
       const int line = 32 * i + threadIdx.x / 8, logit = first_logit + line, token = first_token + line;
       const u32 target = stage(step) + swizzled(line, vec);
-      if (step < steps && logit < LOGITS) cp_async_16(target, router_row(a, logit) + k, k < HIDDEN);
+      if (!SPLITS_ROUTER && step < steps && logit < LOGITS) cp_async_16(target, router_row(a, logit) + k, k < HIDDEN);
       if (step < steps && token < a.tokens)
         cp_async_16(target + OPERAND_BYTES, a.x + i64(token) * HIDDEN + k, k < HIDDEN);
     }
@@ -36,8 +36,19 @@ extern "C" __global__ void __maxnreg__(128) logits(const __grid_constant__ Argum
     }
   };
 
+  // A router that is split does not pass through shared memory. A thread loads its fragments a step ahead.
+  float2 wide[4][4];
+  const auto load_fragments = [&](int step, int k) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      wide[k][i] = router_pair(a, step < steps ? first_logit + 16 * warp + i % 2 * 8 + lane / 4 : LOGITS,
+                               (blockIdx.z * steps + step) * LINE + 16 * k + i / 2 * 8 + lane % 4 * 2);
+  };
+
   griddepcontrol_wait();
   for (int step = 0; step < AHEAD; step++) load(step);
+#pragma unroll
+  for (int k = 0; SPLITS_ROUTER && k < 4; k++) load_fragments(0, k);
   clear_counters(a);
   float acc[TILE / 2] OVERWRITTEN;
   for (int step = 0; step < steps; step++) {
@@ -46,13 +57,29 @@ extern "C" __global__ void __maxnreg__(128) logits(const __grid_constant__ Argum
     __syncthreads();
     const u64 weights = smem_descriptor(stage(step) + warp / 4 * 64 * LINE_BYTES);
     const u64 tokens = smem_descriptor(stage(step) + OPERAND_BYTES);
-    wgmma_fence();
+    if constexpr (SPLITS_ROUTER) {
+      u32 terms[4 * ROUTER_TERMS][4];
 #pragma unroll
-    for (int k = 0; k < 4; k++) Wgmma<TILE>::run<false>(acc, weights + 2 * k, tokens + 2 * k, step + k > 0);
+      for (int i = 0; i < 4 * ROUTER_TERMS; i++) {
+        for (int j = 0; j < 4; j++) terms[i][j] = take_term(wide[i / ROUTER_TERMS][j], i % ROUTER_TERMS);
+        fence_operand(terms[i]);
+      }
+#pragma unroll
+      for (int k = 0; k < 4; k++) load_fragments(step + 1, k);
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < 4 * ROUTER_TERMS; i++)
+        WgmmaFromRegisters<TILE>::run(acc, {terms[i][0], terms[i][1], terms[i][2], terms[i][3]},
+                                      tokens + 2 * (i / ROUTER_TERMS), step + i > 0);
+    } else {
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < 4; k++) Wgmma<TILE>::run<false>(acc, weights + 2 * k, tokens + 2 * k, step + k > 0);
+    }
     wgmma_commit();
     load(step + AHEAD);
     if (COPIES && step % 2 == 1 && step / 2 % gridDim.x == blockIdx.x) copy_group(step - 1);
-    wgmma_wait<1>();
+    wgmma_wait<SPLITS_ROUTER ? 0 : 1>();  // The next step overwrites operands that are in registers.
   }
   wgmma_wait<0>();
   fence_operand(acc);

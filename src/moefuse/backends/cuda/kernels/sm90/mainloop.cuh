@@ -2,6 +2,7 @@
 // nothing is padded. An output's terms are added in the same order at every N, so its bits do not depend on the batch.
 #include "common/consumer.cuh"
 #include "sm90/fp8.cuh"
+#include "sm90/transposed.cuh"
 
 template <class Format>
 __forceinline__ void multiply_tile(const Arguments& a, const Tile& tile, Accumulators& acc, Pipeline& pipeline,
@@ -20,6 +21,7 @@ __forceinline__ void multiply_tile(const Arguments& a, const Tile& tile, Accumul
     if (rows > 64) multiply_fp8<Format, 2>(acc, steps, pipeline, stage, consumer);
     else multiply_fp8<Format, 1>(acc, steps, pipeline, stage, consumer);
   } else if constexpr (Format::DEQUANTIZED) by(DequantizeStep<Format>(a, tile, consumer));
+  else if constexpr (Format::TRANSPOSES) by(TransposedStep<Format>(a, tile, consumer));
   else if constexpr (TRANSPOSED == 0 || TRANSPOSED == OWN) by(DenseStep<TRANSPOSED != 0>{consumer});
   else if constexpr (DGRAD) by(DenseStep<(TRANSPOSED >> (DOWN_DGRAD ? GATE : DOWN) & 1)>{consumer});
   else if (warp_uniform(tile.transposed())) by(DenseStep<true>{consumer});

@@ -1,6 +1,6 @@
 // The producer of weights, by TMA.
 #include "common/gather.cuh"
-#include "sm90/ptx.cuh"
+#include "sm90/transposed.cuh"
 
 struct Matrices {
   TensorMap maps[MATRICES];
@@ -14,7 +14,8 @@ void load_tile_weights(const Matrices& matrices, Pipeline& pipeline, const Tile&
   const bool paired = tile.paired(), transposed = tile.transposed(), multicast = CLUSTER > 1 && tile.multicast;
   const TensorMap* maps = &matrices.maps[tile.matrix()];
   // DRAM is a little faster when 256 bytes of a row are requested at about the same time.
-  const bool in_twos = Format::BITS < 16 && L::ROW_BYTES == LINE_BYTES && STAGES >= 4 && tile.reads_weights_once;
+  const bool in_twos =
+      Format::BITS < 16 && (Format::FP8_INPUT || PACKED_BYTES == LINE_BYTES) && STAGES >= 4 && tile.reads_weights_once;
   const u64 policy = createpolicy(tile.reads_weights_once);
   for (int step = 0; step < steps; step++, stage.advance()) {
     Mbarrier& full = pipeline.full[stage.index];
@@ -23,14 +24,19 @@ void load_tile_weights(const Matrices& matrices, Pipeline& pipeline, const Tile&
       const Cursor<STAGES> after = stage.next();
       pipeline.empty[after.index].wait(after.parity ^ 1);
     }
-    full.arrive_expect_tx(consumers * 128 * L::ROW_BYTES);
-    for (int block = multicast ? block_rank() : 0; block < 2 * consumers; block += 1 + multicast) {
-      const int row = paired ? tile.first_output(block / 2) : tile.first_weight + 64 * block;
+    if constexpr (Format::TRANSPOSES) {
+      load_transposed_step<Format>(*maps, tile, consumers, shared_address(&pipeline.stages[stage.index]), step, full,
+                                   policy);
+    } else {
+      full.arrive_expect_tx(consumers * 128 * L::ROW_BYTES);
+      for (int block = multicast ? block_rank() : 0; block < 2 * consumers; block += 1 + multicast) {
+        const int row = paired ? tile.first_output(block / 2) : tile.first_weight + 64 * block;
 #pragma unroll
-      for (int box = 0; box < L::BOXES; box++) {
-        const int k = (step * L::BOXES + box) * L::BOX_WIDTH / 2;
-        tma_load(shared_address(&pipeline.stages[stage.index]) + L::weights(box, block), maps[paired ? block % 2 : 0],
-                 transposed ? int3{row, k, expert} : int3{k, row, expert}, full, policy, multicast);
+        for (int box = 0; box < L::BOXES; box++) {
+          const int k = (step * L::BOXES + box) * L::BOX_WIDTH / 2;
+          tma_load(shared_address(&pipeline.stages[stage.index]) + L::weights(box, block), maps[paired ? block % 2 : 0],
+                   transposed ? int3{row, k, expert} : int3{k, row, expert}, full, policy, multicast);
+        }
       }
     }
     if (step == max(steps - LEAD_STEPS, 0)) pipeline.wants_tile.arrive();
