@@ -8,6 +8,7 @@ from .activations import Activation
 from .autotuning import autotune
 from .formats import QuantizedWeight, quantize
 from .functional import fused_experts, fused_moe, load_balancing_loss, route, update_selection_bias
+from .integrations.offload import offload
 from .layer import MoE
 from .problem import LoRA
 from .routing import Routing
@@ -31,6 +32,7 @@ __all__ = [
     "fused_experts",
     "fused_moe",
     "load_balancing_loss",
+    "offload",
     "options",
     "parallel",
     "quantize",

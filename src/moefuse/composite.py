@@ -30,6 +30,7 @@ class Extras(NamedTuple):
     latent_out: Callable[[Tensor], Tensor] | None = None  # It takes their weighted sum.
     expert_norm: Callable[[Tensor, Tensor], Tensor] | None = None  # It takes their outputs [T, k, H], and local ids.
     identity_experts: int = 0  # The router has this many more rows, for experts that return their input.
+    offloaded: Any = None  # `moefuse.offload` gives a layer this, which runs experts that are on the host.
 
 
 class Chain:
@@ -60,6 +61,7 @@ def checked_experts(p: Problem, extras: Extras) -> Problem:
     if extras.activation is not None and p.options.precision in ACTIVATION_FORMATS:
         raise ValueError(f"precision is {p.options.precision!r}; expected 'auto' or 'a16' with an activation function")
     check_weight("down", p.down, ("E", "H", "I"), FLOATS, None)
+    p = p if extras.offloaded is None else extras.offloaded.stand_in(p)
     check_tensor("x", p.x, ("T", "H" if extras.latent_in else p.down.shape[1]), FLOATS, p.down.device)
     check_shared(p, (p.x.dtype,))
     tokens = p.x.shape[0]
@@ -96,14 +98,18 @@ def run_composite(p: Problem, extras: Extras) -> tuple[Tensor, Routed | None]:
 
 
 def _experts(p: Problem, extras: Extras) -> Tensor:
-    if extras.activation is None and extras.expert_norm is None:
-        return run_layer(p, False)[0]
+    def run(p: Problem) -> Tensor:
+        return run_layer(p, False)[0] if extras.offloaded is None else extras.offloaded(p, extras.activation)
+
+    in_one_call = extras.activation is None or extras.offloaded is not None
+    if in_one_call and extras.expert_norm is None:
+        return run(p)
     ids, weights = local_ids(present(p.ids), p.expert_map, p.experts).int(), present(p.weights)
     weights = weights.masked_fill(ids < 0, 0).float()
     on_input = weights if p.weight_on_input else torch.ones_like(weights)
-    if extras.activation is None:  # Each slot runs as a token of its own, which leaves the outputs apart.
+    if in_one_call:  # Each slot runs as a token of its own, which leaves the outputs apart.
         slots = p.replace(x=p.x.repeat_interleave(p.top_k, 0), weights=on_input.view(-1, 1), ids=ids.view(-1, 1))
-        outputs = run_layer(slots.replace(expert_map=None), False)[0]
+        outputs = run(slots.replace(expert_map=None))
     else:
         outputs = _between_gemms(p, extras.activation, on_input, ids)
     outputs = outputs.unflatten(0, ids.shape)

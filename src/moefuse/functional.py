@@ -108,6 +108,7 @@ def fused_experts(
     gate_up_lora: LoRA | None = None,
     down_lora: LoRA | None = None,
     expert_norm: Callable[[Tensor, Tensor], Tensor] | None = None,
+    offloaded: Any = None,
 ) -> Tensor:
     """Compute `y[t] = Σ_j weights[t, j] · expert(ids[t, j])(x[t])`, for x `[T, H]`.
 
@@ -132,11 +133,12 @@ def fused_experts(
             options=current_options(),
             gate_up_lora=gate_up_lora,
             down_lora=down_lora,
-        )
+        ),
+        offloaded,
     )
-    if function is None and expert_norm is None:
+    if function is None and expert_norm is None and offloaded is None:
         return run_layer(problem, False, out)[0]
-    y = run_composite(problem, Extras(function, expert_norm=expert_norm))[0]
+    y = run_composite(problem, Extras(function, expert_norm=expert_norm, offloaded=offloaded))[0]
     check_out(out, y)
     return y if out is None else out.copy_(y)
 
@@ -216,7 +218,7 @@ def _layer_problem(
         options=current_options(),
         **layer,
     )
-    return _autocast(problem), extras
+    return _autocast(problem, extras and extras.offloaded), extras
 
 
 def _halves(name: str, gate_up: Any) -> tuple[Any, Any]:
@@ -234,14 +236,15 @@ def _activation(
     return stand_in(gate_up if up is None else None, down), given
 
 
-def _autocast(problem: Problem) -> Problem:
-    """Cast the expert GEMMs' operands to autocast's dtype, if that is on."""
+def _autocast(problem: Problem, offloaded: Any) -> Problem:
+    """Cast the expert GEMMs' operands to autocast's dtype, if that is on. Offloaded experts are cast in their cache."""
     x = problem.x
     if not (any_autocast_enabled() and isinstance(x, Tensor)):
         return problem
     if not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
         dtype = torch.get_autocast_dtype(device)
-        return problem.replace(**{name: _cast(getattr(problem, name), dtype) for name in _GEMM_OPERANDS})
+        names = [name for name in _GEMM_OPERANDS if offloaded is None or name not in ("gate_up", "up", "down")]
+        return problem.replace(**{name: _cast(getattr(problem, name), dtype) for name in names})
     return problem
 
 

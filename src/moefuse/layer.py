@@ -79,6 +79,7 @@ class MoE(LayerWeights):
     activation: Any  # It is an `Activation`, or the caller's function.
     placement: Placement | None = None  # It is set if the stacks hold only one rank's experts.
     _pairs: tuple[str, ...] = ()  # These first matrices are held in halves.
+    offloaded: Any = None  # `moefuse.offload` sets it.
     _extras: tuple[str, ...] = ()  # These fields of `Extras` are attributes.
 
     def __init__(
@@ -308,6 +309,8 @@ class MoE(LayerWeights):
             arguments[name] = arguments[name], getattr(self, UP_HALVES[name])
         for name in self._extras:
             arguments[name] = getattr(self, name)
+        if self.offloaded is not None:
+            arguments["offloaded"] = self.offloaded
         return arguments
 
     def _problem(self, tokens: int, dtype: torch.dtype | None = None, **adapters: LoRA | None) -> Problem:
@@ -323,7 +326,7 @@ class MoE(LayerWeights):
         router = self.router if isinstance(self.router, Tensor) else torch.empty(0)
         beside = torch.bfloat16 if router.is_cuda and router.dtype == torch.float32 else router.dtype
         hidden = router.shape[-1] if "latent_in" in self._extras and router.dim() else self.down.shape[1]
-        x = torch.empty(hidden, dtype=dtype or (*dense, beside)[0], device=self.down.device)
+        x = torch.empty(hidden, dtype=dtype or (*dense, beside)[0], device=(self.offloaded or self.down).device)
         return layer_problem(x.expand(tokens, -1), **arguments, **adapters)
 
 

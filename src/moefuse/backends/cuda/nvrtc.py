@@ -42,7 +42,7 @@ def cached_binary(architecture: Architecture, header: str, main: str = "layer.cu
 
 
 def build(architecture: Architecture, header: str, main: str = "layer.cu") -> tuple[bytes, str]:
-    """Return the cubin or PTX of `main` with `header` as variant.cuh, and the compiler's report. Each header is read once."""
+    """Return the cubin or PTX of `main` with `header` as variant.cuh, and the compiler's report."""
     texts = {**kernel_sources(architecture.folder), "variant.cuh": header}
     text = texts.pop(f"{architecture.folder}/{main}").encode()
     sources = {name.encode(): f"{source}\n#pragma once\n".encode() for name, source in texts.items()}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
@@ -79,6 +80,17 @@ def _expert_norm(experts: Any, outputs: Tensor, ids: Tensor) -> Tensor:
     return experts._apply_post_expert_norm(outputs.flatten(0, 1), ids.flatten().long()).unflatten(0, ids.shape)
 
 
+def with_cache(experts: nn.Module, arguments: Arguments | str) -> Arguments | str:
+    """Add what runs the module's experts, if they are offloaded."""
+    offloaded = vars(experts).get("offloaded")
+    return arguments if offloaded is None or isinstance(arguments, str) else {**arguments, "offloaded": offloaded}
+
+
+def device_of(arguments: Arguments) -> torch.device:
+    """Return where the experts run, which is not where they are held if they are offloaded."""
+    return arguments.get("offloaded", arguments["down"]).device
+
+
 def if_usable(arguments: Arguments | str) -> Arguments | str:
     """Pass the arguments on, or return the reason why their expert weights cannot be used as they are."""
     if isinstance(arguments, str):
@@ -92,7 +104,7 @@ def experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: Any
 ) -> Tensor:
     """Run the experts. Under expert parallelism a remote slot's id is the local count, which is skipped."""
-    arguments = if_usable(experts_arguments(experts))
+    arguments = with_cache(experts, if_usable(experts_arguments(experts)))
     if isinstance(arguments, str):
         return _previous_forward(experts, arguments)(experts, hidden_states, top_k_index, top_k_weights)
     x = as_dtype_of(hidden_states, arguments["down"])

@@ -18,7 +18,7 @@ from ...functional import fused_experts, fused_moe, route_tokens
 from ...problem import Routed
 from ...routing import MAX_TOP_K
 from .blocks import SCORINGS, Block, block_kind
-from .experts import Arguments, as_dtype_of
+from .experts import Arguments, as_dtype_of, device_of
 from .gates import ACT_FN_FORWARDS
 from .guards import Forwards, logit_recorders, own_forwards
 from .parts import experts_part, router_part, shared_part
@@ -39,7 +39,7 @@ class FusedBlock(nn.Module):
         experts = experts_part(self) if self.moefuse_on and args else "it is disabled, or was called by keyword"
         router: Arguments | str = experts
         if not isinstance(experts, str):
-            router = router_part(self, experts) if args[0].device == experts["down"].device else _ELSEWHERE
+            router = router_part(self, experts) if args[0].device == device_of(experts) else _ELSEWHERE
             if not isinstance(router, str):
                 fixed = self.moefuse_block.ids
                 return _fused(self, args[0], experts, router, None if fixed is None else fixed(self, *args, **kwargs))

@@ -14,7 +14,9 @@ from ...checkpoints.files import HUB_KEYWORDS, Files, Location
 from ...checkpoints.shards import DRAFT_HEAD
 from ...checks import FLOATS, checked_device
 from ...formats import Weight
+from ...offloading import budget_bytes
 from ...text import printable_errors
+from .offloading import offload_model
 from .packing import check_format, quantize_stack, stack_refs
 from .patching import enable, moe_layers
 from .pretrained import Keywords, check_size, load_strictly, load_unquantized, meta_model, model_config, printable_logs
@@ -33,6 +35,7 @@ def load(
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
     adapter: Any = None,
+    budget: int | float | str | None = None,
     **keywords: Any,
 ) -> Any:
     """Load a Transformers model with moefuse enabled, by default on the CPU and in the checkpoint's dtype.
@@ -40,6 +43,7 @@ def load(
     Quantized routed experts stay packed, and other quantized matrices are dequantized. `quantize` names a format for
     routed experts that are stored unquantized, which are read and quantized a layer at a time.
     With an `adapter`, a PEFT config or the folder or Hub id of a saved one, the result is a PEFT model.
+    With a `budget` the experts are offloaded, as `offload` does it, and `model.moefuse_cache` is its result.
     Other keywords are `from_pretrained`'s, such as `revision`, `attn_implementation` and `device_map`.
     """
     dtype = _checked_dtype(keywords.pop("torch_dtype", None) if dtype is None else dtype)
@@ -48,6 +52,10 @@ def load(
     if adapter is not None:
         _check_adapter(adapter)
     device_map = _checked_device_map(device, keywords.pop("device_map", None))
+    if budget is not None:
+        if not isinstance(device_map, torch.device):
+            raise ValueError(f"device_map is {device_map!r}; expected one device, since there is a budget")
+        most, target, device_map = budget_bytes(budget), device_map, torch.device("cpu")
     with_info = keywords.pop("output_loading_info", False)
     files = Files(folder_or_hub_id, **{key: keywords.pop(key) for key in ("variant", *HUB_KEYWORDS) if key in keywords})
     config = model_config(files, keywords)
@@ -59,6 +67,8 @@ def load(
     model = model if adapter is None else _with_adapter(model, adapter)
     if not enable(model).layers:
         warnings.warn(f"{folder_or_hub_id} has no MoE layer, so moefuse runs none of it", stacklevel=4)
+    if budget is not None:
+        model.moefuse_cache = offload_model(model, target, most, "auto")
     return (model, info) if with_info else model
 
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...activations import Activation
-from .experts import Arguments, if_usable, takes_implementation
+from .experts import Arguments, device_of, if_usable, takes_implementation, with_cache
 from .guards import logit_recorders, restored, tensor_of, unsupported_hooks, unsupported_module, unsupported_weight
 from .lora import unwrapped
 
@@ -25,17 +26,18 @@ def experts_part(block: Any) -> Arguments | str:
     arguments = (
         unsupported_hooks() or unsupported_module(experts, known, deep=False) or if_usable(kind.experts(experts))
     )
+    arguments = with_cache(experts, arguments)
     return {**arguments, **adapters} if adapters and not isinstance(arguments, str) else arguments
 
 
 def router_part(block: Any, experts: Arguments) -> Arguments | str:
-    kind, known, down = block.moefuse_block, block.moefuse_known, experts["down"]
+    kind, known = block.moefuse_block, block.moefuse_known
     router = block._modules[kind.router]
     if reason := unsupported_module(router, known, len(logit_recorders(router)) if router._forward_hooks else 0):
         return reason
     projection = router if kind.projection is None else router._modules[kind.projection]
     weight = tensor_of(projection, "weight")
-    if reason := unsupported_weight(weight, down.device):
+    if reason := unsupported_weight(weight, device_of(experts)):
         return reason
     try:
         routing = kind.routing(block, router)
@@ -66,7 +68,7 @@ def shared_part(block: Any, experts: Arguments) -> Arguments | str:
     if isinstance(activation, str):
         return activation
     if kind.shared_is_routed:
-        return _shared_stack(mlp, activation, down)
+        return _shared_stack(mlp, activation, device_of(experts))
     if not _same_activation(activation, experts["activation"]):
         return "its activation is not the routed experts'"
     linears = [mlp._modules.get(name) for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj")]
@@ -76,7 +78,7 @@ def shared_part(block: Any, experts: Arguments) -> Arguments | str:
             if type(linear) is not nn.Linear or tensor_of(linear, "bias") is not None:
                 return "it has biases, or a projection that is not a Linear"
             weights.append(tensor_of(linear, "weight"))
-            if reason := unsupported_weight(weights[-1], down.device):
+            if reason := unsupported_weight(weights[-1], device_of(experts)):
                 return reason
     shared_gate = None if gate is None else weights.pop()[0]
     *halves, shared_down = weights
@@ -86,11 +88,11 @@ def shared_part(block: Any, experts: Arguments) -> Arguments | str:
     return {"shared_gate_up": gate_up, "shared_down": shared_down, "shared_gate": shared_gate}
 
 
-def _shared_stack(mlp: nn.Module, activation: Activation, routed: Any) -> Arguments | str:
+def _shared_stack(mlp: nn.Module, activation: Activation, device: torch.device) -> Arguments | str:
     """Return keywords of `fused_experts` instead, for shared experts that are stacked as the routed ones are."""
     gate, up, down = (tensor_of(mlp, name) for name in ("gate_proj", "up_proj", "down_proj"))
     for weight in (gate, up, down):
-        if reason := unsupported_weight(weight, routed.device):
+        if reason := unsupported_weight(weight, device):
             return reason
     return {"gate_up": (gate, up), "down": down, "activation": activation}
 

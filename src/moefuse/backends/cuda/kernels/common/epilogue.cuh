@@ -80,7 +80,8 @@ __forceinline__ void store_tile(const Arguments& a, const Tables& tables, const 
       u32 matrices[4];
 #pragma unroll
       for (int i = 0; i < 4; i++)
-        matrices[i] = pack_results<Format>(i, [&](int half, int eight, int odd) { return result(block, half, eight, odd); });
+        matrices[i] =
+            pack_results<Format>(i, [&](int half, int eight, int odd) { return result(block, half, eight, odd); });
       stage_results<Format>(buffers, block, written, matrices);
     }
     const int line = first + thread / 8;

@@ -83,7 +83,8 @@ __forceinline__ void store_gradients(const Arguments& a, const Tile& tile, const
     auto& buffers = pipeline.outputs[consumer][round++ % OUTPUT_BUFFERS];
     if constexpr (OUTPUT_BUFFERS == 1) bar_sync(CONSUMER_BARRIER + consumer, 128);
 #pragma unroll
-    for (int block = 0; block < 2; block++) stage_results<Format>(buffers, block, [&](int) { return written; }, matrices[index][block]);
+    for (int block = 0; block < 2; block++)
+      stage_results<Format>(buffers, block, [&](int) { return written; }, matrices[index][block]);
     load(index + AHEAD);
     bar_sync(CONSUMER_BARRIER + consumer, 128);
     const int line = line_in(index);

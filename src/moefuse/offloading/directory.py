@@ -1,0 +1,56 @@
+"""Records which experts a layer's cache holds, in one tensor on the device, and evicts the least recently used."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+COUNTERS = CLOCK, HITS, MISSES, ARRIVED = range(4)  # The last is for the kernel's own use.
+
+
+def new_state(experts: int, slots: int) -> list[int]:
+    """Return each entry's slot or -1, then the time of each one's last use, then the counters.
+
+    The entries are the experts, and then one stand-in for each slot, which holds it while it is empty.
+    """
+    return [*[-1] * experts, *range(slots), *[0] * (experts + slots + len(COUNTERS))]
+
+
+class Directory:
+    """Holds a copy of the state on the host, for one call. Making it waits for the device."""
+
+    def __init__(self, state: Tensor, experts: int, used: Iterable[int]) -> None:
+        values, entries = state.tolist(), (len(state) - len(COUNTERS)) // 2
+        self._state, self.experts, self.used = state, experts, set(used)
+        self.slot_of, self.last_used, self.counters = (
+            values[:entries],
+            values[entries : 2 * entries],
+            values[2 * entries :],
+        )
+        self.hits = [expert for expert in sorted(self.used) if self.slot_of[expert] >= 0]
+        self.misses = [expert for expert in sorted(self.used) if self.slot_of[expert] < 0]
+        for counter, added in ((CLOCK, 1), (HITS, len(self.hits)), (MISSES, len(self.misses))):
+            self.counters[counter] += added
+        for expert in self.used:
+            self.last_used[expert] = self.counters[CLOCK]
+
+    def empty_slots(self) -> int:
+        return sum(slot >= 0 for slot in self.slot_of[self.experts :])
+
+    def admit(self, experts: list[int], among: range, kept: Iterable[int]) -> list[tuple[int, int]]:
+        """Give the first of `experts` those slots, of `among`, that no kept expert has. Return the pairs."""
+        kept = set(kept)
+        holders = [entry for entry, slot in enumerate(self.slot_of) if slot in among and entry not in kept]
+        victims = sorted(holders, key=self.last_used.__getitem__)[: len(experts)]
+        pairs = list(zip(experts, sorted(self.slot_of[victim] for victim in victims), strict=False))
+        for victim, (expert, slot) in zip(victims, pairs, strict=True):
+            self.slot_of[victim], self.slot_of[expert] = -1, slot
+        return pairs
+
+    def clear(self) -> None:
+        slots = len(self.slot_of) - self.experts
+        self.slot_of = new_state(self.experts, slots)[: len(self.slot_of)]
+
+    def write(self) -> None:
+        values = [*self.slot_of, *self.last_used, *self.counters]
+        self._state.copy_(torch.tensor(values, device="cpu"), non_blocking=True)
