@@ -51,8 +51,10 @@ def main(format: str) -> None:
     moe(x)
     copied = (cache.misses - counted) * each / rate
     times = compare({"whole": whole, "offloaded": moe}, [x], ["offloaded"])
+    ratio = times["offloaded"] / max(copied, times["whole"])
     print(
-        f"{format}, 8,192 tokens: {times['offloaded']:.0f} µs, {times['offloaded'] / max(copied, times['whole']):.2f}x the larger of the copy's {copied:.0f} and the compute's {times['whole']:.0f}",
+        f"{format}, 8,192 tokens: {times['offloaded']:.0f} µs, {ratio:.2f}x the larger of "
+        f"the copy's {copied:.0f} and the compute's {times['whole']:.0f}",
         flush=True,
     )
 

@@ -111,7 +111,7 @@ def _experts(p: Problem, extras: Extras) -> Tensor:
         slots = p.replace(x=p.x.repeat_interleave(p.top_k, 0), weights=on_input.view(-1, 1), ids=ids.view(-1, 1))
         outputs = run(slots.replace(expert_map=None))
     else:
-        outputs = _between_gemms(p, extras.activation, on_input, ids)
+        outputs = _between_gemms(p, present(extras.activation), on_input, ids)
     outputs = outputs.unflatten(0, ids.shape)
     if extras.expert_norm is not None:
         outputs = _checked("expert_norm", extras.expert_norm(outputs, ids.clamp(min=0)), outputs.shape)

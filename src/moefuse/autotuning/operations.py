@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from .. import backends, reference
-from ..backends.stages import ALIGNMENT, Down, Plan, Up
+from ..backends.stages import ALIGNMENT, Down, Plan, Up, token_tile
 from ..backends.torch.stages import gemm_input, rows_at
-from ..backends.triton.heuristics import token_tile
 from ..formats.activation import Rows, empty_rows, to_fp8, to_nvfp4, values_of
 from ..problem import QUANTIZABLE, Problem, present
 

@@ -18,6 +18,8 @@ from ..settings import Options
 Partition = tuple[int, int]  # partition p of n
 ALIGNMENT = 128  # The public plan starts each expert's rows on this: a tile of swizzled scales then has one expert.
 
+INVARIANT_ROWS = 64  # `batch_invariant` has this one token tile, since other heights use other MMA instructions.
+
 
 class Plan(NamedTuple):
     """Holds a stable sort of the slots by expert, in int32 tables whose sizes depend on shapes alone.
@@ -117,3 +119,9 @@ def partition_columns(partition: Partition, columns: int, format: str | None = N
     unit = GROUPS[format] if format else 16 if columns % count else 1
     units = -(-columns // unit)
     return range(unit * (units * index // count), min(columns, unit * (units * (index + 1) // count)))
+
+
+def token_tile(tokens: int, top_k: int, experts: int) -> int:
+    """Return a tile height at which, under real routing's skew, most experts' weights are read once."""
+    average = tokens * top_k / experts
+    return 16 if tokens <= 16 or average <= 4 else 64 if average <= 64 else 128

@@ -23,7 +23,7 @@ class Wave(NamedTuple):
     """Describes the rows whose experts are in one bank. They are padded with other waves', which its map leaves out."""
 
     rows: slice
-    count: int  # So many of the rows are its own.
+    filled: int  # So many of the rows are its own.
     bank: slice
     expert_map: Tensor
     places: dict[int, int]  # This is that map on the host, for the wave's experts.
@@ -175,7 +175,7 @@ def backward(store: Store, p: Problem, grad_y: Tensor, wanted: list[str]) -> dic
         found = torch.autograd.grad(y, [leaves[name] for name in wanted], grad_y[tokens[wave.rows]])
         for name, grad in zip(wanted, found, strict=True):
             if name in by_row:
-                grads[name][wave.rows][: wave.count] = grad[: wave.count]
+                grads[name][wave.rows][: wave.filled] = grad[: wave.filled]
             elif name in store.stacks:
                 grads[name][list(wave.places)] = grad[list(wave.places.values())].cpu()
             else:

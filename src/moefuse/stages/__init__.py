@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ..activations import Activation, as_activation
-from ..backends.stages import ALIGNMENT, Down, Partition, Plan, Up
-from ..backends.triton.heuristics import INVARIANT_ROWS, token_tile
+from ..backends.stages import ALIGNMENT, INVARIANT_ROWS, Down, Partition, Plan, Up, token_tile
 from ..checks import (
     FLOATS,
     INTEGERS,

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ...routing import Routing
-from ..stages import Plan
-from ..triton.heuristics import token_tile
+from ..stages import Plan, token_tile
 from .abi import SMALL_STEP_ARGUMENTS
 from .formats import C_TYPES
 from .launcher import Launcher

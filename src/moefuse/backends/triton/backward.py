@@ -10,13 +10,13 @@ from ...formats.activation import Rows
 from ...problem import Problem, present
 from ..backward import Backward, DownGradients, GateUpGradients, Operand
 from ..layout import dense_as
-from ..stages import Plan
+from ..stages import Plan, token_tile
 from . import adapters, router
 from .backward_heuristics import DOWN_DGRAD, GATE_UP_DGRAD, dgrad_tile
 from .device import target_of
 from .dgrad import Epilogue, grouped_dgrad, weighted_input_kernel
 from .gemm import grouped_gemm, sum_slots
-from .heuristics import Gemm, stage_tile, stage_tiles, token_tile
+from .heuristics import Gemm, stage_tile, stage_tiles
 from .plan import fill_plan
 from .projection import Projection
 from .wgrad import grouped_wgrad

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from ...formats import QuantizedWeight, Weight
 from ...formats.scaled import BLOCK
 from ...problem import Problem, RouterProblem, present
-
-INVARIANT_ROWS = 64  # the one token tile of `batch_invariant`: other heights use other MMA instructions
+from ..stages import INVARIANT_ROWS, token_tile
 
 
 @dataclass(frozen=True)
@@ -97,12 +96,6 @@ def stage_tiles(rows: int, gemm: Gemm, gpu: Gpu, batch_invariant: bool) -> Itera
         yield stage_tile(height, gemm, gpu)
     for factors in ((0.5, 1, 1), (2, 1, 1), (1, 0.5, 1.5), (1, 2, 0.75), (2, 0.5, 1)):
         yield _varied(tile, gemm, gpu, *factors)
-
-
-def token_tile(tokens: int, top_k: int, experts: int) -> int:
-    """Return a tile height at which, under real routing's skew, most experts' weights are read once."""
-    average = tokens * top_k / experts
-    return 16 if tokens <= 16 or average <= 4 else 64 if average <= 64 else 128
 
 
 def stage_tile(rows: int, gemm: Gemm, gpu: Gpu) -> Tile:

@@ -88,7 +88,7 @@ def with_cache(experts: nn.Module, arguments: Arguments | str) -> Arguments | st
 
 def device_of(arguments: Arguments) -> torch.device:
     """Return where the experts run, which is not where they are held if they are offloaded."""
-    return arguments.get("offloaded", arguments["down"]).device
+    return arguments["offloaded" if "offloaded" in arguments else "down"].device
 
 
 def if_usable(arguments: Arguments | str) -> Arguments | str:
