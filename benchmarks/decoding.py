@@ -1,8 +1,9 @@
 """Tokens per second of `generate` on a seeded Qwen3-30B-A3B: eagerly, from a CUDA graph, and with experts offloaded.
 
-python benchmarks/decoding.py [--int4] [--offload 0.25 [--accelerate]] [--profile]
+python benchmarks/decoding.py [--int4] [--offload 0.25 [--trace FILE] [--accelerate]] [--profile]
 
 Tokens are sampled, since a random model's greedy text repeats itself, and would find all its experts cached.
+With a file from routing_trace.py, the offloaded model follows a trained model's routing instead of its own.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import time
 from typing import Any
 
 import torch
+from routing_trace import Player
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import moefuse
@@ -110,6 +112,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--offload", type=float, metavar="FRACTION", help="also run with this much of the experts cached"
     )
+    parser.add_argument("--trace", metavar="FILE", help="the routing that the offloaded model replays")
     parser.add_argument("--misses", default="auto", help="as for moefuse.offload")
     parser.add_argument("--accelerate", action="store_true", help="also run Accelerate in the same memory as --offload")
     parser.add_argument("--profile", action="store_true", help="list the kernels of each run from a graph")
@@ -139,6 +142,8 @@ def main(arguments: list[str] | None = None) -> None:
     began, budget = time.perf_counter(), int(args.offload * experts)
     cache = moefuse.offload(model, args.device, budget=budget, misses=args.misses)
     print(f"offloaded to {budget / 2**30:.1f} GiB in {time.perf_counter() - began:.1f} s", flush=True)
+    if args.trace:
+        Player(model, torch.load(args.trace), args.device)
     measure("offloaded, eager", model, prompt, 16)
     from_a_graph("offloaded, graph", model)
     counts = []

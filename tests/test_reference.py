@@ -6,11 +6,11 @@ from loops import layer_by_token
 from support import CPU, assert_close, exact, experts_case, layer_case, normal, widened
 
 from moefuse import Activation, Routing
-from moefuse.activations import NAMES
+from moefuse.activations import ACTIVATIONS
 
 ACTIVATIONS = [
-    *(Activation(name) for name in NAMES),
-    *(Activation(name, limit=0.7) for name in NAMES),
+    *(Activation(name) for name in ACTIVATIONS),
+    *(Activation(name, limit=0.7) for name in ACTIVATIONS),
     Activation("swiglu", limit=0.7, alpha=1.702, up_offset=1.0),
 ]
 SIZES = {"hidden": 11, "width": 7, "experts": 6}
