@@ -1,4 +1,4 @@
-"""Time `moefuse quantize` on Granite, and measure the memory that is not mapped after loading the result. Linux only."""
+"""Time `moefuse quantize` on Granite, and measure the unmapped memory after loading the result. Linux only."""
 
 import argparse
 import os

@@ -14,6 +14,7 @@ from tiny_models import assert_same_logits, blocks_of, tiny_model
 import moefuse
 from moefuse import MoE
 from moefuse.checkpoints import describe
+from moefuse.cli import main
 
 ROUTED, SHARED = r"\.experts\.", r"shared_experts?\."
 ATTENTION = r"self_attn\.\w*[qo]\w*_proj\."
@@ -97,7 +98,7 @@ LAYOUTS = {
         {f"{ROUTED}|{SHARED}|latent": w.modelopt_fp8},
         None,
         own_file={"quant_algo": "FP8"},
-        layer="moe_latent_size",
+        layer=0,
     ),
     "Qwen3.6 mixed": Layout(
         "qwen3_5_moe_text",
@@ -253,12 +254,94 @@ def test_steps_stacks_of_gates_and_of_ups(quantized):
     assert layer.routing == moefuse.Routing(2, scoring="sigmoid", renormalize=True, scale=3.0)
 
 
+def test_steps_limits_go_by_layer():
+    shapes = {"gate_proj": (8, 16), "up_proj": (8, 16), "down_proj": (16, 8)}
+    block = {"moe.gate.weight": torch.randn(4, 16), "moe.router_bias": torch.randn(4)}
+    block |= {f"moe.{name}.weight": torch.randn(4, *shape) for name, shape in shapes.items()}
+    block |= {f"share_expert.{name}.weight": torch.randn(shape) for name, shape in shapes.items()}
+    config = STEP | {"swiglu_limits": [0.0, 7, 7], "swiglu_limits_shared": [None, 7, 16]}
+
+    def activation(home, config=config):
+        tensors = {home + name: tensor for name, tensor in block.items()}
+        return MoE.from_state_dict(tensors, config, prefix=f"{home}moe").activation
+
+    clamped = moefuse.Activation("swiglu", limit=7.0, limit_after=True)
+    assert (activation("layers.0."), activation("model.layers.1.")) == (moefuse.Activation("swiglu"), clamped)
+    assert activation("", STEP | {"swiglu_limits": [7, 7], "swiglu_limits_shared": [7, 7]}) == clamped
+    with pytest.raises(ValueError, match="swiglu_limits has 7 and its swiglu_limits_shared 16"):
+        activation("layers.2.")
+    for home in ("", "layers.3."):
+        with pytest.raises(ValueError, match="one of its 3 layers"):
+            activation(home)
+
+
+K3 = {
+    **{"model_type": "kimi_linear", "hidden_size": 64, "moe_intermediate_size": 32, "routed_expert_hidden_size": 32},
+    **{"num_experts": 4, "num_experts_per_token": 2, "num_shared_experts": 2, "routed_scaling_factor": 1.0},
+    **{"hidden_act": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0},
+    **{"latent_moe_use_norm": True, "rms_norm_eps": 0.5},
+}
+
+
+def test_kimi_k3s_latent_soft_capped_experts(tmp_path):
+    """No Transformers has this block, so it is written out here."""
+    torch.manual_seed(0)
+    shapes = {"gate": (4, 64), "routed_expert_down_proj": (32, 64), "routed_expert_up_proj": (64, 32)}
+    shapes |= {"routed_expert_norm": (32,)} | {f"shared_experts.{n}_proj": (64, 64) for n in ("gate", "up", "down")}
+    meant = {name: torch.randn(shape) / 3 for name, shape in shapes.items()}
+    stored = {f"{name}.weight": tensor for name, tensor in meant.items()}
+    stored["gate.e_score_correction_bias"] = bias = torch.randn(4)
+    for name in (f"experts.{expert}.w{n}" for expert in range(4) for n in "123"):
+        parts, meant[name] = w.compressed_mxfp4(torch.randn(32, 32))
+        stored |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+    home = "language_model.model.layers.1.block_sparse_moe."
+    save_file({home + name: tensor.contiguous() for name, tensor in stored.items()}, tmp_path / "model.safetensors")
+    text = K3 | {"quantization_config": compressed("mxfp4-pack-quantized", "float")}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "kimi_k3", "text_config": text}))
+
+    def mlp(x, *names):
+        gate, up, down = (meant[name] for name in names)
+        return down @ (4 * (gate @ x / 4).tanh() * (gate @ x).sigmoid() * 25 * (up @ x / 25).tanh())
+
+    def block(x):
+        scores, narrow = (meant["gate"] @ x).sigmoid(), meant["routed_expert_down_proj"] @ x
+        ids = (scores + bias).topk(2).indices
+        y = sum(
+            scores[e] / scores[ids].sum() * mlp(narrow, *(f"experts.{e}.w{n}" for n in "132")) for e in ids.tolist()
+        )
+        y = meant["routed_expert_norm"] * y * (y.square().mean() + 0.5).rsqrt()
+        return meant["routed_expert_up_proj"] @ y + mlp(
+            x, *(f"shared_experts.{n}_proj" for n in ("gate", "up", "down"))
+        )
+
+    layer, x = MoE.from_pretrained(tmp_path, layer=1), torch.randn(9, 64)
+    expected = torch.stack([block(token) for token in x])
+    assert layer.down.format == "mxfp4" and (layer(x) - expected).norm() <= 1e-5 * expected.norm()
+    assert MoE.from_pretrained(tmp_path, layer=1, dtype=torch.bfloat16)(x.bfloat16()).dtype == torch.bfloat16
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    with pytest.raises(ValueError, match=r"model_type is 'own'.* never runs"):
+        moefuse.load(tmp_path)
+    del stored["routed_expert_norm.weight"]
+    with pytest.raises(ValueError, match="routed_expert_norm"):
+        MoE.from_state_dict(stored, text)
+
+
+@torch.no_grad()
+def test_quantize_writes_latent_experts(tmp_path):
+    tiny_model("nemotron_h", moe_intermediate_size=64, moe_latent_size=32).save_pretrained(
+        source := tmp_path / "source"
+    )
+    assert main(["quantize", str(source), str(tmp_path / "out"), "--format", "int8", "--device", "cpu"]) == 0
+    assert_same_logits(moefuse.load(tmp_path / "out"), moefuse.load(source, quantize="int8"))
+
+
 @pytest.mark.parametrize(
     ("config", "key"),
     [
-        (STEP | {"swiglu_limits": [0, 0, 7]}, "swiglu_limits"),
-        ({"model_type": "kimi_linear", "routed_expert_hidden_size": 3584}, "routed_expert_hidden_size"),
-        ({"model_type": "kimi_linear", "hidden_act": "situ"}, "hidden_act"),
+        (STEP | {"swiglu_limits": [0, -7]}, "swiglu_limits"),
+        (STEP | {"swiglu_limits_shared": 7}, "swiglu_limits_shared"),
+        ({"model_type": "deepseek_v3", "routed_expert_hidden_size": 3584}, "routed_expert_hidden_size"),
+        ({"model_type": "kimi_linear", "hidden_act": "situ"}, "activation_situ_beta"),
         ({"model_type": "deepseek_ref", "scoring_func": "sqrtsoftplus"}, "routed_scaling_factor"),
     ],
 )

@@ -54,6 +54,14 @@ class Config:
     def number(self, key: str, default: float) -> float:
         return float(self._get(key, default, _is_number, "a finite number"))
 
+    def by_layer(self, key: str) -> tuple[float, ...]:
+        """Return a list that has a number for each layer, where null is 0."""
+        values = self._values.get(self.name(key)) or []
+        numbers: list[Any] = [_plain(value) or 0 for value in values] if isinstance(values, list) else [None]
+        if not all(_is_number(number) and number >= 0 for number in numbers):
+            raise ValueError(f"the config's {self.name(key)} is {values!r}; expected a number from 0 up for each layer")
+        return tuple(map(float, numbers))
+
     def flag(self, key: str, default: bool | None) -> Any:
         value = self._get(key, default, lambda value: value in (False, True), "true or false")
         return None if value is None else bool(value)

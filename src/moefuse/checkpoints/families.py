@@ -4,14 +4,21 @@ Transformers' code is the authority. A family ignores the keys that its block ig
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..activations import Activation
 
 # How matrices are stored. "stacks": stacked experts are [in, out]. "by_shape": they may be either way.
 Transposed = Literal["none", "stacks", "by_shape", "all"]
 
-_NO_LATENT = "experts that read the hidden state itself"
+
+class LatentNames(NamedTuple):
+    """This names the config key of a narrower size that the routed experts may work in, and the modules around them."""
+
+    key: str
+    inward: str
+    outward: str
+    norm: str | None = None  # It comes before `outward` if the config has `latent_moe_use_norm`.
 
 
 @dataclass(frozen=True)
@@ -39,8 +46,8 @@ class Family:
     transposed: Transposed = "none"
     keys: dict[str, str] = field(default_factory=dict)  # the family's own names for the keys above
     required: tuple[str, ...] = ()  # keys whose default would be a guess
-    # These keys ask for something that the layer lacks. Each value says what the layer has instead.
-    refused: dict[str, str] = field(default_factory=lambda: {"moe_latent_size": _NO_LATENT})
+    latent: LatentNames | None = None
+    limits_by_layer: bool = False  # swiglu_limits and swiglu_limits_shared, which clamp after the SiLU
     matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of an expert that is stored by itself
 
 
@@ -132,7 +139,9 @@ FAMILIES = {
             "n_group": "num_expert_group",
             "scoring_func": "moe_router_activation_func",
         },
-        refused={"routed_expert_hidden_size": _NO_LATENT},
+        latent=LatentNames(
+            "routed_expert_hidden_size", "routed_expert_down_proj", "routed_expert_up_proj", "routed_expert_norm"
+        ),
         matrices=_NUMBERED,
     ),
     "lfm2_moe": replace(
@@ -176,6 +185,7 @@ FAMILIES = {
         shared_width_key="moe_shared_expert_intermediate_size",
         gated=False,
         keys={"hidden_act": "mlp_hidden_act"},
+        latent=LatentNames("moe_latent_size", "fc1_latent_proj", "fc2_latent_proj"),
     ),
     "olmoe": _OLMOE,
     "qwen2_moe": _QWEN2,
@@ -191,7 +201,7 @@ FAMILIES = {
         shared_width_key="share_expert_dim",
         shared_beside="share_expert",
         keys={"num_experts_per_tok": "moe_top_k", "routed_scaling_factor": "moe_router_scaling_factor"},
-        refused=dict.fromkeys(("swiglu_limits", "swiglu_limits_shared"), "no clamp after the SiLU"),
+        limits_by_layer=True,
     ),
 }
 

@@ -5,13 +5,17 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import torch
 
 from ..activations import Activation
+from ..checks import FLOATS
 from ..routing import Routing
 from ..text import printable_errors
 from .config import Config, text_config
-from .families import FAMILIES, SPELLED_OUT, TILELANG, UNREADABLE, Family
+from .families import FAMILIES, SPELLED_OUT, TILELANG, UNREADABLE, Family, LatentNames
 from .schemes import Scheme, scheme_of
 
 _GATED = {
@@ -21,6 +25,16 @@ _GATED = {
     "relu": "reglu",
 }
 _UNGATED = ("relu2", "gelu", "relu", "silu")
+_LATENT_KEYS = [family.latent.key for family in FAMILIES.values() if family.latent]
+
+
+class Latent(NamedTuple):
+    """This describes the projections around routed experts that work in a narrower size than the hidden one."""
+
+    names: LatentNames
+    size: int
+    norm_eps: float | None  # None without a norm
+    dtype: torch.dtype  # The model's, to which quantized projections are dequantized.
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,27 @@ class LayerSpec:
     experts: int | None
     shared_width: int | None  # 0 without a shared expert
     quantization: Any  # the config's quantization_config
+    latent: Latent | None = None
+    limits: tuple[tuple[float, float], ...] = ()  # Each layer's routed and shared limits, where 0 is none.
+
+    def activation_under(self, prefix: str) -> Activation:
+        """Return the activation of the block with that prefix, which matters where the limits go by layer."""
+        limits = set(self.limits)
+        if len(limits) > 1:
+            layer = re.search(r"layers\.(\d{1,9})\.(\w+\.)?$", prefix)
+            if layer is None or int(layer[1]) >= len(self.limits):
+                raise ValueError(
+                    f"the config's swiglu_limits go by layer; expected a prefix that names one of its "
+                    f"{len(self.limits)} layers, as `layers.3.moe` does, not {prefix!r}"
+                )
+            limits = {self.limits[int(layer[1])]}
+        routed, shared = next(iter(limits), (0, 0))
+        if routed != shared and self.shared_width != 0:
+            raise ValueError(
+                f"for {prefix!r} the config's swiglu_limits has {routed:g} and its swiglu_limits_shared {shared:g}; "
+                "expected one limit for all of a layer's experts. moefuse.load opens the whole model"
+            )
+        return replace(self.activation, limit=routed, limit_after=True) if routed else self.activation
 
     @cached_property
     def scheme(self) -> Scheme | None:
@@ -48,9 +83,6 @@ def describe(config: Any) -> LayerSpec:
     values = text_config(config)
     family = _family_of(values)
     keys = Config(values, family.keys)
-    for key, expected in family.refused.items():
-        if keys.is_set(key):
-            raise ValueError(f"the config's {key} is {values[key]}; expected {expected}")
     for key in family.required:
         if values.get(key) is None:
             raise ValueError(f"the config has no {key}; expected it, since {values['model_type']} has no default")
@@ -67,6 +99,8 @@ def describe(config: Any) -> LayerSpec:
         keys.count("num_experts"),
         _shared_width(keys, family, width),
         quantization_of(values),
+        _latent(keys, family, values),
+        _limits(keys) if family.limits_by_layer else (),
     )
 
 
@@ -127,15 +161,43 @@ def _routing(keys: Config, family: Family, grouped: bool) -> Routing:
 def _activation(keys: Config, family: Family) -> Activation:
     fixed = family.activation
     if fixed is None:
-        if family.gated:
-            return Activation(_GATED[keys.choice("hidden_act", "silu", _GATED)])
-        return Activation(keys.choice("hidden_act", "relu2", _UNGATED))
+        if not family.gated:
+            return Activation(keys.choice("hidden_act", "relu2", _UNGATED))
+        name = keys.choice("hidden_act", "silu", (*_GATED, "situ"))
+        return _soft_capped(keys) if name == "situ" else Activation(_GATED[name])
     keys.choice("hidden_act", "silu", ("silu", "swish", "swigluoai"))  # any other would contradict the family's own
     if fixed.limit is None:
         return fixed
     return replace(
         fixed, limit=keys.number("swiglu_limit", fixed.limit), alpha=keys.number("swiglu_alpha", fixed.alpha)
     )
+
+
+def _soft_capped(keys: Config) -> Activation:
+    gate, up = keys.number("activation_situ_beta", 0), keys.number("activation_situ_linear_beta", 0)
+    if gate <= 0 or up < 0:
+        raise ValueError(
+            "the config's hidden_act is 'situ'; expected a positive activation_situ_beta, "
+            "and an activation_situ_linear_beta that is positive or left out"
+        )
+    return Activation("swiglu", gate_softcap=gate, up_softcap=up or None)
+
+
+def _limits(keys: Config) -> tuple[tuple[float, float], ...]:
+    return tuple(zip_longest(keys.by_layer("swiglu_limits"), keys.by_layer("swiglu_limits_shared"), fillvalue=0.0))
+
+
+def _latent(keys: Config, family: Family, values: Mapping[str, Any]) -> Latent | None:
+    names = family.latent
+    for key in filter(keys.is_set, _LATENT_KEYS):
+        if names is None or key != names.key:
+            raise ValueError(f"the config's {key} is {values[key]}; expected none, since its family has no such key")
+    if names is None or not keys.is_set(names.key):
+        return None
+    normed = names.norm is not None and keys.flag("latent_moe_use_norm", False)
+    stated = str(values.get("dtype") or values.get("torch_dtype")).removeprefix("torch.")
+    dtype = next((dtype for dtype in FLOATS if str(dtype) == f"torch.{stated}"), torch.bfloat16)
+    return Latent(names, keys.count(names.key), keys.number("rms_norm_eps", 1e-5) if normed else None, dtype)
 
 
 def _shared_width(keys: Config, family: Family, width: int | None) -> int | None:

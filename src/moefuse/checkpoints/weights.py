@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..formats import Weight
 from ..formats.slicing import kind_of
+from ..formats.weight import dequantized
 from ..placement import Placement, held_experts
 from ..routing import MAX_EXPERTS
 from ..text import printable_errors
@@ -75,14 +76,15 @@ def layer_arguments(
     reader.shape(block.router_name, 2)  # A wrong prefix is best explained by its lack of a router.
     if placement is not None and placement.experts != block.experts:
         raise ValueError(f"the placement has experts={placement.experts}; expected the layer's {block.experts}")
+    activation = spec.activation_under(prefix)
     weights = block.routed(None if placement is None else held_experts(placement))
-    weights |= block.shared(shared) | block.router()
+    arguments = {**weights, **block.shared(shared), **block.latent(dtype), **block.router()}
     # Transformers gives a block without a shared expert one of no width.
     reader.used.update(name for name in block.unread() if name.startswith(shared) and _is_empty(tensors[name]))
     block.check_all_read()
-    return weights | {
+    return arguments | {
         "routing": spec.routing,
-        "activation": spec.activation,
+        "activation": activation,
         "interleaved": spec.family.interleaved,
         "weight_on_input": spec.family.weight_on_input,
     }
@@ -107,11 +109,12 @@ def routed_stacks(
 
 
 def check_block(tensors: Mapping[str, Tensor], spec: LayerSpec, prefix: str) -> None:
-    """Raise unless the block has the router and the shared expert that the config calls for."""
+    """Raise unless the block has the router, the shared expert and the projections that the config calls for."""
     spec = replace(spec, shared_width=0 if spec.shared_width == 0 else None)  # Any width will do.
     block = _Block(_reader(tensors, spec, (), "meta", torch.float32, copy=False), spec, prefix, [f"{prefix}experts"])
     block.reader.used.update(block.names)
     block.shared(_shared_prefixes(spec, prefix))
+    block.latent(torch.float32)
     if f"{block.router_name}.tid2eid" not in tensors:
         block.router()
 
@@ -137,6 +140,7 @@ class _Block:
         self.halves = 2 if spec.activation.gated else 1
         self.experts = spec.experts or reader.shape(self.router_name, 2)[0]
         self.hidden = spec.hidden or reader.shape(self.router_name, 2)[1]
+        self.inputs = spec.latent.size if spec.latent else self.hidden  # of a routed expert
         if self.experts > MAX_EXPERTS:
             raise ValueError(f"{self.router_name}.weight has {self.experts} experts; expected at most {MAX_EXPERTS}")
 
@@ -158,7 +162,7 @@ class _Block:
             matrices = {matrix for mlp in mlps for matrix in (*mlp.first, mlp.down)}
             self.reader.skip(matrices, self.names)
             mlps = [mlps[expert] for expert in held]
-        gate_up, down = self._separate(mlps, self.spec.width)
+        gate_up, down = self._separate(mlps, self.spec.width, self.inputs)
         return {"gate_up": gate_up, "down": down}
 
     def shared(self, prefixes: Sequence[str]) -> dict[str, Weight]:
@@ -169,11 +173,29 @@ class _Block:
         candidates = [naming.under(prefix) for prefix in prefixes for naming in self.namings]
         if (mlp := self._present(candidates)) is None:
             raise self._missing(f"the shared expert that the config calls for, under {' or '.join(prefixes)}")
-        gate_up, down = self._separate([mlp], self.spec.shared_width)
+        gate_up, down = self._separate([mlp], self.spec.shared_width, self.hidden)
         weights = {"shared_gate_up": gate_up[0], "shared_down": down[0]}
         if self.family.shared_gate:
             weights["shared_gate"] = self.reader.plain(f"{self.prefix}shared_expert_gate.weight", (self.hidden,))
         return weights
+
+    def latent(self, dtype: torch.dtype | None) -> dict[str, nn.Module]:
+        """Read the projections around latent experts. Quantized ones are dequantized."""
+        if (latent := self.spec.latent) is None:
+            return {}
+
+        def linear(name: str, rows: int, columns: int) -> nn.Module:
+            weight = self.reader.matrix(self.prefix + name, (rows, columns), False)
+            dense = weight if isinstance(weight, Tensor) else dequantized(weight, dtype or latent.dtype)
+            return _holding(nn.Linear(columns, rows, bias=False, device="meta"), dense)
+
+        inward = linear(latent.names.inward, latent.size, self.hidden)
+        outward = linear(latent.names.outward, self.hidden, latent.size)
+        if latent.norm_eps is not None:
+            name, like = f"{self.prefix}{latent.names.norm}.weight", next(outward.parameters())
+            norm = nn.RMSNorm(latent.size, latent.norm_eps, device="meta")
+            outward = nn.Sequential(_holding(norm, self.reader.plain(name, (latent.size,), like.dtype)), outward)
+        return {"latent_in": inward, "latent_out": outward}
 
     def router(self) -> dict[str, Weight]:
         weights: dict[str, Weight] = {
@@ -216,8 +238,8 @@ class _Block:
             transposed = reader.shape(first, 3)[1] == reader.shape(mlp.down, 3)[2]
         width = self.spec.width or reader.shape(mlp.down, 3, transposed)[2]
         weights = {
-            "gate_up": reader.matrix(first, (experts, self.halves * width, self.hidden), transposed, held),
-            "down": reader.matrix(mlp.down, (experts, self.hidden, width), transposed, held),
+            "gate_up": reader.matrix(first, (experts, self.halves * width, self.inputs), transposed, held),
+            "down": reader.matrix(mlp.down, (experts, self.inputs, width), transposed, held),
         }
         if self.family.biases:
             own = slice(None) if held is None else held
@@ -234,12 +256,12 @@ class _Block:
         down = self.reader.matrix(mlp.down, (self.experts, self.hidden, width), False, held)
         return {"gate_up": join_halves(halves), "down": down}
 
-    def _separate(self, mlps: Sequence[_Mlp], width: int | None) -> tuple[Weight, Weight]:
+    def _separate(self, mlps: Sequence[_Mlp], width: int | None, inputs: int) -> tuple[Weight, Weight]:
         transposed = self.family.transposed == "all"
         width = width or self.reader.shape(mlps[0].down, 2, transposed)[1]
         rows = self.halves * width // len(mlps[0].first)
-        gate_up = self.reader.stack([mlp.first for mlp in mlps], (rows, self.hidden), transposed)
-        return gate_up, self.reader.stack([[mlp.down] for mlp in mlps], (self.hidden, width), transposed)
+        gate_up = self.reader.stack([mlp.first for mlp in mlps], (rows, inputs), transposed)
+        return gate_up, self.reader.stack([[mlp.down] for mlp in mlps], (inputs, width), transposed)
 
     def _first(self, names: Sequence[str], exists: Callable[[str], bool]) -> str | None:
         return next(filter(exists, (self.prefix + name for name in names)), None)
@@ -253,6 +275,11 @@ class _Block:
     def _missing(self, what: str) -> ValueError:
         unread = self.unread()
         return ValueError(f"missing: {what}" + (f"; found {_first_few(unread)}" if unread else ""))
+
+
+def _holding(module: nn.Module, weight: Tensor) -> nn.Module:
+    module.weight = nn.Parameter(weight, requires_grad=not weight.is_inference())
+    return module
 
 
 def _is_empty(tensor: Any) -> bool:

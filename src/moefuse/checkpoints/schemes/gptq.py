@@ -13,10 +13,8 @@ from .patterns import Expressions
 from .section import Section
 
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}  # The first version stores each zero point less one, so 0 wraps to all ones.
-_LAST_TO_BORROW = (
-    7,
-    7,
-)  # Up to this release GPTQModel subtracts from whole words, so 0 also borrows from the next field.
+# Up to this release GPTQModel subtracts from whole words, so 0 also borrows from the next field.
+_LAST_TO_BORROW = (7, 7)
 
 
 class Gptq(Scheme):

@@ -62,6 +62,9 @@ def build(spec: LayerSpec, device: torch.device, dtype: torch.dtype, tokens: int
     It raises if the layer cannot fit beside that many tokens and quantized copies.
     """
     family = spec.family
+    if spec.latent is not None:
+        key = spec.latent.names.key
+        raise ValueError(f"the config's {key} is {spec.latent.size}; this command times no latent projections")
     keys = ("hidden_size", "moe_intermediate_size", "num_experts", family.shared_width_key or "n_shared_experts")
     sizes: tuple[Any, ...] = (spec.hidden, spec.width, spec.experts, spec.shared_width)
     if None in sizes:

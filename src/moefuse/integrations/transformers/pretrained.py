@@ -76,6 +76,7 @@ def model_config(files: Files, keywords: Keywords | None = None) -> Any:
         if key.endswith("_implementation") or key == "quantization_config"
     }
     check_limits({key: value for key, value in keywords.items() if isinstance(value, int | float)})
+    model_type = str(stored.get("model_type"))
     with failing_to(f"read the config.json of {files.name}"):
         if isinstance(given, transformers.PreTrainedConfig):
             config, unused = copy.deepcopy(given), dict(keywords)
@@ -84,6 +85,11 @@ def model_config(files: Files, keywords: Keywords | None = None) -> Any:
                 stored | {"model_type": known.model_type}, return_unused_kwargs=True, **keywords
             )
             config.name_or_path = files.source
+        elif given is None and "auto_map" in stored and model_type not in transformers.CONFIG_MAPPING:
+            raise ValueError(  # Transformers' own error asks for trust_remote_code.
+                f"its model_type is {model_type!r}; expected one that Transformers "
+                f"{transformers.__version__} has, since code that comes with a checkpoint never runs"
+            )
         else:
             config, unused = transformers.AutoConfig.from_pretrained(
                 files.source if given is None else given,
