@@ -48,6 +48,8 @@ class Layer:
             own["router"] = _to_multiples(draws.normal(p.experts, hidden) * hidden**-0.5, 2**-11).to(p.router.dtype)
             for name in ("router_bias", "selection_bias"):
                 own[name] = None if (bias := getattr(p, name)) is None else torch.zeros_like(bias)
+            if p.replayed_ids is not None:
+                own["replayed_ids"] = draws.choice(tokens, p.top_k, p.experts)[1].to(p.replayed_ids.dtype)
         else:
             weights, ids = draws.choice(tokens, p.top_k, p.global_experts)
             own["weights"], own["ids"] = weights.to(present(p.weights).dtype), ids.to(present(p.ids).dtype)

@@ -9,10 +9,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..backends.streams import backend_context
-from ..formats.activation import ACTIVATION_FORMATS
+from .accuracy import checker
 from .clocks import GraphClock, HostClock, Stopwatch
 from .operations import Operation
 from .tables import Entry
@@ -22,9 +21,6 @@ Progress = Callable[[str, int, int], None]  # takes a phase's name, its steps do
 _ROUNDS, _LEAST_ROUNDS = 9, 3
 _BUDGET_SECONDS = 0.3  # for each candidate's rounds, once the least number are done
 _MOST_THREADS = 16
-_SAMPLED_TOKENS = 32
-# These bound the error of any one token's output, relative to its norm, by the activations' dtype or format.
-_TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, "int8": 0.02, "fp8": 0.12, "nvfp4": 0.25}
 
 
 class Trial(NamedTuple):
@@ -45,7 +41,7 @@ def compile_all(operations: Collection[Operation], progress: Progress) -> None:
         torch.cuda.synchronize(device)  # Each thread has a stream of its own.
     pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
     try:
-        futures = [pool.submit(_compile, *first) for first in firsts.values()]
+        futures = [pool.submit(compile_one, *first) for first in firsts.values()]
         progress("Compiling", 0, len(futures))
         for done, _ in enumerate(as_completed(futures), 1):
             progress("Compiling", done, len(futures))
@@ -53,7 +49,8 @@ def compile_all(operations: Collection[Operation], progress: Progress) -> None:
         pool.shutdown(cancel_futures=True)
 
 
-def _compile(operation: Operation, schedule: Any) -> None:
+def compile_one(operation: Operation, schedule: Any) -> None:
+    """Compile a schedule in any thread, and drop any error."""
     with suppress(Exception), backend_context(operation.device):
         run = operation.prepare(schedule)
         if _is_capturable(operation):  # Triton compiles at the first call. Its interpreter is not thread-safe.
@@ -69,7 +66,7 @@ def run_trial(operation: Operation) -> Trial:
     schedules = {repr(schedule): schedule for schedule in operation.schedules()}
     stopwatches, skipped = dict[str, Stopwatch](), dict[str, str]()
     with backend_context(operation.device):
-        check, graphed, tokens = _checker(operation), _is_capturable(operation), operation.tokens
+        check, graphed, tokens = checker(operation), _is_capturable(operation), operation.tokens
         clock = (GraphClock if graphed else HostClock)(operation.device)
         seeds = range(1 if not graphed else 8 if tokens <= 32 else 4 if tokens <= 1024 else 2)  # Each routes anew.
         batches = [operation.with_own_inputs(tokens, seed).with_new_outputs() for seed in seeds]
@@ -120,35 +117,3 @@ def _in_turns(stopwatches: dict[str, Stopwatch], skipped: dict[str, str]) -> dic
 
 def _is_capturable(operation: Operation) -> bool:
     return operation.device.type == "cuda" and operation.backend != "reference"
-
-
-def _checker(operation: Operation) -> Callable[[Tensor], None]:
-    """Return a check that a sample of an output matches the reference, and all of it the first output that passed."""
-    tokens, options, accepted = operation.tokens, operation.options, list[Tensor]()
-    rows = torch.linspace(0, tokens - 1, min(tokens, _SAMPLED_TOKENS), device=operation.device, dtype=torch.float32)
-    expected = operation.expected(rows := rows.round().long())
-    if not (expected.isfinite().all() and expected.any()):
-        raise ValueError("these weights give outputs that are all zero or not finite, so nothing can be checked")
-    kinds = [operation.dtype, operation.h_format, *ACTIVATION_FORMATS.get(options.precision, ())]
-    if options.precision == "auto":  # It may quantize the activations of FP8 weights.
-        kinds += ["fp8" for matrix in operation.matrices.values() if getattr(matrix, "format", None) == "fp8"]
-    tolerance = max(_TOLERANCE[kind] for kind in kinds if kind)
-
-    def check(out: Tensor) -> None:
-        _check_close(out[rows], expected, tolerance, "the reference")
-        if accepted:
-            _check_close(out, accepted[0], 0 if options.batch_invariant else 2 * tolerance, "an earlier candidate's")
-        elif not out.isfinite().all():
-            raise ValueError("its output is not finite")
-        else:
-            accepted.append(out)
-
-    return check
-
-
-def _check_close(actual: Tensor, expected: Tensor, tolerance: float, whose: str) -> None:
-    norms = expected.float().norm(dim=1)
-    typical = norms.sum() / norms.count_nonzero()  # A row that cancels keeps the error of its terms.
-    error = float(((actual.float() - expected).norm(dim=1) / norms.clamp(min=typical)).max())
-    if not error <= tolerance:
-        raise ValueError(f"a token is {error:.1e} away from {whose}, and {tolerance:.1e} is allowed")

@@ -13,6 +13,7 @@ from .backward import Backward
 from .base import Backend, Needs
 
 _MODULES = {"reference": "torch", "hopper": "cuda.sm90"}  # Any other backend's module has its name.
+_withdrawn: dict[tuple[str, Device], str] = {}
 _log = logging.getLogger(__name__)
 
 
@@ -48,7 +49,8 @@ def dispatch(forced: str, device: Device, problem: Problem | None = None, needs:
     declined: dict[str, str] = {}
     for name in BACKENDS if forced == "auto" else (forced,):
         backend = load(name)
-        reason = backend.unavailable(device) or backend.lacks(needs) or (problem and backend.declines(problem))
+        absent = backend.unavailable(device) or _withdrawn.get((name, device))
+        reason = absent or backend.lacks(needs) or (problem and backend.declines(problem))
         if not reason:
             choice = Dispatch(name, declined)
             choice.slow_path = None if problem is None else backend.slow_path(problem)
@@ -56,6 +58,11 @@ def dispatch(forced: str, device: Device, problem: Problem | None = None, needs:
         declined[name] = reason
     reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
     raise ValueError(f"backend={forced!r} cannot run this call. {reasons}")
+
+
+def withdraw(name: str, device: Device, reason: str) -> None:
+    """Make a backend decline every call on this device, for the rest of the process."""
+    _withdrawn[name, device] = reason
 
 
 def backward_for(p: Problem) -> Backward:

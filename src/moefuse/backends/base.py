@@ -93,6 +93,10 @@ class Backend(ABC):
         """Return how and why it runs a problem without its own kernels, or None."""
         return None
 
+    def compiler(self, device: torch.device) -> str:
+        """Return what its machine code depends on besides its sources and the device, such as a compiler's version."""
+        return ""
+
     def tokens_per_call(self, problem: Problem) -> int:
         """Return the most tokens that a `Forward` is given at once."""
         p = problem

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from .bench.command import bench
+from .check import check
 from .errors import exit_code_of
 from .generate import generate
 from .info import info
@@ -13,7 +14,7 @@ from .quantize import quantize
 from .tune import tune
 
 app = typer.Typer(help="The Mixture-of-Experts layer, fused.", add_completion=False, pretty_exceptions_enable=False)
-for command in (bench, generate, info, quantize, tune):
+for command in (bench, check, generate, info, quantize, tune):
     app.command()(command)
 
 

@@ -16,10 +16,9 @@ from .common import device_name, devices, memory_bytes
 def info() -> None:
     """Show devices and backends, and why any backend is unavailable."""
     console = Console(highlight=False, markup=False)
-    packages = (f"{name} {_version(name)}" for name in ("moefuse", "torch", "triton", "transformers"))
-    console.print(", ".join([*packages, f"Python {platform.python_version()}"]), soft_wrap=True)
+    console.print(versions(), soft_wrap=True)
     for device in devices():
-        console.print(f"\n{device}: {_details(device)}", style="bold", soft_wrap=True)
+        console.print(f"\n{device}: {details(device)}", style="bold", soft_wrap=True)
         table = Table("", "", box=None, show_header=False)
         reasons = {name: backends.load(name).unavailable(device) for name in BACKENDS}
         first = next(name for name, reason in reasons.items() if reason is None)
@@ -34,6 +33,11 @@ def info() -> None:
         console.print(f"\nNo GPU: {why}.")
 
 
+def versions() -> str:
+    packages = (f"{name} {_version(name)}" for name in ("moefuse", "torch", "triton", "transformers"))
+    return ", ".join([*packages, f"Python {platform.python_version()}"])
+
+
 def _cpu_kernels() -> str:
     reason = extension.missing()
     return f"in plain torch, since {reason}" if reason else f"C++ kernels for {extension.instruction_set()}"
@@ -46,12 +50,13 @@ def _version(package: str) -> str:
         return "(not installed)"
 
 
-def _details(device: torch.device) -> str:
-    details = [device_name(device)]
+def details(device: torch.device) -> str:
+    facts = [device_name(device)]
     if device.type == "cuda":
-        details.append("compute capability {}.{}".format(*torch.cuda.get_device_capability(device)))
+        facts.append("compute capability {}.{}".format(*torch.cuda.get_device_capability(device)))
+        facts.append(f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}")
     else:
-        details.append(torch.backends.cpu.get_cpu_capability())
+        facts.append(torch.backends.cpu.get_cpu_capability())
     if memory := memory_bytes(device):
-        details.append(f"{memory / 2**30:.0f} GiB{' free' if device.type == 'cpu' else ''}")
-    return ", ".join(details)
+        facts.append(f"{memory / 2**30:.0f} GiB{' free' if device.type == 'cpu' else ''}")
+    return ", ".join(facts)

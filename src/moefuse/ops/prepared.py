@@ -13,6 +13,7 @@ from ..checks import check_problem
 from ..problem import Problem, Routed, Saved
 from ..tensors import made_current
 from ..torch_compat import disable_autocast
+from . import first_use
 from .backward import recompute_saved
 from .signature import Skeleton, signature_of
 
@@ -70,7 +71,12 @@ def _prepare_anew(problem: Problem, saving: bool) -> tuple[Forward, bool]:
         return in_chunks, True
     with made_current(device):  # The autotuner's tables are of layers without adapters.
         schedule, keep = (None, True) if problem.adapted else autotuning.schedule_for(autotuning.Layer(name, problem))
-        prepared = backend.prepare(problem, schedule)
+        fault = first_use.fault_of(name, problem, schedule, saving) if first_use.applies(name, device) else ""
+        if fault:
+            backends.withdraw(name, device, fault)
+            _prepared.clear()
+            return _prepare_anew(problem, saving)
+        prepared, keep = backend.prepare(problem, schedule), keep and fault is not None
 
     def then_saving(problem: Problem, out: Tensor, routed: Routed | None, saved: Saved) -> None:
         prepared(problem, out, routed)

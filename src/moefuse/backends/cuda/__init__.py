@@ -44,6 +44,11 @@ class CudaBackend(Backend, Architecture):
         """Return what the kernels are built for on a device that is available."""
         return self
 
+    def compiler(self, device: torch.device) -> str:
+        from .nvrtc import nvrtc_version
+
+        return "NVRTC {}.{} for {}".format(*nvrtc_version(), self.architecture(device).target)
+
     def declines(self, problem: Problem) -> str | None:
         if problem.adapted and not find_spec("triton"):
             return "it needs Triton to lay out an adapter's factors"

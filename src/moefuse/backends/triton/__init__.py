@@ -39,6 +39,11 @@ class TritonBackend(Backend):
             return "the GPU is older than compute capability 8.0"
         return None
 
+    def compiler(self, device: torch.device) -> str:
+        import triton
+
+        return f"Triton {triton.__version__}"
+
     def schedules(self, problem: Problem) -> Sequence[Schedule]:
         from .device import target_of
 
