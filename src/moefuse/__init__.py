@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .integrations.transformers import disable as disable
     from .integrations.transformers import enable as enable
     from .integrations.transformers import load as load
+    from .integrations.transformers import load_tokenizer as load_tokenizer
     from .integrations.transformers import record_routing as record_routing
     from .integrations.transformers import replay_routing as replay_routing
 
@@ -45,7 +46,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import Transformers at its first use, since it is optional and takes seconds."""
-    if name not in ("enable", "disable", "load", "record_routing", "replay_routing"):
+    if name not in ("enable", "disable", "load", "load_tokenizer", "record_routing", "replay_routing"):
         raise AttributeError(f"module 'moefuse' has no attribute {name!r}")
     try:
         return getattr(import_module(".integrations.transformers", __name__), name)

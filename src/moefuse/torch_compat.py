@@ -40,6 +40,7 @@ has_avx512_bf16 = _private("cpu._is_avx512_bf16_supported", lambda: False)
 raw_stream = _private("_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
 FakeTensor = _private("_subclasses.FakeTensor", ())
 pytree = torch.utils._pytree  # It has no fallback, since Transformers, which alone needs it, imports it too.
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass  # Nor has this, which torch documents for subclasses.
 _graph_task = _private("_C._current_graph_task_id", lambda: 0)
 _forward_grad_enabled = _private("_C._is_fwd_grad_enabled", lambda: False)
 _saved_tensors_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: ())

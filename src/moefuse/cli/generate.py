@@ -9,6 +9,7 @@ import torch
 import typer
 
 from ..checkpoints.files import Files
+from ..checkpoints.gguf import GgufFile, is_gguf
 from ..settings import options
 from ..text import printable
 from .common import BackendOption, DeviceOption, Dtype, Format, device_name, require, use_device
@@ -46,12 +47,14 @@ class _TimingStreamer:
 
 
 def generate(
-    model: Annotated[str, typer.Argument(help="A folder or a Hugging Face Hub id.")],
+    model: Annotated[str, typer.Argument(help="A folder, a GGUF file or a Hugging Face Hub id.")],
     prompt: Annotated[str, typer.Argument(help="The text to answer or continue; - reads standard input.")],
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1)] = 128,
     compare: Annotated[bool, typer.Option("--compare", help="Also run the stock model.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
     quantize: Annotated[Format | None, typer.Option(help="Quantize the routed experts to this format.")] = None,
+    quantize_dense: Annotated[Format | None, typer.Option(help="Quantize the other matrices to this format.")] = None,
+    gguf_file: Annotated[str | None, typer.Option(help="The GGUF file to take from the folder or the Hub.")] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="By default the checkpoint's.")] = None,
     device: DeviceOption = "auto",
     backend: BackendOption = "auto",
@@ -73,10 +76,9 @@ def generate(
 
     with options(backend=backend), printable_logs():
         place = use_device(device)
-        tokenizer, inputs = _prepare(model, prompt, raw)
-        loaded = load(
-            model, quantize=quantize.value if quantize else None, device=place, dtype=dtype.in_torch if dtype else None
-        )
+        tokenizer, inputs = _prepare(model, gguf_file, prompt, raw)
+        formats = {"quantize": quantize and quantize.value, "quantize_dense": quantize_dense and quantize_dense.value}
+        loaded = load(model, gguf_file=gguf_file, device=place, dtype=dtype.in_torch if dtype else None, **formats)
         inputs = inputs.to(place)
         report = enable(loaded)
         if not any(layer.fused for layer in report.layers):
@@ -95,22 +97,24 @@ def _note(text: str) -> None:
     print(printable(text), file=sys.stderr)  # standard output carries the answer alone
 
 
-def _prepare(model: str, prompt: str, raw: bool) -> tuple[Any, Any]:
+def _prepare(model: str, gguf_file: str | None, prompt: str, raw: bool) -> tuple[Any, Any]:
     """Return the tokenizer and the prompt's tokens, refusing all that can be refused without the weights."""
-    from transformers import AutoTokenizer, logging
+    from transformers import logging
 
+    from ..integrations.transformers import load_tokenizer
+    from ..integrations.transformers.gguf import gguf_skeleton
     from ..integrations.transformers.patching import moe_layers
     from ..integrations.transformers.pretrained import failing_to, meta_model, model_config
 
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-    files = Files(model)
-    if not any(moe_layers(meta_model(files, model_config(files)))):
+    if gguf_file is not None or is_gguf(model):
+        skeleton, _ = gguf_skeleton(GgufFile(model, gguf_file))
+    else:
+        skeleton = meta_model(files := Files(model), model_config(files))
+    if not any(moe_layers(skeleton)):
         raise ValueError(f"{model} has no layer that moefuse can run; expected a model with experts")
-    with failing_to(f"read the tokenizer of {model}"):
-        tokenizer = AutoTokenizer.from_pretrained(
-            files.source, trust_remote_code=False, clean_up_tokenization_spaces=False
-        )
+    tokenizer = load_tokenizer(model, gguf_file=gguf_file, clean_up_tokenization_spaces=False)
     with failing_to(f"apply the tokenizer and chat template of {model}"):
         inputs = _encode(tokenizer, prompt, raw)
     if inputs["input_ids"].numel() == 0:

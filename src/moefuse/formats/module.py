@@ -120,4 +120,6 @@ class HeldWeight(nn.Module, QuantizedWeight):  # type: ignore[misc]
 
 def onloaded(weight: Any) -> Any:
     """Return a weight as it is, unless it is a module whose call Accelerate has hooked to load its buffers."""
+    if type(weight) is tuple:
+        return tuple(map(onloaded, weight))
     return weight() if isinstance(weight, HeldWeight) and "forward" in weight.__dict__ else weight

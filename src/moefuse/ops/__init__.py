@@ -28,9 +28,9 @@ def run_layer(problem: Problem, keep_routing: bool, out: Tensor | None = None) -
     if problem.gate_up_lora is not None or problem.down_lora is not None:
         check_lora_types(problem)
         tensors = (*tensors, *problem.factors.values())
-    if _is_watched(tensors if out is None else (*tensors, out)):
+    if is_watched(tensors if out is None else (*tensors, out)):
         decided: Routed | None
-        if _is_watched(tensors, grad=False):
+        if is_watched(tensors, grad=False):
             check_problem(problem)
             check_out(out, problem.x)
             y, decided = call_operator(problem, _may_need_gradients(tensors))
@@ -54,13 +54,13 @@ def run_layer(problem: Problem, keep_routing: bool, out: Tensor | None = None) -
 
 def run_router(p: RouterProblem) -> Routed:
     """Compute a checked router problem. Where x is the logits, those returned have no columns."""
-    if _is_watched((p.x, p.router, p.router_bias, p.selection_bias, p.replayed_ids)):
+    if is_watched((p.x, p.router, p.router_bias, p.selection_bias, p.replayed_ids)):
         count_flops()
         return Routed(*router_operator(*encode(p)))
     return route_directly(p)
 
 
-def _is_watched(tensors: Sequence[Any], grad: bool = True) -> bool:
+def is_watched(tensors: Sequence[Any], grad: bool = True) -> bool:
     """Return whether a compiler, `vmap`, a tensor subclass or, if `grad`, autograd must see this call."""
     if torch.compiler.is_compiling() or in_dispatch_mode() or in_functorch():
         return True

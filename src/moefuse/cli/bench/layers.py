@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from ...checkpoints import LayerSpec, describe, read_config
+from ...checkpoints.gguf import GgufFile, config_of, is_gguf
+from ...checkpoints.spec import family_named
 from ...formats import quantize
 from ...layer import MoE
 from ..common import memory_bytes
@@ -48,9 +50,14 @@ NAMED = {
 
 
 def spec_of(layer: str) -> LayerSpec:
-    """Return the spec of a named layer, a config.json, a checkpoint's folder or a Hub id."""
+    """Return the spec of a named layer, a config.json, a GGUF file, a checkpoint's folder or a Hub id."""
     if layer.lower() in NAMED:
         return describe(NAMED[layer.lower()])
+    if is_gguf(layer):
+        config = config_of(GgufFile(layer))
+        if not getattr(family_named(config["model_type"]), "reads_renormalize", True):
+            del config["norm_topk_prob"]
+        return describe(config)
     if not (os.path.exists(layer) or layer.endswith(".json") or "/" in layer):
         raise ValueError(f"there is no layer {layer!r}; expected a config.json, a Hub id or one of {', '.join(NAMED)}")
     return describe(read_config(layer))

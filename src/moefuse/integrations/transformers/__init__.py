@@ -6,7 +6,7 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .experts import NAME, experts_forward
-from .loading import load
+from .loading import load, load_tokenizer
 from .patching import disable, enable
 from .replay import record_routing, replay_routing
 from .saving import extend_save_pretrained
@@ -20,4 +20,4 @@ with suppress(ImportError):  # PEFT is optional.
 
     extend_peft()
 
-__all__ = ["disable", "enable", "load", "record_routing", "replay_routing"]
+__all__ = ["disable", "enable", "load", "load_tokenizer", "record_routing", "replay_routing"]

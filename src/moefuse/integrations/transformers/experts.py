@@ -16,7 +16,7 @@ from ...functional import fused_experts
 from .fp8 import fp8_stack
 from .gates import gate_of
 from .guards import unsupported_weight
-from .stack import PackedStack
+from .stack import PackedPair, PackedStack
 
 NAME = "moefuse"
 PREVIOUS = "_moefuse_previous"  # on experts that `enable` switched: the implementation that they had
@@ -95,6 +95,8 @@ def if_usable(arguments: Arguments | str) -> Arguments | str:
     """Pass the arguments on, or return the reason why their expert weights cannot be used as they are."""
     if isinstance(arguments, str):
         return arguments
+    if isinstance(pair := arguments["gate_up"], PackedPair):
+        arguments = {**arguments, "gate_up": pair.halves, "interleaved": False}
     first = arguments["gate_up"]
     reason = unsupported_weight(first[0] if type(first) is tuple else first)
     return reason or unsupported_weight(arguments["down"]) or arguments

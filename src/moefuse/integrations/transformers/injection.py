@@ -10,9 +10,11 @@ from functools import wraps
 from typing import Any
 
 import torch
-from peft.tuners.tuners_utils import BaseTuner
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
+from .dense import PackedMatrix, unpack_dense
 from .experts import PREVIOUS
 from .fusion import FusedBlock
 from .lora import PACKED, is_wrapper
@@ -33,12 +35,22 @@ def _finding_stacks(inject: Callable[..., None]) -> Callable[..., None]:
     def inject_adapter(self: BaseTuner, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         with _placeholders(model):
             inject(self, model, *args, **kwargs)
-        for module in model.modules():
+        for module in list(model.modules()):
             inside = module.get_base_layer() if is_wrapper(module) else module  # type: ignore[operator]
             if isinstance(module, FusedBlock) or PREVIOUS in vars(inside):
                 use_low_rank(module)
+            if isinstance(module, ModulesToSaveWrapper):
+                _unpack_copies(module)
 
     return inject_adapter
+
+
+def _unpack_copies(wrapper: Any) -> None:
+    """Give the copies in `modules_to_save` parameters to train, where the original is packed."""
+    for name, copy in wrapper.modules_to_save.items():
+        if any(isinstance(module, PackedMatrix) for module in copy.modules()):
+            unpack_dense(copy)
+            copy.requires_grad_(name in wrapper.active_adapters)
 
 
 def _merging(merge: Callable[..., Any], *, for_good: bool) -> Callable[..., Any]:
@@ -50,8 +62,11 @@ def _merging(merge: Callable[..., Any], *, for_good: bool) -> Callable[..., Any]
         del wrappers, stacks  # Each packed stack is freed as soon as PEFT has unloaded its layer.
         if away := next((name for name, device in devices.items() if device == "meta"), None):
             raise ValueError(f"cannot merge into {away}: its packed experts are offloaded or on the meta device")
+        layers = [module.get_base_layer() for module in self.model.modules() if isinstance(module, BaseTunerLayer)]
+        if dense := any(isinstance(layer, PackedMatrix) for layer in layers):
+            unpack_dense(self.model)
         result = merge(self, *args, **kwargs)
-        if for_good and devices:
+        if for_good and (devices or dense):
             unpack(self.model)  # With the stacks that had no adapter, the result is an ordinary model.
         return result
 

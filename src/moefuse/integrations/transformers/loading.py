@@ -11,15 +11,26 @@ from transformers.utils.logging import tqdm
 
 from ...checkpoints import Checkpoint, is_quantized
 from ...checkpoints.files import HUB_KEYWORDS, Files, Location
+from ...checkpoints.gguf import GgufFile, is_gguf
 from ...checkpoints.shards import DRAFT_HEAD
 from ...checks import FLOATS, checked_device
 from ...formats import Weight
 from ...offloading import budget_bytes
 from ...text import printable_errors
+from .gguf import default_dtype, gguf_model, gguf_tokenizer
 from .offloading import offload_model
 from .packing import check_format, quantize_stack, stack_refs
 from .patching import enable, moe_layers
-from .pretrained import Keywords, check_size, load_strictly, load_unquantized, meta_model, model_config, printable_logs
+from .pretrained import (
+    Keywords,
+    check_size,
+    failing_to,
+    load_strictly,
+    load_unquantized,
+    meta_model,
+    model_config,
+    printable_logs,
+)
 from .stored import Pair, experts_spec, layer_number, mark_read_right
 
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")  # These are the device maps that Accelerate infers.
@@ -36,40 +47,77 @@ def load(
     dtype: torch.dtype | str | None = None,
     adapter: Any = None,
     budget: int | float | str | None = None,
+    quantize_dense: str | None = None,
+    gguf_file: str | None = None,
     **keywords: Any,
 ) -> Any:
     """Load a Transformers model with moefuse enabled, by default on the CPU and in the checkpoint's dtype.
 
     Quantized routed experts stay packed, and other quantized matrices are dequantized. `quantize` names a format for
     routed experts that are stored unquantized, which are read and quantized a layer at a time.
+    `quantize_dense` names one for the other projections, the embedding and the head.
+    A GGUF file is given by its path, or as the `gguf_file` of a folder or Hub id. All of it stays packed.
     With an `adapter`, a PEFT config or the folder or Hub id of a saved one, the result is a PEFT model.
     With a `budget` the experts are offloaded, as `offload` does it, and `model.moefuse_cache` is its result.
     Other keywords are `from_pretrained`'s, such as `revision`, `attn_implementation` and `device_map`.
     """
     dtype = _checked_dtype(keywords.pop("torch_dtype", None) if dtype is None else dtype)
-    if quantize is not None:
-        check_format(quantize)
+    for format in (quantize, quantize_dense):
+        if format is not None:
+            check_format(format)
     if adapter is not None:
         _check_adapter(adapter)
-    device_map = _checked_device_map(device, keywords.pop("device_map", None))
+    target = device_map = _checked_device_map(device, keywords.pop("device_map", None))
     if budget is not None:
         if not isinstance(device_map, torch.device):
             raise ValueError(f"device_map is {device_map!r}; expected one device, since there is a budget")
-        most, target, device_map = budget_bytes(budget), device_map, torch.device("cpu")
+        most, device_map = budget_bytes(budget), torch.device("cpu")
     with_info = keywords.pop("output_loading_info", False)
-    files = Files(folder_or_hub_id, **{key: keywords.pop(key) for key in ("variant", *HUB_KEYWORDS) if key in keywords})
-    config = model_config(files, keywords)
-    if is_quantized(files) or quantize is not None:
-        model, info = _packed_model(files, config, quantize, device_map, dtype, keywords)
+    hub = {key: keywords.pop(key) for key in ("variant", *HUB_KEYWORDS) if key in keywords}
+    if gguf_file is not None or is_gguf(folder_or_hub_id):
+        file = GgufFile(folder_or_hub_id, gguf_file, **hub)
+        model, info = _from_gguf(file, quantize, device_map, dtype or default_dtype(file, target), keywords)
     else:
-        model, info = load_unquantized(files, config, keywords | {"dtype": dtype or "auto", "device_map": device_map})
+        model, info = _from_checkpoint(Files(folder_or_hub_id, **hub), quantize, device_map, dtype, keywords)
     mark_read_right(model)
+    if quantize_dense is not None:
+        enable(model, quantize_dense=quantize_dense)
     model = model if adapter is None else _with_adapter(model, adapter)
     if not enable(model).layers:
         warnings.warn(f"{folder_or_hub_id} has no MoE layer, so moefuse runs none of it", stacklevel=4)
     if budget is not None:
         model.moefuse_cache = offload_model(model, target, most, "auto")
     return (model, info) if with_info else model
+
+
+@printable_errors()
+def load_tokenizer(folder_or_hub_id: Location, *, gguf_file: str | None = None, **keywords: Any) -> Any:
+    """Return the Transformers tokenizer of a checkpoint or a GGUF file, which is named as for `load`."""
+    hub = {key: keywords.pop(key) for key in HUB_KEYWORDS if key in keywords}
+    if gguf_file is not None or is_gguf(folder_or_hub_id):
+        return gguf_tokenizer(GgufFile(folder_or_hub_id, gguf_file, **hub), **keywords)
+    source = Files(folder_or_hub_id).source
+    with failing_to(f"read the tokenizer of {folder_or_hub_id}"):
+        return transformers.AutoTokenizer.from_pretrained(source, **hub, **keywords | {"trust_remote_code": False})
+
+
+def _from_checkpoint(
+    files: Files, format: str | None, device_map: Any, dtype: torch.dtype | None, keywords: Keywords
+) -> tuple[Any, Any]:
+    config = model_config(files, keywords)
+    if is_quantized(files) or format is not None:
+        return _packed_model(files, config, format, device_map, dtype, keywords)
+    return load_unquantized(files, config, keywords | {"dtype": dtype or "auto", "device_map": device_map})
+
+
+def _from_gguf(
+    file: GgufFile, format: str | None, device_map: Any, dtype: torch.dtype, keywords: Keywords
+) -> tuple[Any, Any]:
+    placing = {key: keywords.pop(key, None) for key in ("max_memory", "offload_folder")}
+    keywords = {key: value for key, value in keywords.items() if key not in ("trust_remote_code", "low_cpu_mem_usage")}
+    model = gguf_model(file, format, dtype, **keywords)
+    model = model.to(device_map) if isinstance(device_map, torch.device) else _dispatched(model, device_map, **placing)
+    return model, {"missing_keys": set(), "unexpected_keys": set(), "mismatched_keys": set(), "error_msgs": []}
 
 
 def _checked_dtype(dtype: Any) -> torch.dtype | None:

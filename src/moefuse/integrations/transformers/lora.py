@@ -10,6 +10,7 @@ from torch import nn
 
 from ...problem import LoRA
 from .guards import defined_in, unsupported_call
+from .stack import PackedPair
 
 _KEYWORDS = {"gate_up_proj": "gate_up_lora", "up_proj": "gate_up_lora", "down_proj": "down_lora"}
 WRAPPERS = ("peft.tuners.lora.layer", f"{__package__}.wrapper")
@@ -55,4 +56,6 @@ def _factors(wrapper: Any, name: str) -> LoRA:
     b = wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
     if not hasattr(wrapper.get_base_layer(), "is_transposed"):  # Llama 4 stores `[in, out]`, and does not tell PEFT
         a, b = b.mT, a.mT
+    if isinstance(pair := wrapper.get_base_layer()._modules.get(wrapper.parameter_name), PackedPair):
+        b = pair.by_halves(b)
     return LoRA(a, b, wrapper.scaling[name])

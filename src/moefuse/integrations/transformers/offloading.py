@@ -1,12 +1,11 @@
 """Finds the experts that a Transformers model can offload."""
 
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from ...offloading import Cache, Holder, install
-from .experts import NAME, experts_arguments, if_usable
+from .experts import NAME, Arguments, experts_arguments, if_usable
 from .fusion import FusedBlock
 from .patching import disable, enable, moe_layers
 
@@ -40,4 +39,4 @@ def _holder(name: str, block: Any, experts: Any) -> Holder:
         raise ValueError(f"cannot offload {name}: {reason}")
     owners = (*block.modules(), getattr(experts, "config", None))
     found = (count for owner in owners for key in _TOP_K if type(count := getattr(owner, key, None)) is int)
-    return Holder(experts, partial(read, experts), next(found, 1))
+    return Holder(experts, lambda: cast(Arguments, if_usable(read(experts))), next(found, 1))

@@ -9,6 +9,7 @@ from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from ...formats import QuantizedWeight, Weight, quantize
 from .blocks import block_kind
+from .dense import unpack_dense
 from .experts import experts_arguments, if_usable, unsupported_storage
 from .fusion import FusedBlock
 from .guards import runs_class_forward
@@ -90,6 +91,7 @@ def quantize_stack(ref: StackRef, weight: Weight, format: str) -> QuantizedWeigh
 
 
 def unpack(model: nn.Module) -> None:
+    unpack_dense(model)
     for module in list(model.modules()):
         for name in [name for name, child in module._modules.items() if isinstance(child, PackedStack)]:
             put_stack(module, name, getattr(module, name).unpacked())

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from .blocks import UNFUSED, block_key
 from .decoding import stop_using_graphs, use_graphs
+from .dense import pack_dense
 from .experts import DIFFERS, NAME, PREVIOUS, takes_implementation, unsupported_storage
 from .fusion import FusedBlock, fuse, unfuse
 from .gates import PROBED_GATE
 from .lora import PACKED, WRAPPERS, is_wrapper
 from .packing import StackRef, check_format, quantize_stack, stack_refs, unpack
+from .planning import plan_layers, unplan_layers
 from .probe import Match, is_new, match_block, match_experts
 from .report import Report, inspect_layer
 from .stack import PackedStack
@@ -20,11 +22,12 @@ from .stored import check_read_right
 Found = tuple[str, nn.Module, nn.Module | None]
 
 
-def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
+def enable(model: nn.Module, *, quantize: str | None = None, quantize_dense: str | None = None) -> Report:
     """Run a Transformers model's MoE layers through moefuse, in place, and report what each one uses and why.
 
     Parameters, module names and saved files stay as they are. Calling it again gives a fresh report.
     `quantize` names the routed experts' new format, for good. `save_pretrained` then writes a quantized checkpoint.
+    `quantize_dense` does the same for the other projections, the embedding and the head, but not the routers.
     """
     check_model(model)
     layers = list(moe_layers(model))
@@ -33,6 +36,10 @@ def enable(model: nn.Module, *, quantize: str | None = None) -> Report:
         if experts is not None:
             match_experts(experts, is_new(getattr(block, "moefuse_stock", type(block))))
     refs = [] if quantize is None else _refs_to_quantize(layers, quantize)
+    if quantize_dense is not None:
+        check_format(quantize_dense)
+        pack_dense(model, quantize_dense, [block for _, block, _ in layers])
+    plan_layers(model)
     stacks: list[Any] = [experts for _, _, experts in layers if experts is not None]
     # A config's layers switch together, and other kinds of quantized experts look the name up in another registry.
     barred = {id(experts.config) for experts in stacks if unsupported_storage(experts)}
@@ -62,6 +69,7 @@ def disable(model: nn.Module) -> None:
     """
     check_model(model)
     unpack(model)
+    unplan_layers(model)
     _use_stock_wrappers(model)
     stop_using_graphs(model)
     for module in model.modules():

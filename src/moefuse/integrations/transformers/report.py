@@ -71,7 +71,8 @@ def inspect_layer(name: str, block: nn.Module, experts: nn.Module | None, unmatc
 
 
 def _format(arguments: Arguments) -> str | None:
-    stacks = arguments.get("gate_up"), arguments.get("down")
+    first = arguments.get("gate_up")
+    stacks = first[0] if isinstance(first, tuple) else first, arguments.get("down")
     formats = [stack.format if isinstance(stack, QuantizedWeight) else "unquantized" for stack in stacks]
     return None if set(formats) == {"unquantized"} else " and ".join(dict.fromkeys(formats))
 

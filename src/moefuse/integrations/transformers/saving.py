@@ -19,6 +19,7 @@ from ...checkpoints.files import read_json
 from ...checkpoints.layouts import FORMATS, GPT_OSS_CONFIG, CompressedTensorsLayout, gpt_oss_layer, matrices_of
 from ...checkpoints.output import INDEX, ShardWriter
 from ...checkpoints.spec import family_named
+from .dense import PackedMatrix
 from .packing import stack_refs
 from .patching import moe_layers
 from .stack import PackedStack
@@ -33,7 +34,7 @@ def extend_save_pretrained() -> None:
 
     @functools.wraps(stock)
     def save_pretrained(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        packed = any(isinstance(module, PackedStack) for module in self.modules())
+        packed = any(isinstance(module, PackedStack | PackedMatrix) for module in self.modules())
         if not packed or getattr(self, "_hf_peft_config_loaded", False):  # Transformers then saves the adapter alone.
             return stock(self, *arguments, **keywords)
         named = inspect.signature(stock).bind(self, *arguments, **keywords).arguments
@@ -50,6 +51,8 @@ def _save(model: Any, folder: Path, stock: Callable[..., None], keywords: dict[s
             raise ValueError(f"{key} was given; expected none, since this model's experts are packed")
     if not model.should_save_on_this_rank(keywords.get("is_main_process", True)):
         return
+    if dense := next((name for name, module in model.named_modules() if isinstance(module, PackedMatrix)), None):
+        raise ValueError(f"cannot save {dense}, which is packed; call moefuse.disable(model) first to dequantize it")
     family = family_named(model.config.get_text_config().model_type) or Family()
     packed, plain = _layers(model)
     _check_writable(packed, plain, family)
