@@ -37,7 +37,7 @@ def host(name: str) -> None:
     train, (x,) = partial(step, moe, list(moe.parameters())), batches(TOKENS, moe.router.shape[1])
     report(f"{name}, step", compare({"graph": train, "eager": train}, [x], ["eager"]))
     small = torch.zeros(8, device="cuda")
-    spent, trivial = host_us(partial(train, x), 2), host_us(lambda: small + small, 100)
+    spent, trivial = host_us(partial(train, x), 8), host_us(lambda: small + small, 100)
     print(f"{name}, host: {spent:.0f} µs, or {spent / trivial:.0f} trivial operations of {trivial:.1f} µs", flush=True)
 
 

@@ -28,6 +28,7 @@ VARIANTS |= {name: {"activation": name} for name in ACTIVATIONS if name not in _
 @pytest.mark.parametrize("many", [False, True], ids=["few", "many"])
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.sample("many", "gpt-oss")
+@pytest.mark.declines("x is float32")
 def test_variant(target, variant, many):
     case = experts_case(target, target.many if many else 3, **VARIANTS[variant])
     poison(target.device)
@@ -133,6 +134,7 @@ def test_broadcast_inputs(target):
 
 
 @pytest.mark.parametrize("offset", [8, 1], ids=["aligned", "misaligned"])
+@pytest.mark.declines("16-byte-aligned rows")
 def test_weights_inside_larger_tensors(target, offset):
     case = experts_case(target)
     for name in ("gate_up", "down"):

@@ -28,6 +28,7 @@ from moefuse.routing import choose
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.declines("x is float32")
 def test_experts(target, variant):
     case = experts_case(target, target.many, **VARIANTS[variant])
     poison(target.device)
@@ -35,6 +36,7 @@ def test_experts(target, variant):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.declines("no multiple of 8")
 def test_layer(target, model):
     assert_right_gradients(target, layer_case(target, target.many, **MODELS[model]))
 

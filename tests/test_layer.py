@@ -48,9 +48,15 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_many_experts_per_token_beside_a_shared_expert(target, tokens):
+    assert_right(target, layer_case(target, tokens, experts=32, routing=Routing(22), shared_width=128))
+
+
 @pytest.mark.parametrize("many", [False, True], ids=["few", "many"])
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.sample("qwen-few", "gpt-oss-few", "llama4-many", "float32-router-many")
+@pytest.mark.declines("no multiple of 8")
 def test_model(target, model, many):
     case = layer_case(target, target.many if many else 3, **MODELS[model])
     poison(target.device)

@@ -75,6 +75,12 @@ def test_dense_weights_compile(name, schedule):
     assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(sm90, schedule))
 
 
+@pytest.mark.parametrize("schedule", ["GEMV", "BATCH"])
+def test_the_most_experts_per_token_compile_beside_a_shared_expert(schedule):
+    problem = layer_problem(**layer_case(CPU, experts=64, routing=Routing(32), shared_width=128))
+    assert_compiles_with_a_pipelined_main_loop(problem, getattr(sm90, schedule))
+
+
 @pytest.mark.parametrize("name", packed_layers.LAYERS)
 @pytest.mark.parametrize("schedule", ["GEMV", "PACKED_DECODE"])
 def test_every_format_compiles(name, schedule):

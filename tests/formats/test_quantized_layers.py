@@ -78,6 +78,7 @@ def test_dense_beside_quantized_and_ungated_in_float16(target, tokens):
 
 @pytest.mark.sample
 @both_schedules
+@pytest.mark.declines("x is float32")
 def test_zero_points_and_odd_groups_in_strided_tensors(target, tokens):
     case = experts_case(target, tokens, hidden=94, width=47, dtype=torch.float32)
     up, down = quantize(case["gate_up"], "int4", group_size=24), quantize(case["down"], "int8", group_size=7)
@@ -89,6 +90,7 @@ def test_zero_points_and_odd_groups_in_strided_tensors(target, tokens):
 
 @pytest.mark.sample
 @both_schedules
+@pytest.mark.declines("x is float32")
 def test_every_fp8_code_with_one_scale_for_each_expert(target, tokens):
     case = experts_case(target, tokens, hidden=256, width=16, activation="relu", dtype=torch.float32, top_k=1)
     codes = torch.arange(256, device=target.device).byte().view(torch.float8_e4m3fn)
@@ -127,6 +129,7 @@ def test_fp8_blocks_cut_into_row_groups_sum_to_the_whole(target):
 
 
 @every_format
+@pytest.mark.declines("x is float32")
 def test_the_limit_applies_after_the_scales(target, format):
     case = experts_case(target, 1, dtype=torch.float32, top_k=1, activation=Activation("swiglu", limit=10.0))
     case["gate_up"].fill_(20 / 128)

@@ -124,6 +124,18 @@ def test_the_least_recently_used_expert_leaves(device):
 
 
 @devices
+@pytest.mark.parametrize("used", [4, EXPERTS])
+@torch.no_grad()
+def test_a_long_batch_copies_only_what_it_lacks(device, used):
+    whole, moe, cache = layers(plain(), device, 5)
+    x, ids = tokens(40, device), (torch.arange(80, device=device) % used * (EXPERTS // used)).view(40, 2)
+    ids[3, 0], ids[7] = -1, 99
+    for misses in (used, used + max(used - 5, 0)):
+        assert_close(moe(x, ids=ids), whole(x, ids=ids), 2 * allowance(torch.bfloat16))
+        assert cache.misses == misses
+
+
+@devices
 @torch.no_grad()
 def test_no_bit_depends_on_what_is_cached(device):
     _, moe, _ = layers(plain("nvfp4"), device, 5)

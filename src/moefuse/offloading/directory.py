@@ -27,9 +27,8 @@ class Directory:
             values[entries : 2 * entries],
             values[2 * entries :],
         )
-        self.hits = [expert for expert in sorted(self.used) if self.slot_of[expert] >= 0]
         self.misses = [expert for expert in sorted(self.used) if self.slot_of[expert] < 0]
-        for counter, added in ((CLOCK, 1), (HITS, len(self.hits)), (MISSES, len(self.misses))):
+        for counter, added in ((CLOCK, 1), (HITS, len(self.used) - len(self.misses)), (MISSES, len(self.misses))):
             self.counters[counter] += added
         for expert in self.used:
             self.last_used[expert] = self.counters[CLOCK]
@@ -37,15 +36,18 @@ class Directory:
     def empty_slots(self) -> int:
         return sum(slot >= 0 for slot in self.slot_of[self.experts :])
 
-    def admit(self, experts: list[int], among: range, kept: Iterable[int]) -> list[tuple[int, int]]:
-        """Give the first of `experts` those slots, of `among`, that no kept expert has. Return the pairs."""
-        kept = set(kept)
-        holders = [entry for entry, slot in enumerate(self.slot_of) if slot in among and entry not in kept]
+    def admit(self, experts: list[int]) -> list[tuple[int, int]]:
+        """Give the first of `experts` those slots that no expert of this call has. Return the pairs."""
+        holders = [entry for entry, slot in enumerate(self.slot_of) if slot >= 0 and entry not in self.used]
         victims = sorted(holders, key=self.last_used.__getitem__)[: len(experts)]
-        pairs = list(zip(experts, sorted(self.slot_of[victim] for victim in victims), strict=False))
-        for victim, (expert, slot) in zip(victims, pairs, strict=True):
-            self.slot_of[victim], self.slot_of[expert] = -1, slot
+        self.place(pairs := list(zip(experts, sorted(self.slot_of[victim] for victim in victims), strict=False)))
         return pairs
+
+    def place(self, pairs: list[tuple[int, int]]) -> None:
+        """Give each expert its slot, whoever held that."""
+        for expert, slot in pairs:
+            self.slot_of[self.slot_of.index(slot)] = -1
+            self.slot_of[expert] = slot
 
     def clear(self) -> None:
         slots = len(self.slot_of) - self.experts

@@ -1,4 +1,4 @@
-"""Looks experts up, evicts and fetches in one kernel, so that decoding never waits for the host."""
+"""Holds offloading's kernels. One looks experts up, evicts and fetches, so that decoding never waits for the host."""
 
 from collections.abc import Sequence
 
@@ -79,3 +79,21 @@ class Admit:
 
     def __call__(self, ids: Tensor) -> None:
         _admit_kernel[(PROGRAMS,)](ids.contiguous(), ids.numel(), *self.arguments, **self.options)
+
+
+@triton.jit
+def _sum_kernel(rows, row_of, out, TOP_K: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        row = tl.load(row_of + token * TOP_K + choice)
+        total += tl.load(rows + row * HIDDEN + column, column < HIDDEN).to(tl.float32)
+    tl.store(out + token * HIDDEN + column, total, column < HIDDEN)
+
+
+def sum_rows(rows: Tensor, row_of: Tensor) -> Tensor:
+    """Add each token's contiguous rows, which int64 `row_of` `[T, k]` names."""
+    (tokens, top_k), hidden, block = row_of.shape, rows.shape[1], 1024
+    out = rows.new_empty(tokens, hidden)
+    _sum_kernel[tokens, triton.cdiv(hidden, block)](rows, row_of, out, top_k, hidden, block)
+    return out

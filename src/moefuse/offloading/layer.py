@@ -14,6 +14,7 @@ from ..settings import options
 from ..tensors import made_current
 from ..torch_compat import uncompiled
 from . import waves
+from .schedule import Schedule
 from .store import Store, stacks_in
 from .waves import run_cached
 
@@ -64,7 +65,9 @@ class OffloadedExperts:
         if min(count, store.experts) <= store.slots:
             return self._fitting(p, function)
         if not (decodes or capturing) or not (step := store.slots // p.top_k):
-            return waves.forward(store, p, function)
+            schedule = Schedule(store, present(p.ids), present(p.weights))
+            fits = len(schedule.used) <= store.slots
+            return self._fitting(p, function) if fits else waves.forward(schedule, p, function)
         return torch.cat([self._fitting(p.for_tokens(slice(t, t + step)), function) for t in range(0, len(p.x), step)])
 
     def _fitting(self, p: Problem, function: Any) -> Tensor:
@@ -81,12 +84,10 @@ class OffloadedExperts:
 
     def _with_cpu(self, p: Problem) -> Tensor:
         """Let the device multiply what it has or is sent, while the CPU multiplies the rest."""
-        store, everywhere = self.store, range(self.store.slots)
+        store = self.store
         x, weights, ids = (present(tensor).cpu() for tensor in (p.x, p.weights, p.ids))
         directory = store.directory(ids.flatten().tolist())
-        sent = directory.admit(
-            directory.misses[: round(self.copied * len(directory.misses))], everywhere, directory.used
-        )
+        sent = directory.admit(directory.misses[: round(self.copied * len(directory.misses))])
         left = directory.misses[len(sent) :]
         store.copy(sent)
         directory.write()
@@ -94,7 +95,7 @@ class OffloadedExperts:
         if not left:
             return y
         # The cache learns behind the device's work: it fills its empty slots, or else takes one expert a call.
-        store.copy(directory.admit(left[: directory.empty_slots() or int(not sent)], everywhere, directory.used))
+        store.copy(directory.admit(left[: directory.empty_slots() or int(not sent)]))
         directory.write()
         own = torch.full((store.experts,), -1, device="cpu").index_put_(
             (chosen := torch.tensor(left, device="cpu"),), chosen
@@ -140,5 +141,5 @@ class _Differentiable(torch.autograd.Function):
             grads = {path: torch.zeros_like(p.trainable[path]) for path in wanted}
         else:
             with made_current(p.x.device), torch.autocast(*ctx.autocast):
-                grads = waves.backward(ctx.store, p, grad_y, wanted)
+                grads = waves.backward(Schedule(ctx.store, present(p.ids), present(p.weights)), p, grad_y, wanted)
         return None, None, None, *map(grads.get, skeleton.paths)

@@ -1,6 +1,8 @@
 """Holds one layer's cached experts on the device, and copies others in from the host."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from .directory import COUNTERS, HITS, MISSES, Directory, new_state
 from .pinning import bytes_of, laid_out_like, pinned
 
 STACKS = ("gate_up", "up", "down", "gate_up_bias", "down_bias")  # These have a slice for each expert.
+BANKS = 2  # A long batch fills some of the slots while it multiplies others.
 
 
 def stacks_in(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,6 +75,8 @@ class Store:
                 self.stacks[name] = replace(stack, **own)
             else:
                 self.stacks[name] = next(parts)
+        edges = pairwise(sorted({self.slots * bank // BANKS for bank in range(BANKS + 1)}))
+        self.banks = [(range(*own), {n: stack[slice(*own)] for n, stack in self.stacks.items()}) for own in edges]
         self.state[: -len(COUNTERS)] = self.state.new_tensor(new_state(self.experts, self.slots)[: -len(COUNTERS)])
 
     def counts(self) -> tuple[int, int]:
@@ -84,7 +89,7 @@ class Store:
         if self._admit is not None:
             return self._admit(ids)
         directory = self.directory(ids.flatten().tolist())
-        self.copy(directory.admit(directory.misses, range(self.slots), directory.hits))
+        self.copy(directory.admit(directory.misses))
         directory.write()
 
     def directory(self, ids: Iterable[int]) -> Directory:
@@ -97,6 +102,20 @@ class Store:
             (expert, slot), count = pairs[first], end - first
             for source, target in zip(self._sources, self.parts, strict=True):
                 target[slot : slot + count].copy_(source[expert : expert + count], non_blocking=True)
+
+    def copy_aside(self, pairs: list[tuple[int, int]]) -> Any:
+        """Copy after the current stream's work so far, beside its later work. On a GPU, return an event for the end."""
+        if self.device.type != "cuda":
+            return self.copy(pairs)
+        (stream := _copy_stream(self.device)).wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self.copy(pairs)
+        return stream.record_event()
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def _layout_of(stacks: Mapping[str, Any]) -> list[Any]:

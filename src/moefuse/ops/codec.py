@@ -90,7 +90,8 @@ def _encode(value: Any, lists: tuple[list[Any], ...]) -> str:
 def _fields(record: Any) -> dict[str, Any]:
     if isinstance(record, QuantizedWeight):
         return {"format": record.format, "group_size": record.group_size, **parts_of(record)}
-    return {name: getattr(record, name) for name in record._fields} if hasattr(record, "_fields") else vars(record)
+    names = record._fields if isinstance(record, tuple) else type(record).__dataclass_fields__
+    return {name: getattr(record, name) for name in names}
 
 
 def _decode(node: Any, lists: tuple[Iterator[Any], ...]) -> Any:

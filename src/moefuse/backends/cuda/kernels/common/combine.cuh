@@ -14,8 +14,7 @@ inline void add_scaled(float (&total)[8], uint4 values, float weight) {
 // The last 256 threads of every block run this, once all down tiles are done. A thread takes 16-byte vectors of `out`.
 template <int BARRIER> void combine_slots(const Arguments& a, const Tables& tables) {
   // So few threads reach the memory's bandwidth only with many loads in flight each.
-  constexpr int TERMS = lesser(TOP_K, 12),
-                AT_ONCE = FEW_TOKENS ? 1 : 24 / (TERMS + READS_OUT) / (TOP_K > TERMS ? 2 : 1);
+  constexpr int TERMS = lesser(TOP_K, 12), AT_ONCE = FEW_TOKENS || TOP_K > TERMS ? 1 : 24 / (TERMS + READS_OUT);
   constexpr u32 VECS = HIDDEN / 8;
   const int thread = threadIdx.x % COMBINE_THREADS;
   if (thread == 0) await_count(&a.counters->done, CLUSTER * tables.groups[*tables.group_count].down_items_before);
