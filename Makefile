@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.moefuse-ready
 OTHER := $(abspath $(VENV))/other-versions
 VLLM := $(abspath $(VENV))/vllm
+WRITERS := $(abspath $(VENV))/writers
 NEWEST := $(abspath $(VENV))/newest-transformers
 NEWEST_TORCH := $(abspath $(VENV))/newest-torch
 OLD_NVRTC := $(OTHER)/nvidia/cuda_nvrtc/lib
@@ -27,7 +28,7 @@ KERNEL_TESTS := -m "not gpu" -k "cpu and not interpreted" tests/backends/test_cp
 	tests/test_layer.py tests/test_properties.py tests/test_repeatability.py tests/formats/test_quantized_layers.py
 INSTRUCTION_SETS := from moefuse.backends.cpu import extension; print(*extension.instruction_sets()[1:])
 
-.PHONY: run extension test test-all test-instruction-sets test-sanitized test-vllm test-newest-torch lint
+.PHONY: run extension test test-all test-instruction-sets test-sanitized test-vllm test-writers test-newest-torch lint
 
 run: $(READY)
 	-$(MAKE) extension
@@ -39,7 +40,7 @@ extension: $(READY)
 test: extension
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: extension test-instruction-sets test-sanitized test-vllm test-newest-torch $(OTHER) $(NEWEST)
+test-all: extension test-instruction-sets test-sanitized test-vllm test-writers test-newest-torch $(OTHER) $(NEWEST)
 	$(PYTEST) $(ARGS)
 	PYTHONPATH=$(NEWEST) $(PYTEST) -m "not slow" tests/integrations
 	PYTHONPATH=$(OTHER) LD_LIBRARY_PATH=$(OLD_NVRTC) LD_PRELOAD=libnvrtc.so.12 \
@@ -60,6 +61,10 @@ test-sanitized: $(READY)
 # In a process of its own, since importing vLLM changes torch's settings. Elsewhere these tests skip.
 test-vllm: extension $(VLLM)
 	PYTHONPATH=$(VLLM) $(PYTEST) -n 0 tests/vllm_plugin
+
+# The quantizers whose checkpoints moefuse reads. Elsewhere these tests skip.
+test-writers: extension $(WRITERS)
+	PYTHONPATH=$(WRITERS) $(PYTEST) -n 0 tests/integrations/test_writers_own_files.py
 
 # The tests of what leans on torch's own machinery, under the release that `pip install` picks.
 test-newest-torch: extension $(NEWEST_TORCH)
@@ -94,6 +99,10 @@ $(OTHER) $(NEWEST) $(NEWEST_TORCH): | $(READY)
 $(VLLM): requirements/vllm.txt | $(READY)
 	rm -rf $@
 	$(BIN)/python -m pip install --no-deps --only-binary :all: --target $@ -r $<
+
+$(WRITERS): requirements/writers.txt | $(READY)
+	rm -rf $@
+	$(BIN)/python -m pip install --no-deps --target $@ -r $<
 
 # The comparison with other libraries: SUITE is serving, training or engine. See benchmarks/peers/README.md.
 SUITE ?= serving
