@@ -88,9 +88,9 @@ struct Kernels {
 };
 
 struct IntegerKernels {
-  int lanes;
-  bool (*reads)(const Matrix&);
-  bool (*gemm_pays)(const Matrix&, Type token_type);  // It says so against float kernels of as many lanes.
+  // Says whether these kernels multiply by a matrix, and not the float kernels of that many lanes. The answer never
+  // follows a task's actual rows, so where one token goes does not change how another is rounded.
+  bool (*takes)(const Matrix&, Type token_type, int float_lanes);
   Size (*workspace_floats)(const Matrix&, Size tokens);
   void (*multiply)(const Matmul&, Workspace&);
   // Writes `height` rows of GGUF's blocks as to[column × stride + row]. Past the part's last row, that is repeated.

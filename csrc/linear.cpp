@@ -21,6 +21,7 @@ char* row_of(const Operand& operand, const Sorted& sorted, Size row) {
 
 void run_linear(Linear linear, const Operand& x, const Sorted& sorted, Size typical_rows, const LowRank& low_rank,
                 float scale, const Operand& out, const InstructionSet& set, int threads) {
+  if (sorted.first == sorted.end) return;
   const Kernels& kernels = *set.floats;
   const Size rows = sorted.end - sorted.first, task_rows = std::min(linear.task_tokens, rows),
              rank = low_rank.rows.columns;

@@ -27,11 +27,8 @@ class Rows {
   float* const first;
 };
 
-// The choice never follows a task's actual rows, so where one token goes does not change how another is rounded.
 inline bool takes_integers(const InstructionSet& set, const Matrix& matrix, Type token_type) {
-  if (!set.integers->reads(matrix)) return false;
-  return matrix.a8 || matrix.gemv ||
-         (set.integers->lanes == set.floats->lanes && set.integers->gemm_pays(matrix, token_type));
+  return set.integers->takes(matrix, token_type, set.floats->lanes);
 }
 
 // Counts the floats that a worker needs, for the matrices that are added.
@@ -69,7 +66,7 @@ class Worker {
 // Returns the fewest outputs that are worth a task.
 inline Size fewest_columns(const Matrix& matrix) {
   constexpr Size kShortestRun = 512;         // Memory delivers a shorter run of a transposed matrix slowly.
-  constexpr Size kShortestBytes = 32 << 10;  // A GEMV task reads at least so much, since it first waits for memory.
+  constexpr Size kShortestBytes = 72 << 10;  // A GEMV task reads at least so much, since it first waits for memory.
   if (!matrix.gemv) return kColumnUnit;
   return matrix.transposed ? kShortestRun
                            : std::max(kColumnUnit, kShortestBytes / std::max<Size>(matrix.values.row_stride, 1));

@@ -16,12 +16,17 @@ struct Source {
   Type scale_type;
   std::uint64_t reciprocal;  // This is 2^32 over the number of groups that share a scale, rounded up.
 
-  INLINE Source(const Matrix& matrix, Size expert, Size row, Size rows)
-      : values(matrix.values, expert, row, rows),
-        scale(matrix.scale, expert, row, rows),
-        zero(matrix.zero, expert, row, rows),
+  INLINE Source(const Matrix& matrix, Size expert, Size row, Size rows, Size spacing = 1)
+      : values(matrix.values, expert, row, rows, spacing),
+        scale(matrix.scale, expert, row, rows, spacing),
+        zero(matrix.zero, expert, row, rows, spacing),
         scale_type(matrix.scale.type),
         reciprocal(divide_up(Size{1} << 32, divide_up(matrix.group, kGroup))) {}
+
+  INLINE void next_rows(const Matrix& matrix) {
+    values.first += matrix.values.row_stride, scale.first += matrix.scale.row_stride,
+        zero.first += matrix.zero.row_stride;
+  }
 
   INLINE Size scale_index(Size group) const { return group * reciprocal >> 32; }
 };
@@ -88,7 +93,6 @@ struct Q8_0 : Decoder<34, 1, 0> {
 };
 
 constexpr std::int8_t kIq4Levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-constexpr std::int8_t kE2m1Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};  // 2 × value + 12
 
 struct Iq4Nl : Nibbles<18, 0> {
   static constexpr bool kSigned = true;

@@ -10,7 +10,7 @@ constexpr bool kTuned = kLanes > 4 || kHasDotInstruction;  // Without this, buil
 constexpr int kGemvRows = kTuned ? 3 : 0;                  // Up to so many rows of digits, no panel is stored.
 constexpr int kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes, kPanelGroups = 16;
 constexpr int kTileRows = kHasDotInstruction ? 6 : kTuned ? 4 : 1;
-constexpr Size kAheadBytes = 2048;  // Prefetches run this far past the rows that are being read.
+constexpr Size kAheadBytes = 512;  // The GEMV prefetches so far ahead in each lane.
 static_assert(kColumnUnit % kPanelRows == 0);
 
 // This is one group of kLanes rows, decoded.
@@ -45,32 +45,24 @@ struct Ahead {
   }
 };
 
-template <class D> INLINE void prefetch_scales(const Matrix& matrix, const Source& source, Size rows, Size block) {
-  if constexpr (D::kScaleBytes > 0)
-    prefetch(source.scale.first, 2 * rows * matrix.scale.row_stride + block * kLanes * D::kScaleBytes);
-  if constexpr (D::kScaleBytes > 0 && D::kBiased)
-    prefetch(source.zero.first, 2 * rows * matrix.zero.row_stride + block * kLanes);
-}
-
-// Multiplies kLanes rows at a time straight from memory. `sums[r]` gets a row of digits' results.
-template <class D, int kRows> void gemv(const Matmul& p, Size first, Size count, const Digits* digits, Floats* sums) {
-  constexpr int kLines = divide_up(kLanes * D::kBytes, D::kGroups * kLineBytes),
-                kStep = kLanes * D::kBytes / (D::kGroups * kLines);
-  const Matrix& matrix = *p.matrix;
-  const Size groups = matrix.columns / kGroup, blocks = groups / D::kGroups;
-  const Source source(matrix, p.expert, first, count);
-  const char* ahead = source.values.first + kLanes * matrix.values.row_stride + kAheadBytes;
+// Multiplies a row of each lane straight from memory. `sums[r]` gets a row of digits' results. The lanes take turns to
+// prefetch, and `turn` is the next one.
+template <class D, int kRows> void gemv(const Source& given, Size groups, Size turn, const Digits* digits, Sums* sums) {
+  constexpr int kBytes = kLanes * D::kBytes / D::kGroups, kLines = divide_up(kBytes, kLineBytes);
+  const Source source = given;  // No store can change a copy.
   Floats own[kRows][1] = {};
-  for (Size at = 0; at < blocks; ++at, ahead += kLanes * D::kBytes) {
+  for (Size at = 0; at < groups / D::kGroups; ++at) {
     const D block(source, at);
-    prefetch_scales<D>(matrix, source, kLanes, at);
     UNROLL for (int group = 0; group < D::kGroups; ++group, ++digits) {
-      UNROLL for (int line = 0; line < kLines; ++line) prefetch(ahead, (group * kLines + line) * kStep);
+      const Size lane = turn++ & (kLanes - 1), ahead = given.values.offsets[lane] + at * D::kBytes + kAheadBytes;
+      UNROLL for (int line = 0; line < kLines; ++line) prefetch(source.values.first, ahead + line * kBytes / kLines);
+      if (D::kScaleBytes)
+        prefetch(source.scale.first, given.scale.offsets[lane] + at * D::kScaleBytes + kAheadBytes / 4);
       const Encoded<D> weights{block, group};
       add_group<ArithmeticOf<D>, kRows>(&weights, digits, groups, own);
     }
   }
-  UNROLL for (int r = 0; r < kRows; ++r) sums[r * kPanelVectors] = own[r][0];
+  UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] = own[r][0];
 }
 
 // Decodes that many groups of kLanes rows, from a group that starts a block, into every kPanelVectors-th of `to`.
@@ -79,7 +71,8 @@ void decode(const Matrix& matrix, Size expert, Size row, Size rows, Size first_g
   const Source source(matrix, expert, row, rows);
   for (Size at = first_group / D::kGroups; at < (first_group + groups) / D::kGroups; ++at) {
     const D block(source, at);
-    prefetch_scales<D>(matrix, source, kPanelRows, at);
+    if (D::kScaleBytes)
+      prefetch(source.scale.first, kPanelRows * matrix.scale.row_stride + at * kLanes * D::kScaleBytes);
     UNROLL for (int group = 0; group < D::kGroups; ++group, to += kPanelVectors) {
       const Encoded<D> weights{block, group};
       UNROLL for (int j = 0; j < 8; ++j) to->codes[j] = weights.operand(j);
@@ -140,11 +133,16 @@ const Format* format_of(const Matrix& matrix) {
   return format;
 }
 
-bool reads(const Matrix& matrix) { return format_of(matrix); }
-
-// Two or three rows of digits must take fewer instructions than one row of floats. Other types need more rows.
-bool gemm_pays(const Matrix& matrix, Type token_type) {
-  return token_type == Type::bfloat16 && (kHasDotInstruction || (kTuned && !format_of(matrix)->packing.is_signed));
+bool takes(const Matrix& matrix, Type token_type, int float_lanes) {
+  const Format* format = format_of(matrix);
+  if (!format || matrix.a8) return format;
+#if defined(X86)  // With scales apart, the GEMV of kernels/digits.h needs fewer instructions.
+  if (matrix.gemv && format->packing.paired) return false;
+#endif
+  if (matrix.gemv) return true;
+  // Two or three rows of digits must take fewer instructions than one row of floats. Other types need more rows.
+  const bool cheap = kHasDotInstruction || (kTuned && !format->packing.is_signed && format->packing.scales == 1);
+  return cheap && token_type == Type::bfloat16 && float_lanes == kLanes;
 }
 
 // This is the layout of a workspace. Most tokens take at most three rows of digits, and the rest wait for a next pass.
@@ -166,8 +164,8 @@ class Call {
     const bool packed = last && format_of(*last) == &format && last->columns == matrix.columns &&
                         last->a8 == matrix.a8 && workspace.packed_count == p.token_count &&
                         !std::memcmp(workspace.packed_tokens, p.tokens, p.token_count * sizeof *p.tokens);
-    if (packed) return multiply(0, p.token_count);
     start_fetching();
+    if (packed) return multiply(0, p.token_count);
     for (Size first = 0, count; first < p.token_count; first += count) {
       multiply(first, count = pack(first));
       workspace.packed_for = count == p.token_count ? &matrix : nullptr;
@@ -180,9 +178,15 @@ class Call {
     return reinterpret_cast<T*>(reinterpret_cast<char*>(workspace.memory) + offset);
   }
 
+  // The GEMV's lanes lie so many rows apart, since one core needs several distant streams to fill its bus. An odd
+  // number keeps them out of each other's cache sets.
+  Size spacing() const { return p.count < kLanes ? 0 : (p.count / kLanes - 1) | 1; }
+
   // The first weights arrive while the tokens are packed.
   void start_fetching() const {
-    for (Size at = 0; at < kAheadBytes; at += kLineBytes) prefetch(row_of(matrix.values, p.expert, p.first), at);
+    for (Size at = 0; p.token_count <= kGemvRows && at < kAheadBytes + 4 * kLineBytes; at += kLineBytes)
+      for (Size lane = 0; lane < kLanes; ++lane)
+        prefetch(row_of(matrix.values, p.expert, p.first + lane * spacing()), at);
   }
 
   // Packs as many tokens as there is room for, and returns their number. `ends` gets where each one's rows end.
@@ -198,21 +202,33 @@ class Call {
   }
 
   void multiply(Size first_token, Size tokens) const {
-    const Size rows = ends[tokens - 1];
-    const float factor = format.unit * global_scale(p);
-    for (Size done = 0; done < p.count; done += kPanelRows) {
-      const Size first = p.first + done, count = min(kPanelRows, p.count - done), vectors = divide_up(count, kLanes);
-      if (rows > kGemvRows) multiply_panels(first, count, rows);
-      for (Size v = 0; rows <= kGemvRows && v < vectors; ++v)
-        format.multiply_rows[rows - 1](p, first + v * kLanes, count - v * kLanes, digits, *sums + v);
-      for (Size token = 0, row = 0; token < tokens; row = ends[token++]) {
-        for (Size v = 0; v < vectors; ++v) {
-          Floats total = sums[ends[token] - 1][v];  // The smallest terms come first.
-          for (Size own = ends[token] - 1; own > row;) total += sums[--own][v];
-          store(p.out + (first_token + token) * p.out_stride + done + v * kLanes, factor * total);
-        }
+    const Size rows = ends[tokens - 1], apart = rows > kGemvRows ? 0 : spacing();
+    float* const out = p.out + first_token * p.out_stride;
+    Source source(matrix, p.expert, p.first, kLanes, apart);
+    for (Size row = 0; row < apart; ++row, source.next_rows(matrix)) {
+      format.multiply_rows[rows - 1](source, groups, row * groups, digits, sums);
+      for (Size token = 0; token < tokens; ++token) {
+        const Floats own = total(token, 0);
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) out[token * p.out_stride + lane * apart + row] = own[lane];
       }
     }
+    // The GEMV leaves a few rows, which it takes side by side.
+    for (Size done = kLanes * apart, count; done < p.count; done += count) {
+      count = min(rows > kGemvRows ? kPanelRows : kLanes, p.count - done);
+      if (rows > kGemvRows) multiply_panels(p.first + done, count, rows);
+      else format.multiply_rows[rows - 1](Source(matrix, p.expert, p.first + done, count), groups, 0, digits, sums);
+      for (Size token = 0; token < tokens; ++token)
+        for (Size v = 0; v * kLanes < count; ++v)
+          store(out + token * p.out_stride + done + v * kLanes, total(token, v));
+    }
+  }
+
+  // Adds up a token's rows of digits, the smallest first.
+  INLINE Floats total(Size token, Size vector) const {
+    Size row = ends[token] - 1;
+    Floats sum = sums[row][vector];
+    while (row > (token ? ends[token - 1] : 0)) sum += sums[--row][vector];
+    return factor * sum;
   }
 
   void multiply_panels(Size first, Size count, Size rows) const {
@@ -237,6 +253,7 @@ class Call {
   const Format& format = *format_of(matrix);
   const Memory memory{matrix, p.token_count};
   const Size groups = memory.groups;
+  const float factor = format.unit * global_scale(p);
   Sums* const sums = at<Sums>(memory.sums);
   Size* const ends = at<Size>(memory.ends);
   Digits* const digits = at<Digits>(memory.digits);
@@ -274,6 +291,6 @@ void dequantize(const Matrix& matrix, Size expert, const Part& part, Size height
 
 }  // namespace
 
-const IntegerKernels KERNELS = {kLanes, reads, gemm_pays, workspace_floats, multiply, dequantize};
+const IntegerKernels KERNELS = {takes, workspace_floats, multiply, dequantize};
 
 }  // namespace moefuse

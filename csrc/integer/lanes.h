@@ -10,13 +10,14 @@ namespace {
 using Bytes = Vector<std::uint8_t, kVectorBytes>;
 using Shorts = Vector<std::int16_t, 2 * kLanes>;
 
-// Reads the same bytes of kLanes rows. Where there are fewer rows, the last one is repeated.
+// Reads the same bytes of kLanes rows, each `spacing` after the last. Where there are fewer rows, the last one is
+// repeated.
 struct Lanes {
   const char* first;
   Size offsets[kLanes];
 
-  INLINE Lanes(const Array& array, Size expert, Size row, Size rows) : first(row_of(array, expert, row)) {
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) offsets[lane] = min(lane, rows - 1) * array.row_stride;
+  INLINE Lanes(const Array& array, Size expert, Size row, Size rows, Size spacing) : first(row_of(array, expert, row)) {
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) offsets[lane] = min(lane, rows - 1) * spacing * array.row_stride;
   }
 
   // Reads that many 32-bit words, a multiple of four, from byte `at` on.

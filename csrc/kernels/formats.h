@@ -56,8 +56,12 @@ struct Int8 : Format<4, true> {
   static INLINE Floats part(Words words, int index) { return to_floats((Ints)(words << (24 - 8 * index)) >> 24); }
 };
 
+// Four-bit formats also say what a nibble's value is as an integer: (kCodes[nibble] − kOffset) × kStep.
+
 struct Int4 : Format<8, true> {
-  static constexpr int kOffset = 8;
+  static constexpr bool kHasCodes = false;  // A nibble is its own code.
+  static constexpr int kOffset = 8, kLargestCode = 15;
+  static constexpr float kStep = 1;
   static INLINE Floats part(Words words, int index) { return to_floats((Ints)(words >> 4 * index & 15) - kOffset); }
 };
 
@@ -66,6 +70,10 @@ struct Int4WithZero : Int4 {
 };
 
 struct Fp4 : Format<8, true> {
+  static constexpr bool kHasCodes = true;
+  static constexpr const std::int8_t* kCodes = kE2m1Codes;
+  static constexpr int kOffset = 12, kLargestCode = 24;
+  static constexpr float kStep = 0.5f;
   static INLINE Floats part(Words words, int index) {
     const Words code = words >> 4 * index;
 #if defined(X86)

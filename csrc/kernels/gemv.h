@@ -1,7 +1,7 @@
 // The GEMV kernel is for few tokens, and is memory-bound: weights go from memory through registers into dot products.
 #pragma once
 
-#include "int8.h"
+#include "digits.h"
 
 namespace moefuse {
 namespace {
@@ -53,17 +53,18 @@ template <class F, class Step> class Gemv {
     for (Size along = 0; along < length; along += chunk) {
       const Size end = min(along + chunk, length);
       for (Size token = 0, count; token < p.token_count; token += count) {
-        const bool integers = is_integers(token);  // Tokens that go together are all integers, or none is.
-        for (count = 1; count < min(kMostTokens, p.token_count - token) && is_integers(token + count) == integers;)
-          ++count;
-        if (integers) dots<Step::kHasIntegers>(count, token, length, along, end);
-        else dots<false>(count, token, length, along, end);
+        int most = digits(token);  // Tokens that go together are all integers, or none is.
+        for (count = 1; count < min(kMostTokens, p.token_count - token) && !digits(token + count) == !most; ++count)
+          most = digits(token + count) > most ? digits(token + count) : most;
+        if (most == 0) dots<0>(count, token, length, along, end);
+        else if (most == Step::kMostDigits) dots<Step::kMostDigits>(count, token, length, along, end);
+        else dots<min(2, Step::kMostDigits)>(count, token, length, along, end);
       }
     }
   }
 
  private:
-  // One more keeps tokens out of each other's cache sets, and says whether it is integers.
+  // One more keeps tokens out of each other's cache sets, and holds its number of digits.
   static Size token_vectors(const Matrix& matrix) { return divide_up(matrix.columns, kStepColumns) * kVectors + 1; }
 
   // The last streams may overlap.
@@ -79,7 +80,7 @@ template <class F, class Step> class Gemv {
     }
   }
 
-  bool is_integers(Size token) const { return packed[(token + 1) * token_vectors(matrix) - 1][0] != 0; }
+  int digits(Size token) const { return static_cast<int>(packed[(token + 1) * token_vectors(matrix) - 1][0]); }
 
   void find_groups() const {
     Words runs[kWords];
@@ -103,12 +104,12 @@ template <class F, class Step> class Gemv {
     }
   }
 
-  template <bool kIntegers> INLINE void dots(Size tokens, Size first_token, Size length, Size from, Size to) const {
-    with_constant<kMostTokens>(tokens, [&](auto count) { dot<count.value, kIntegers>(first_token, length, from, to); });
+  template <int kDigits> INLINE void dots(Size tokens, Size first_token, Size length, Size from, Size to) const {
+    with_constant<kMostTokens>(tokens, [&](auto count) { dot<count.value, kDigits>(first_token, length, from, to); });
   }
 
   // Computes rows `from` to `to` of each stream.
-  template <int kTokens, bool kIntegers>
+  template <int kTokens, int kDigits>
   __attribute__((noinline)) void dot(Size first_token, Size length, Size from, Size to) const {
     constexpr int kRows = kTokens <= 2 ? kStreams : kStreams / 2;  // More would spill registers.
     const Matrix matrix = this->matrix;                            // No store can change a copy.
@@ -144,9 +145,8 @@ template <class F, class Step> class Gemv {
             Floats scale = {}, zero = {};
             if constexpr (F::kScaled) scale = look_up(groups[r].scales(matrix, where->first, room), where->lanes);
             if constexpr (F::kHasZero) zero = look_up(groups[r].zeros(matrix, where->first, room), where->lanes);
-            Step::template add<kIntegers>(accumulators[r],
-                                          room ? weights[r] + at : reinterpret_cast<const char*>(padded),
-                                          F::kScaled ? laundered(tokens) : tokens, stride, scale, zero);
+            Step::template add<kDigits>(accumulators[r], room ? weights[r] + at : reinterpret_cast<const char*>(padded),
+                                        F::kScaled ? laundered(tokens) : tokens, stride, scale, zero);
           }
           tokens += kVectors, ++where;
         };
@@ -181,8 +181,10 @@ template <class Body> INLINE bool with_gemv(const Matrix& matrix, Body body) {
 #if defined(X86)
     if constexpr (std::is_same_v<F, Fp8>) attempt(Kind<Gemv<F, ByteStep<F>>>{});
     if constexpr (std::is_same_v<F, Int8>) attempt(Kind<Gemv<F, ShortStep>>{});
+    if constexpr (F::kParts == 8) attempt(Kind<Gemv<F, DigitStep<F>>>{});
+    else
 #endif
-    attempt(Kind<Gemv<F, FloatStep<F>>>{});
+      attempt(Kind<Gemv<F, FloatStep<F>>>{});
   });
   return found;
 }

@@ -18,6 +18,9 @@ template <class Body> INLINE auto with_float_type(Type type, Body body) {
   return body(Tag<Type::float32>{});
 }
 
+// Each is twice an e2m1 value, plus 12.
+constexpr std::int8_t kE2m1Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 INLINE Words zero_extended(Halves halves) {
 #if defined(X86)
   return (Words)X86(cvtepu16_epi32)((HalfRegister)halves);

@@ -1,6 +1,6 @@
 // One step of the GEMV multiplies kWords vectors of words from one row by as many columns of a token.
-// `pack` puts a token's steps in the form that `add` reads, in as many vectors as they came in. It returns whether
-// that is integers (see int8.h).
+// `pack` puts a token's steps in the form that `add` reads, in as many vectors as they came in. It gives the
+// number of digits (see digits.h), or 0 for floats.
 #pragma once
 
 #include "formats.h"
@@ -33,9 +33,9 @@ template <int kParts> INLINE void deinterleave(Floats* parts) {
 template <class F> struct FloatStep {
   static constexpr int kWords = F::kRunWords, kVectors = kWords * F::kParts;
   static constexpr Size kSharingColumns = kVectors;  // So many must have one scale.
-  static constexpr bool kHasIntegers = false;
+  static constexpr int kMostDigits = 0;
 
-  static bool pack(Floats* columns, Size steps, Type) {
+  static int pack(Floats* columns, Size steps, Type) {
     for (; steps > 0; --steps, columns += kVectors) {
       for (int w = 0; w < kWords; ++w) deinterleave<F::kParts>(columns + w * F::kParts);
       for (int j = 0; F::kScaled && j < F::kParts; ++j) {
@@ -45,7 +45,7 @@ template <class F> struct FloatStep {
         UNROLL for (int w = 0; w < kWords; ++w) columns[w * F::kParts + j] = (Floats)same_part[w];
       }
     }
-    return false;
+    return 0;
   }
 
   static INLINE void load_runs(const char* weights, Words (&words)[kWords]) {
@@ -53,7 +53,7 @@ template <class F> struct FloatStep {
     if constexpr (F::kScaled) gather_runs(words);
   }
 
-  template <bool, int kTokens>
+  template <int, int kTokens>
   static INLINE void add(Floats (&accumulators)[kTokens], const char* weights, const Floats* tokens, Size stride,
                          Floats scale, Floats zero) {
     Words words[kWords];
@@ -75,19 +75,19 @@ template <class F> struct FloatStep {
 template <class F> struct ByteStep {
   static constexpr Size kSharingColumns = 128;
   static constexpr int kWords = kSharingColumns / kVectorBytes, kVectors = 4 * kWords;
-  static constexpr bool kHasIntegers = false;
+  static constexpr int kMostDigits = 0;
   static constexpr bool kIsFp8 = std::is_same_v<F, Fp8>;
 
-  static bool pack(Floats* columns, Size steps, Type) {
+  static int pack(Floats* columns, Size steps, Type) {
     for (Size w = 0; kIsFp8 && w < steps * kWords; ++w, columns += 4) {  // Even codes come before odd ones.
       deinterleave<2>(columns), deinterleave<2>(columns + 2);
       const Floats odd = columns[1];
       columns[1] = columns[2], columns[2] = odd;
     }
-    return false;
+    return 0;
   }
 
-  template <bool, int kTokens>
+  template <int, int kTokens>
   static INLINE void add(Floats (&accumulators)[kTokens], const char* weights, const Floats* tokens, Size stride,
                          Floats scale, Floats) {
     Floats own[kTokens][2] = {};  // One accumulator would wait for its own latency.

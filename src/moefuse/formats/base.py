@@ -37,7 +37,7 @@ class Packed:
 
 def parts_of(weight: Packed) -> dict[str, Tensor]:
     """Return the tensors that a weight has, by name."""
-    return {name: getattr(weight, name) for name in FORMATS[weight.format].parts if getattr(weight, name) is not None}
+    return {name: part for name in FORMATS[weight.format].parts if (part := getattr(weight, name)) is not None}
 
 
 class Format(ABC):
