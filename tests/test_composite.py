@@ -29,7 +29,6 @@ from torch import nn
 import moefuse
 from moefuse import Activation, MoE, Routing
 
-pytestmark = pytest.mark.declines("cpu: it does not implement the feature")
 CAPPED = Activation("swiglu", gate_softcap=1.0, up_softcap=2.0)
 CLAMPED_AFTER = Activation("swiglu", limit=0.75, limit_after=True)
 

@@ -21,7 +21,6 @@ from support import (
 import moefuse
 from moefuse import MoE, Routing, route, update_selection_bias
 
-pytestmark = pytest.mark.declines("cpu: it does not implement the feature")
 ROUTINGS = {
     "softmax": Routing(2),
     "sigmoid": Routing(3, scoring="sigmoid", renormalize=True, scale=2.5),

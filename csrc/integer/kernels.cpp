@@ -202,7 +202,9 @@ class Call {
   }
 
   void multiply(Size first_token, Size tokens) const {
-    const Size rows = ends[tokens - 1], apart = rows > kGemvRows ? 0 : spacing();
+    const Size rows = ends[tokens - 1];
+    const bool in_panels = !kTuned || rows > kGemvRows;
+    const Size apart = in_panels ? 0 : spacing();
     float* const out = p.out + first_token * p.out_stride;
     Source source(matrix, p.expert, p.first, kLanes, apart);
     for (Size row = 0; row < apart; ++row, source.next_rows(matrix)) {
@@ -214,8 +216,8 @@ class Call {
     }
     // The GEMV leaves a few rows, which it takes side by side.
     for (Size done = kLanes * apart, count; done < p.count; done += count) {
-      count = min(rows > kGemvRows ? kPanelRows : kLanes, p.count - done);
-      if (rows > kGemvRows) multiply_panels(p.first + done, count, rows);
+      count = min(in_panels ? kPanelRows : kLanes, p.count - done);
+      if (in_panels) multiply_panels(p.first + done, count, rows);
       else format.multiply_rows[rows - 1](Source(matrix, p.expert, p.first + done, count), groups, 0, digits, sums);
       for (Size token = 0; token < tokens; ++token)
         for (Size v = 0; v * kLanes < count; ++v)
