@@ -42,7 +42,7 @@ test: extension
 
 test-all: extension test-instruction-sets test-sanitized test-vllm test-writers test-newest-torch $(OTHER) $(NEWEST)
 	$(PYTEST) $(ARGS)
-	PYTHONPATH=$(NEWEST) $(PYTEST) -m "not slow" tests/integrations
+	PYTHONPATH=$(NEWEST) $(PYTEST) -m "not slow" tests/integrations tests/cli/test_serve.py
 	PYTHONPATH=$(OTHER) LD_LIBRARY_PATH=$(OLD_NVRTC) LD_PRELOAD=libnvrtc.so.12 \
 		$(PYTEST) -m "not slow" tests/backends/test_*_compiles.py
 

@@ -11,10 +11,11 @@ from .errors import exit_code_of
 from .generate import generate
 from .info import info
 from .quantize import quantize
+from .serve import chat, serve
 from .tune import tune
 
 app = typer.Typer(help="The Mixture-of-Experts layer, fused.", add_completion=False, pretty_exceptions_enable=False)
-for command in (bench, check, generate, info, quantize, tune):
+for command in (bench, chat, check, generate, info, quantize, serve, tune):
     app.command()(command)
 
 

@@ -62,6 +62,14 @@ def memory_bytes(device: torch.device) -> int | None:
     return min(limits, default=None)
 
 
+def free_bytes(device: torch.device) -> int | None:
+    """Return what torch can still allocate on a GPU, or None for the CPU."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
 def _number_after(word: str, file: str) -> int:
     words = Path(file).read_text().split()
     return int(words[words.index(word) + 1])

@@ -8,11 +8,20 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from ..checkpoints.files import Files
-from ..checkpoints.gguf import GgufFile, is_gguf
 from ..settings import options
 from ..text import printable
-from .common import BackendOption, DeviceOption, Dtype, Format, device_name, require, use_device
+from .common import BackendOption, DeviceOption, require, use_device
+from .models import (
+    BudgetOption,
+    DtypeOption,
+    GgufFileOption,
+    ModelArgument,
+    QuantizeDenseOption,
+    QuantizeOption,
+    Source,
+    note,
+    static_cache_bytes,
+)
 
 
 class _TimingStreamer:
@@ -47,15 +56,16 @@ class _TimingStreamer:
 
 
 def generate(
-    model: Annotated[str, typer.Argument(help="A folder, a GGUF file or a Hugging Face Hub id.")],
+    model: ModelArgument,
     prompt: Annotated[str, typer.Argument(help="The text to answer or continue; - reads standard input.")],
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1)] = 128,
     compare: Annotated[bool, typer.Option("--compare", help="Also run the stock model.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
-    quantize: Annotated[Format | None, typer.Option(help="Quantize the routed experts to this format.")] = None,
-    quantize_dense: Annotated[Format | None, typer.Option(help="Quantize the other matrices to this format.")] = None,
-    gguf_file: Annotated[str | None, typer.Option(help="The GGUF file to take from the folder or the Hub.")] = None,
-    dtype: Annotated[Dtype | None, typer.Option(help="By default the checkpoint's.")] = None,
+    budget: BudgetOption = None,
+    quantize: QuantizeOption = None,
+    quantize_dense: QuantizeDenseOption = None,
+    gguf_file: GgufFileOption = None,
+    dtype: DtypeOption = None,
     device: DeviceOption = "auto",
     backend: BackendOption = "auto",
 ) -> None:
@@ -67,7 +77,7 @@ def generate(
         require(package, "transformers")
     from transformers import TextStreamer
 
-    from ..integrations.transformers import disable, enable, load
+    from ..integrations.transformers import disable
     from ..integrations.transformers.pretrained import printable_logs
 
     class Printer(TextStreamer):
@@ -75,51 +85,32 @@ def generate(
             super().on_finalized_text(printable(text), stream_end)
 
     with options(backend=backend), printable_logs():
-        place = use_device(device)
-        tokenizer, inputs = _prepare(model, gguf_file, prompt, raw)
-        formats = {"quantize": quantize and quantize.value, "quantize_dense": quantize_dense and quantize_dense.value}
-        loaded = load(model, gguf_file=gguf_file, device=place, dtype=dtype.in_torch if dtype else None, **formats)
-        inputs = inputs.to(place)
-        report = enable(loaded)
-        if not any(layer.fused for layer in report.layers):
-            raise ValueError(f"{model} has no layer that moefuse can run: {report}")
-        _note(f"{report}\non {device_name(place)}, in {str(loaded.dtype).removeprefix('torch.')}\n")
-        printer = Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        ours = _timed(loaded, inputs, max_new_tokens, printer)
-    _note(f"\nmoefuse: {ours}")
+        source = Source(model, gguf_file, use_device(device), dtype, quantize, quantize_dense, budget)
+        inputs = _prompt_tokens(source, prompt, raw).to(source.device)
+        if (chosen := source.chosen_budget()) is not None and compare:
+            raise ValueError(
+                "--compare needs the whole model on the device; expected no --budget, and a model that fits"
+            )
+        loaded = source.load(chosen)
+        printer = Printer(source.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        static = {"cache_implementation": "static", "max_cache_len": inputs["input_ids"].shape[1] + max_new_tokens}
+        ours = _timed(loaded, {**inputs, **static} if static_cache_bytes(loaded) else inputs, max_new_tokens, printer)
+    note(f"\nmoefuse: {ours}")
     if compare:
         disable(loaded)
         stock = _timed(loaded, inputs, max_new_tokens)
-        _note(f"stock:   {stock}\n{_comparison(ours, stock)}")
+        note(f"stock:   {stock}\n{_comparison(ours, stock)}")
 
 
-def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr)  # standard output carries the answer alone
+def _prompt_tokens(source: Source, prompt: str, raw: bool) -> Any:
+    from ..integrations.transformers.pretrained import failing_to
 
-
-def _prepare(model: str, gguf_file: str | None, prompt: str, raw: bool) -> tuple[Any, Any]:
-    """Return the tokenizer and the prompt's tokens, refusing all that can be refused without the weights."""
-    from transformers import logging
-
-    from ..integrations.transformers import load_tokenizer
-    from ..integrations.transformers.gguf import gguf_skeleton
-    from ..integrations.transformers.patching import moe_layers
-    from ..integrations.transformers.pretrained import failing_to, meta_model, model_config
-
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
-    if gguf_file is not None or is_gguf(model):
-        skeleton, _ = gguf_skeleton(GgufFile(model, gguf_file))
-    else:
-        skeleton = meta_model(files := Files(model), model_config(files))
-    if not any(moe_layers(skeleton)):
-        raise ValueError(f"{model} has no layer that moefuse can run; expected a model with experts")
-    tokenizer = load_tokenizer(model, gguf_file=gguf_file, clean_up_tokenization_spaces=False)
-    with failing_to(f"apply the tokenizer and chat template of {model}"):
+    tokenizer = source.tokenizer
+    with failing_to(f"apply the tokenizer and chat template of {source.name}"):
         inputs = _encode(tokenizer, prompt, raw)
     if inputs["input_ids"].numel() == 0:
         raise ValueError("the tokenizer makes no tokens of the prompt; the checkpoint may lack its tokenizer files")
-    return tokenizer, inputs
+    return inputs
 
 
 def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
