@@ -23,7 +23,7 @@ def test_every_backend_is_listed_with_its_reason(capsys):
 def test_it_says_when_the_extension_is_not_built(capsys, monkeypatch):
     monkeypatch.delenv(extension.VARIABLE, raising=False)
     monkeypatch.setitem(sys.modules, "moefuse.backends.cpu._kernels", None)
-    monkeypatch.setattr(extension, "_imported", extension._imported.__wrapped__)
+    monkeypatch.setattr(extension, "module", extension.module.__wrapped__)
     assert main(["info"]) == 0
     assert "in plain torch, since the C++ extension is not built" in " ".join(capsys.readouterr().out.split())
 

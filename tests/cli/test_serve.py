@@ -44,7 +44,8 @@ def serving(model, *flags):
         try:
             said = ""
             while not (found := re.search(r"^serving .* at (http://127\.0\.0\.1:\d+/v1)$", said, re.MULTILINE)):
-                assert (line := process.stderr.readline()), said
+                line = process.stderr.readline()
+                assert line, said
                 said += line
             with openai.OpenAI(base_url=found[1], api_key="unused", max_retries=0, timeout=300) as client:
                 yield client, said
@@ -65,16 +66,18 @@ def greedy_words(model, ids, tokens):
     return [WORDS[token] for token in model.generate(torch.tensor([ids]), max_new_tokens=tokens)[0, len(ids) :]]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_openai_client_gets_the_stock_models_answers(saved):
     folder, model = saved
-    with serving(folder, "--device", "cpu") as (client, said):
-        assert "moefuse runs 1 of 1" in said
+    with serving(folder, "--device", "cpu", "--budget", "20KiB") as (client, said):
+        assert "moefuse runs 1 of 1" in said and "caching 3 of each layer's" in said
         assert [entry.id for entry in client.models.list()] == [folder]
         assert "".join(streamed(client, folder, "w3 w4", 6)).split() == greedy_words(model, [7, 3, 4, 8], 6)
         whole = client.completions.create(model=folder, prompt="w5 w6", max_tokens=3, temperature=0)
         assert whole.choices[0].text.split() == greedy_words(model, [5, 6], 3)
-        with pytest.raises(openai.APIStatusError, match="pinned"):
-            streamed(client, "another", "w1", 1)
+        with pytest.raises(openai.BadRequestError) as refused:
+            client.chat.completions.create(model="another", messages=[{"role": "user", "content": "w1"}])
+        assert "pinned" in refused.value.response.text
 
 
 @pytest.mark.slow

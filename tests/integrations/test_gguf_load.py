@@ -198,6 +198,7 @@ def test_the_commands_take_a_file(path, tmp_path):
 
     write_gguf(path)
     assert "the same text" in run("generate", path, "ab", "-n", 4, "--compare", "--device", "cpu")
+    assert "caching 8 of each" in run("generate", path, "ab", "-n", 4, "--budget", "1GiB", "--device", "cpu")
     from moefuse.cli.bench.layers import spec_of
 
     spec = spec_of(str(path))

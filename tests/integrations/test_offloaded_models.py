@@ -32,6 +32,7 @@ def test_logits_and_gradients(device, model_type):
         if ".experts." in name or "embed" in name:
             assert_close(ours.grad, theirs.grad, 1e-3, name)
     assert cache.misses > 0 and set(cache.slots) == {4}
+    assert str(moefuse.enable(model)) == str(moefuse.enable(stock))
 
 
 @devices

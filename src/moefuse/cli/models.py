@@ -85,10 +85,9 @@ class Source:
         from ..integrations.transformers.pretrained import model_config
 
         skeleton = self.skeleton()
-        stacks = (
-            stack for _, block, experts in moe_layers(skeleton) for stack in (experts or block.experts).parameters()
-        )
-        experts, weights = sum(stack.numel() for stack in stacks), skeleton.num_parameters()
+        holders: list[Any] = [own or block.experts for _, block, own in moe_layers(skeleton)]
+        experts = sum(stack.numel() for holder in holders for stack in holder.parameters())
+        weights = skeleton.num_parameters()
         if self._is_gguf:
             file = GgufFile(self.name, self.gguf_file)
             stored, dtype = _gguf_sizes(file), default_dtype(file, self.device)
@@ -122,7 +121,11 @@ class Source:
         report = enable(model)
         if not any(layer.fused for layer in report.layers):
             raise ValueError(f"{self.name} has no layer that moefuse can run: {report}")
-        note(f"{report}\non {device_name(self.device)}, in {str(model.dtype).removeprefix('torch.')}\n")
+        where = f"on {device_name(self.device)}, in {str(model.dtype).removeprefix('torch.')}"
+        if budget is not None:
+            cache = model.moefuse_cache
+            where += f", caching {min(cache.slots)} of each layer's experts in {cache.nbytes / GIB:.1f} GiB"
+        note(f"{report}\n{where}\n")
         return model
 
     @property

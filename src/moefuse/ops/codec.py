@@ -90,7 +90,8 @@ def _encode(value: Any, lists: tuple[list[Any], ...]) -> str:
 def _fields(record: Any) -> dict[str, Any]:
     if isinstance(record, QuantizedWeight):
         return {"format": record.format, "group_size": record.group_size, **parts_of(record)}
-    names = record._fields if isinstance(record, tuple) else type(record).__dataclass_fields__
+    kind: Any = type(record)
+    names = kind._fields if isinstance(record, tuple) else kind.__dataclass_fields__
     return {name: getattr(record, name) for name in names}
 
 

@@ -112,6 +112,12 @@ def _backend(arguments: Arguments, adapters: Adapters) -> tuple[str | None, dict
     down = arguments.get("down")
     if down is None or down.device.type == "meta" or hasattr(down, "to_local"):
         return None, {}
+    if (offloaded := arguments.get("offloaded")) is not None:  # The kernels see only the cache.
+        kept = {key: arguments[key] for key in ("activation", "interleaved", "weight_on_input") if key in arguments}
+        arguments, adapters = kept | offloaded.store.stacks, {}
+        if "up" in arguments:
+            arguments["gate_up"] = arguments["gate_up"], arguments.pop("up")
+        down = arguments["down"]
     if "router" not in arguments:  # a layer needs one
         router = torch.empty(down.shape[:2], dtype=getattr(down, "dtype", torch.bfloat16), device=down.device)
         arguments = {**arguments, "router": router, "routing": Routing(1)}
