@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -100,6 +101,19 @@ def test_a_chat_answers_offline_shows_escapes_and_ends_with_its_input(tmp_path, 
     assert main(["chat", str(tmp_path), "-n", "3", "--device", "cpu"]) == 0
     out = capsys.readouterr().out
     assert "\x1b" not in out and out.count(r"\x1b[2Ja (http://b)") == 3
+
+
+@pytest.mark.skipif(hasattr(server.model_manager, "ModelLoader"), reason="the model runs in a process of its own")
+def test_a_chat_decodes_from_a_graph_where_graphs_exist(saved, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "integrations")
+    from recorded_graphs import recorded_graphs
+
+    monkeypatch.setattr(server, "free_bytes", lambda device: 2**20)
+    monkeypatch.setattr("sys.stdin", io.StringIO("!set do_sample=False\nw3 w4\nn\n"))
+    with recorded_graphs() as graphs:
+        assert main(["chat", saved[0], "-n", "6", "--device", "cpu"]) == 0
+    assert graphs[-1].replays == 4  # The first token is the prefill's, and the second the warm-up's.
+    assert " ".join(greedy_words(saved[1], [7, 3, 4, 8], 6)) in capsys.readouterr().out
 
 
 def test_errors_come_before_the_weights(saved, tmp_path, capsys):
