@@ -5,6 +5,7 @@ copying and replication, and makes no reference cycle that would keep the weight
 """
 
 import sys
+from collections.abc import Callable
 from functools import cache
 from types import MethodType
 from typing import Any, ClassVar
@@ -71,8 +72,7 @@ def unfuse(block: FusedBlock) -> None:
         block.moefuse_on = False
 
 
-@cache
-def _fused_class(stock: Any, match: Any) -> type[FusedBlock]:
+def _new_fused_class(stock: Any, match: Any) -> type[FusedBlock]:
     members = vars(sys.modules[stock.__module__]).values()
     parts = [cls for cls in members if isinstance(cls, type) and issubclass(cls, nn.Module)]
     parts = [cls for cls in parts if cls.__module__ == stock.__module__] if match is None else [stock, *match.classes]
@@ -82,6 +82,9 @@ def _fused_class(stock: Any, match: Any) -> type[FusedBlock]:
     fields = {"moefuse_stock": stock, "moefuse_block": kind, "moefuse_known": known, "moefuse_match": match}
     fields["moefuse_on"] = False
     return type(stock.__name__, (FusedBlock, stock), fields)
+
+
+_fused_class: Callable[[Any, Match | None], type[FusedBlock]] = cache(_new_fused_class)
 
 
 def _blank(stock: Any, match: Match | None = None) -> FusedBlock:
