@@ -6,6 +6,7 @@ READY := $(VENV)/.moefuse-ready
 OTHER := $(abspath $(VENV))/other-versions
 VLLM := $(abspath $(VENV))/vllm
 WRITERS := $(abspath $(VENV))/writers
+NEWEST_VLLM := 0.36.0
 NEWEST := $(abspath $(VENV))/newest-transformers
 NEWEST_TORCH := $(abspath $(VENV))/newest-torch
 OLD_NVRTC := $(OTHER)/nvidia/cuda_nvrtc/lib
@@ -59,12 +60,16 @@ test-sanitized: $(READY)
 		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -o pythonpath="$(SANITIZED)/src tests" --capture=sys $(KERNEL_TESTS)
 
 # In a process of its own, since importing vLLM changes torch's settings. Elsewhere these tests skip.
-test-vllm: extension $(VLLM)
+test-vllm: extension $(VLLM) test-vllm-$(NEWEST_VLLM)
 	PYTHONPATH=$(VLLM) $(PYTEST) -n 0 tests/vllm_plugin
 
 # The quantizers whose checkpoints moefuse reads. Elsewhere these tests skip.
 test-writers: extension $(WRITERS)
 	PYTHONPATH=$(WRITERS) $(PYTEST) -n 0 tests/integrations/test_writers_own_files.py
+
+# Another release stands in front of the oldest, whose dependencies it uses.
+test-vllm-%: extension $(VLLM) $(VLLM)-%
+	PYTHONPATH=$(VLLM)-$*:$(VLLM) $(PYTEST) -n 0 tests/vllm_plugin
 
 # The tests of what leans on torch's own machinery, under the release that `pip install` picks.
 test-newest-torch: extension $(NEWEST_TORCH)
@@ -103,6 +108,10 @@ $(VLLM): requirements/vllm.txt | $(READY)
 $(WRITERS): requirements/writers.txt | $(READY)
 	rm -rf $@
 	$(BIN)/python -m pip install --no-deps --target $@ -r $<
+
+.PRECIOUS: $(VLLM)-%
+$(VLLM)-%: | $(READY)
+	$(BIN)/python -m pip install --no-deps --only-binary :all: --target $@ vllm==$*
 
 # The comparison with other libraries: SUITE is serving, training or engine. See benchmarks/peers/README.md.
 SUITE ?= serving

@@ -1,20 +1,25 @@
 """What `moefuse quantize` writes, through vLLM's own config parser and loader of experts."""
 
 import json
-from importlib import import_module
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import FORMATS
-from vllm_layers import config_of, empty_layer, worker
+from vllm_worker import on_cpu
+
+# isort: split
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from moefuse import MoE, QuantizedWeight
 from moefuse.cli import main
 
+pytestmark = [pytest.mark.slow, on_cpu, pytest.mark.usefixtures("in_a_worker")]
 E, HIDDEN, WIDTH = 4, 256, 128
 EXPERTS, DRAFT = "model.layers.0.mlp.experts", "mtp.layers.0.mlp.experts"
-PACKAGE = "vllm.model_executor.layers.quantization.compressed_tensors"
 
 
 @pytest.fixture
@@ -32,18 +37,9 @@ def source(tmp_path):
     return folder
 
 
-@pytest.fixture(autouse=True)
-def any_device(monkeypatch):
-    """vLLM picks a GPU kernel as it builds a layer. None runs here, so Marlin is named for it."""
-    for file, kind, backends in (
-        ("wna16", "wna16", "WNA16MoEBackend"),
-        ("w8a8_fp8", "fp8", "Fp8MoeBackend"),
-        ("w4a4_nvfp4", "nvfp4", "NvFp4MoeBackend"),
-    ):
-        oracle = import_module(f"vllm.model_executor.layers.fused_moe.oracle.{kind.replace('wna', 'int_wna')}")
-        chosen = getattr(oracle, backends).MARLIN
-        module = import_module(f"{PACKAGE}.compressed_tensors_moe.compressed_tensors_moe_{file}")
-        monkeypatch.setattr(module, f"select_{kind}_moe_backend", lambda *_, chosen=chosen, **__: (chosen, None))
+def empty_experts(scheme, name):
+    with set_default_torch_dtype(torch.bfloat16):
+        return FusedMoEFactory(E, 2, HIDDEN, WIDTH, quant_config=scheme, prefix=name).routed_experts
 
 
 def held(layer, stack, format):
@@ -62,12 +58,9 @@ def test_vllm_loads_our_values(source, format):
     out = source.with_name("out")
     assert main(["quantize", str(source), str(out), "--format", format, "--device=cpu"]) == 0
     ours, stored = MoE.from_pretrained(out, layer=0), json.loads((out / "config.json").read_text())
-    case = {"down": ours.down, "ids": torch.empty(1, 2), "x": torch.empty(0).bfloat16()}
-    with worker():
-        scheme = import_module(f"{PACKAGE}.compressed_tensors").CompressedTensorsConfig.from_config(
-            stored["quantization_config"]
-        )
-        layer, draft = (empty_layer(config_of(case), scheme, name) for name in (EXPERTS, DRAFT))
+    with set_current_vllm_config(VllmConfig()):
+        scheme = CompressedTensorsConfig.from_config(stored["quantization_config"])
+        layer, draft = (empty_experts(scheme, name) for name in (EXPERTS, DRAFT))
         tensors = {name: tensor for file in out.glob("*.safetensors") for name, tensor in load_file(file).items()}
         for part in (layer, draft):
             home = f"{part.layer_name}."

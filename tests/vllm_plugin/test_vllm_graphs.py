@@ -1,66 +1,75 @@
-"""vLLM's layer with moefuse inside, captured in a CUDA graph, against vLLM's own Triton kernel."""
+"""vLLM's MoE blocks with moefuse inside, captured in a CUDA graph. Nothing of vLLM is replaced here."""
 
 import pytest
 import torch
-from support import Target, allowance, assert_close, assert_same_bits, exact, experts_case, quantized
-from vllm_layers import SECOND_OF_TWO_RANKS, block_fp8, config_of, forward, layer_of, load, worker
+from support import allowance, assert_close, assert_same_bits
+from vllm_checkpoints import SCHEMES
+from vllm_models import Served, deepseek, gpt_oss, mixtral, qwen3, qwen3_shared
 
 # isort: split
-from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+from vllm.config.quantization import resolve_quantization_config
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
-GPU = Target("auto", "cuda")
+from moefuse.integrations.vllm import warmup
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("in_a_worker")]
+# vLLM itself refuses that scheme where it prefers Humming, as on Hopper.
+MODELS = [(qwen3, name) for name in SCHEMES if name != "ct-int8-channel"]
+MODELS += [(family, "bf16") for family in (qwen3_shared, deepseek, gpt_oss, mixtral)] + [(gpt_oss, "mxfp4")]
+ROUNDING = 2 * allowance(torch.bfloat16)
 # Rounding x and the activation to e4m3's four significant bits costs an output 4 to 5%.
-ALLOWED = {None: allowance(torch.bfloat16), "fp8": torch.finfo(torch.float8_e4m3fn).eps / 2}
+FP8_ROUNDING = torch.finfo(torch.float8_e4m3fn).eps / 2
 
 
-@pytest.fixture(scope="module", autouse=True)
-def in_a_worker():
-    with pytest.MonkeyPatch.context() as patch, worker():
-        patch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")  # or vLLM rounds its activations' scales to powers of two
-        yield
+@pytest.fixture(autouse=True)
+def whatever_runs_with_only_the_variants_it_needs(monkeypatch):
+    monkeypatch.setenv("MOEFUSE_VLLM", "always")
+    monkeypatch.setattr(warmup, "compile_kernels", lambda _: None)
 
 
-def case_of(tokens, format, seed):
-    case = quantized(experts_case(GPU, tokens, hidden=256, width=256, seed=seed), format)
-    case["ids"][0] = torch.tensor([3, 0])  # one expert of each rank
-    case["ids"][1::5] = -1  # padding
-    return case
+@pytest.mark.parametrize(("family", "scheme"), MODELS)
+@pytest.mark.parametrize("tokens", [16, 600, 1])
+def test_a_replay_follows_new_tokens_and_padding(family, scheme, tokens):
+    served, real = Served(family, scheme), tokens - tokens // 4
+    x, is_padding = served.tokens(tokens)[0], torch.zeros(tokens, dtype=torch.bool, device="cuda")
+    served(x, is_padding=is_padding)  # vLLM too runs each size before it captures it.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = served(x, is_padding=is_padding)
 
-
-def by_vllm(layer, case):
-    """The function is not for padding ids, so those become an expert with no weight."""
-    weights, ids = case["weights"].masked_fill(case["ids"] < 0, 0), case["ids"].clamp(min=0)
-    return fused_experts(
-        case["x"],
-        layer.w13_weight,
-        layer.w2_weight,
-        weights,
-        ids,
-        global_num_experts=layer.global_num_experts,
-        expert_map=layer.expert_map,
-        quant_config=layer.quant_method.moe_quant_config,
-    )
-
-
-@pytest.mark.parametrize("tokens", [1, 300])
-@pytest.mark.parametrize("parallel", [None, SECOND_OF_TWO_RANKS], ids=["whole", "mapped"])
-@pytest.mark.parametrize("format", [None, "fp8"])
-def test_a_replay_follows_new_tokens_and_weights_and_agrees_with_vllm(format, parallel, tokens):
-    captured, later = case_of(tokens, format, seed=0), case_of(tokens, format, seed=50)
-    layer = layer_of(captured, config_of(captured, parallel=parallel), format and block_fp8())
-    forward(layer, captured)  # vLLM too runs each size before it captures it
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = forward(layer, captured)
-
-    load(layer, later)
-    for name in ("x", "weights", "ids"):
-        captured[name].copy_(later[name])
+    later, expected = served.tokens(tokens, seed=1)
+    x.copy_(later)
+    x[real:], is_padding[real:] = torch.nan, True
     graph.replay()
 
-    assert_same_bits(y, forward(layer, later))
-    assert not y[1::5].any()
-    owned = later["ids"].masked_fill(later["ids"] < (2 if parallel else 0), -1)
-    assert_close(y, exact(later, ids=owned), ALLOWED[format])
-    assert_close(y, by_vllm(layer, later), 2 * ALLOWED[format])  # each has an error of its own
+    assert served.runner.fuses_router
+    assert_same_bits(y[:real], served(x, is_padding=is_padding)[:real])
+    assert_close(y[:real], expected[:real], FP8_ROUNDING if "fp8" in scheme and tokens > 16 else ROUNDING)
+
+
+@pytest.mark.parametrize("scheme", ["bf16", "fp8-block", "modelopt-nvfp4", "ct-int4"])
+def test_a_replay_follows_weights_that_are_loaded_again(scheme):
+    served = Served(qwen3, scheme)
+    x = served.tokens(16)[0]
+    served(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = served(x)
+
+    served.model.load_weights(served.seeded(50)[2])
+    later, expected = served.tokens(16)
+    x.copy_(later)
+    graph.replay()
+
+    assert_close(y, expected, ROUNDING)
+
+
+@pytest.mark.parametrize("name", ["fp8_per_tensor", "fp8_per_block", "fp8_per_channel"])
+def test_weights_that_vllm_quantizes_as_it_loads_them(name):
+    settings = resolve_quantization_config(name, {"ignore": ["re:.*self_attn.*", "re:.*mlp.gate$"]})
+    served = Served(online={"quantization": name, "quantization_config": settings})
+    stored = served.experts.quant_method.moe_kernel.fused_experts.stored()
+    for key in ("gate_up", "down"):
+        weights = stored[key].dequantize(torch.float64).cpu()
+        assert_close(weights, served.case[key], FP8_ROUNDING)
+        served.case[key] = weights
+    for tokens, allowed in ((1, ROUNDING), (16, ROUNDING), (600, FP8_ROUNDING)):
+        x, expected = served.tokens(tokens)
+        assert_close(served(x), expected, allowed)

@@ -28,13 +28,13 @@ class Awq(Scheme):
         stored.divided(columns, 2)
         words, group_size = stored.divided(rows, 8), self.section.group_size(columns)
         groups = block_grid(size, (1, group_size))[1]
-        data = pack_nibbles(_by_output(stored.read("qweight", (columns, words), (torch.int32,))))
-        zero = _by_output(stored.read("qzeros", (groups, words), (torch.int32,)))
+        data = pack_nibbles(by_output(stored.read("qweight", (columns, words), (torch.int32,))))
+        zero = by_output(stored.read("qzeros", (groups, words), (torch.int32,)))
         scale = stored.read("scales", (groups, rows), FLOATS).T
         stored.allow_zeros("bias")
         return int4(stored, data, scale, zero, group_size)
 
 
-def _by_output(words: Tensor) -> Tensor:
+def by_output(words: Tensor) -> Tensor:
     """Unpack int32 `[R, W]` to uint8 `[8W, R]`. A word's nibbles are its outputs 0, 2, 4, 6, 1, 3, 5 and 7."""
     return fields_of(words, 4).unflatten(1, (-1, 2, 4)).mT.flatten(1).T

@@ -4,9 +4,11 @@ import logging
 import os
 import re
 
+from .settings import log_once, mode
+
 __all__ = ["register"]
 
-logger = logging.getLogger("vllm.moefuse")  # under vLLM's, whose handler and level then apply
+OLDEST, NEWEST = (0, 33), (0, 36)  # The tests run against these releases and those between them.
 
 
 def register() -> None:
@@ -14,11 +16,19 @@ def register() -> None:
     if "moefuse" not in os.environ.get("VLLM_PLUGINS", "").split(","):
         return
     from vllm import __version__ as version
+    from vllm import envs
 
-    # The selectors that are wrapped are no public interface, and a development build may have other ones.
-    if not re.fullmatch(r"0\.33\.\d+(\.post\d+)?(\+.+)?", version):
-        logger.warning("moefuse leaves all experts to vLLM: its version is %s; expected a release of 0.33", version)
+    from .interfaces import first_difference
+
+    mode()
+    release = re.fullmatch(r"(\d+)\.(\d+)\.\d+(?:\.post\d+)?(?:\+.+)?", version)
+    series = release and (int(release[1]), int(release[2]))
+    if reason := "it is older than {}.{}".format(*OLDEST) if series and series < OLDEST else first_difference():
+        log_once(logging.WARNING, f"moefuse leaves all layers to vLLM {version}: {reason}")
         return
-    from .selection import wrap_selectors
+    if not series or series > NEWEST:
+        log_once(logging.WARNING, f"moefuse is not tested with vLLM {version}, but finds the interfaces that it uses")
+    from .layers import register_layers
 
-    wrap_selectors()
+    envs.environment_variables["MOEFUSE_VLLM"] = mode  # vLLM keys its compiled graphs by these, and they depend on it.
+    register_layers()
