@@ -137,6 +137,16 @@ def test_a_long_batch_copies_only_what_it_lacks(device, used):
 
 @devices
 @torch.no_grad()
+def test_a_long_batch_that_favours_one_cached_expert(device):
+    whole, moe, _ = layers(plain(), device, 4)
+    x, ids = tokens(40, device), torch.arange(80, device=device).view(40, 2) % EXPERTS
+    moe(x[:1], ids=ids[:1])
+    ids[6:] = 0
+    assert_close(moe(x, ids=ids), whole(x, ids=ids), 2 * allowance(torch.bfloat16))
+
+
+@devices
+@torch.no_grad()
 def test_no_bit_depends_on_what_is_cached(device):
     _, moe, _ = layers(plain("nvfp4"), device, 5)
     for count in (1, 7, 40):

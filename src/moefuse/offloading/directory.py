@@ -17,10 +17,10 @@ def new_state(experts: int, slots: int) -> list[int]:
 
 
 class Directory:
-    """Holds a copy of the state on the host, for one call. Making it waits for the device."""
+    """Holds a copy of the state on the host, for one call. `values` are the state's."""
 
-    def __init__(self, state: Tensor, experts: int, used: Iterable[int]) -> None:
-        values, entries = state.tolist(), (len(state) - len(COUNTERS)) // 2
+    def __init__(self, state: Tensor, values: list[int], experts: int, used: Iterable[int]) -> None:
+        entries = (len(values) - len(COUNTERS)) // 2
         self._state, self.experts, self.used = state, experts, set(used)
         self.slot_of, self.last_used, self.counters = (
             values[:entries],

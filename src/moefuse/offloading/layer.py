@@ -14,7 +14,6 @@ from ..settings import options
 from ..tensors import made_current
 from ..torch_compat import uncompiled
 from . import waves
-from .schedule import Schedule
 from .store import Store, stacks_in
 from .waves import run_cached
 
@@ -65,9 +64,7 @@ class OffloadedExperts:
         if min(count, store.experts) <= store.slots:
             return self._fitting(p, function)
         if not (decodes or capturing) or not (step := store.slots // p.top_k):
-            schedule = Schedule(store, present(p.ids), present(p.weights))
-            fits = len(schedule.used) <= store.slots
-            return self._fitting(p, function) if fits else waves.forward(schedule, p, function)
+            return self._fitting(p, function) if (y := waves.forward(store, p, function)) is None else y
         return torch.cat([self._fitting(p.for_tokens(slice(t, t + step)), function) for t in range(0, len(p.x), step)])
 
     def _fitting(self, p: Problem, function: Any) -> Tensor:
@@ -141,5 +138,5 @@ class _Differentiable(torch.autograd.Function):
             grads = {path: torch.zeros_like(p.trainable[path]) for path in wanted}
         else:
             with made_current(p.x.device), torch.autocast(*ctx.autocast):
-                grads = waves.backward(Schedule(ctx.store, present(p.ids), present(p.weights)), p, grad_y, wanted)
+                grads = waves.backward(ctx.store, p, grad_y, wanted)
         return None, None, None, *map(grads.get, skeleton.paths)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .directory import Directory
 from .store import Store
 
 
@@ -26,55 +27,56 @@ class Wave(NamedTuple):
 
 
 class Schedule:
-    """Sorts a batch's choices by key. Making it waits for the device."""
+    """Sorts a batch's choices by key. `keys`, `tokens` and `weights` are by row, with room for a wave's padding."""
 
     def __init__(self, store: Store, ids: Tensor, weights: Tensor) -> None:
-        self.store, experts, slots = store, store.experts, store.slots
-        away, every = store.expert_map < 0, torch.arange(slots + experts + 1, dtype=torch.int32, device=ids.device)
+        self.store, experts, slots, nowhere = store, store.experts, store.slots, 2 * store.slots + store.experts
+        away, every = store.expert_map < 0, torch.arange(slots + experts + 1, device=ids.device)
         key_of = torch.where(away, away.cumsum(0) + (slots - 1), store.expert_map)
-        self.expert_of = key_of.new_zeros(2 * slots + experts).scatter_(0, key_of, every[:experts].long())
-        nowhere, padding = len(self.expert_of), (0, ids.numel() // 4)
-        keys, self.order = F.pad(key_of.int(), (0, 1), value=nowhere)[ids.flatten().clamp(-1, experts)].sort(
-            stable=True
-        )
-        padded = F.pad(self.order, padding)
-        self.keys, self.tokens = F.pad(keys, padding, value=nowhere)[:, None], padded // ids.shape[1]
+        self.expert_of = key_of.new_zeros(nowhere).scatter_(0, key_of, every[:experts])
+        key_of = F.pad(key_of.int(), (0, 1), value=nowhere)
+        keys, self.order = key_of[ids.flatten().clamp(-1, experts)].sort(stable=True)
+        table = torch.cat([torch.searchsorted(keys, every.int()), self.expert_of, store.state])
+        self._table = table.to("cpu", non_blocking=True)
+        self._read = torch.cuda.current_stream().record_event() if ids.is_cuda else None
+        self._step = 1 << max(ids.numel().bit_length() - 6, 0)
+        padded = F.pad(self.order, (0, self._step))
+        self.keys, self.tokens = F.pad(keys, (0, self._step), value=nowhere)[:, None], padded // ids.shape[1]
         self.weights = weights.flatten()[padded, None]
-        table = torch.cat([torch.searchsorted(keys, every), self.expert_of]).tolist()
-        self.starts, expert_of = table[: len(every)], table[len(every) :]
-        self.used = {key: expert_of[key] for key in range(slots + experts) if self.starts[key] < self.starts[key + 1]}
 
-    def plan(self) -> list[Wave]:
-        """Return a wave for each bank in turn, until no key is left. Some have no rows."""
-        store, last, waves = self.store, max(self.used, default=-1), list[Wave]()
-        for first in range(0, last + 1, store.slots):
-            for bank, stacks in store.banks:
-                if (keys := range(first + bank.start, first + bank.stop)).start > last:
-                    break
-                start, end = self.starts[keys.start], self.starts[min(keys.stop, last + 1)]
-                places = {self.used[key]: place for place, key in enumerate(keys) if key in self.used}
-                waves.append(Wave(slice(start, start + _padded(end - start)), end - start, keys, stacks, places))
-        return waves
+    def opening(self) -> Wave:
+        """Guess the first bank's wave, which keeps the device busy while the host waits and plans."""
+        (bank, stacks), rows = self.store.banks[0], len(self.order)
+        twice_its_share = min(rows, 1 + 2 * rows * len(bank) // self.store.experts)
+        return Wave(slice(0, self._padded(twice_its_share)), 0, bank, stacks, {})
 
-    def run(self, waves: list[Wave]) -> Iterator[Wave]:
-        """Yield each wave that has rows. The caller enqueues its work before it asks for the next."""
-        store, banks = self.store, len(self.store.banks)
-        directory, copied = store.directory(self.used.values()), dict[int, Any]()
+    def wait(self) -> None:
+        """Wait for the sort. That sets `starts`, each key's first row, and `used`, the chosen experts by key."""
+        if self._read is not None:
+            self._read.synchronize()
+        table, keys = self._table.tolist(), self.store.slots + self.store.experts
+        self.starts, expert_of, self._state = table[: keys + 1], table[keys + 1 :], table[-len(self.store.state) :]
+        self.used = {key: expert_of[key] for key in range(keys) if self.starts[key] < self.starts[key + 1]}
+
+    def waves(self, done: int = 0) -> Iterator[Wave]:
+        """Yield each wave that has rows, but for the opening's `done`. The caller enqueues its work before the next."""
+        store, banks, plan = self.store, len(self.store.banks), self._plan(done)
+        directory, copied = Directory(store.state, self._state, store.experts, self.used.values()), dict[int, Any]()
         try:
-            for index, wave in enumerate(waves):
+            for index, wave in enumerate(plan):
                 if event := copied.pop(index, None):
                     torch.cuda.current_stream().wait_event(event)
                 if wave.filled:
                     yield wave
-                if index + banks < len(waves) and (following := waves[index + banks]).filled:
+                if index + banks < len(plan) and (following := plan[index + banks]).filled:
                     first = following.keys.start % store.slots
                     pairs = [(expert, first + place) for expert, place in following.places.items()]
-                    directory.place(pairs)
                     copied[index + banks] = store.copy_aside(pairs)
+                    directory.place(pairs)
         except BaseException:
             for event in filter(None, copied.values()):
                 event.synchronize()
-            directory.clear()  # A copy that it records may not have been made.
+            directory.clear()  # It may lack a copy that was begun.
             raise
         finally:
             directory.write()
@@ -84,8 +86,20 @@ class Schedule:
         rows = torch.arange(len(self.order), device=self.order.device)
         return torch.empty_like(rows).scatter_(0, self.order, rows).view(-1, top_k)
 
+    def _plan(self, done: int) -> list[Wave]:
+        """Return a wave for each bank in turn, until no key is left. Some have no rows."""
+        store, last, plan = self.store, max(self.used, default=-1), list[Wave]()
+        for first in range(0, last + 1, store.slots):
+            for bank, stacks in store.banks:
+                if (keys := range(first + bank.start, first + bank.stop)).start > last:
+                    break
+                start = self.starts[keys.start] if plan else done
+                filled = max(self.starts[min(keys.stop, last + 1)] - start, 0)
+                places = {self.used[key]: place for place, key in enumerate(keys) if key in self.used}
+                plan.append(Wave(slice(start, start + self._padded(filled)), filled, keys, stacks, places))
+        return plan
 
-def _padded(count: int) -> int:
-    """Round up by less than a quarter, to one of four sizes an octave, so that waves share their prepared calls."""
-    step = 1 << max(count.bit_length() - 3, 0)
-    return -(-count // step) * step
+    def _padded(self, count: int) -> int:
+        """Round up to one of a few sizes an octave, so that waves share their prepared calls."""
+        step = min(1 << max(count.bit_length() - 3, 0), self._step)
+        return -(-count // step) * step

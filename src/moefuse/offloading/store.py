@@ -93,7 +93,9 @@ class Store:
         directory.write()
 
     def directory(self, ids: Iterable[int]) -> Directory:
-        return Directory(self.state, self.experts, (expert for expert in ids if 0 <= expert < self.experts))
+        """Read the directory for a call with these ids. This waits for the device."""
+        used = (expert for expert in ids if 0 <= expert < self.experts)
+        return Directory(self.state, self.state.tolist(), self.experts, used)
 
     def copy(self, pairs: list[tuple[int, int]]) -> None:
         """Copy experts to slots on the current stream. Neighbours that go to neighbouring slots take one copy."""

@@ -14,6 +14,7 @@ from ..functional import fused_experts
 from ..problem import ADAPTERS, LoRA, Problem, present
 from ..settings import options
 from .schedule import Schedule, Wave
+from .store import Store
 
 
 def run_cached(p: Problem, stacks: dict[str, Any], expert_map: Tensor, function: Any) -> Tensor:
@@ -63,25 +64,36 @@ def sum_rows(rows: Tensor, row_of: Tensor) -> Tensor:
     return sum((rows[own].float() for own in row_of.unbind(1)[1:]), rows[row_of[:, 0]].float()).to(rows.dtype)
 
 
-def forward(schedule: Schedule, p: Problem, function: Any) -> Tensor:
-    waves = schedule.plan()
-    parts = p.x.new_empty(max([len(schedule.order), *(wave.rows.stop for wave in waves)]), p.x.shape[1])
+def forward(store: Store, p: Problem, function: Any) -> Tensor | None:
+    """Return the result, or None if the chosen experts turn out to fit in the cache, which is then unchanged."""
+    schedule = Schedule(store, present(p.ids), present(p.weights))
+    parts = p.x.new_empty(len(schedule.tokens), p.x.shape[1])
+
+    def run(wave: Wave) -> None:
+        x = p.x.index_select(0, schedule.tokens[wave.rows])
+        _run_wave(p, schedule, wave, function, x, schedule.weights[wave.rows], parts[wave.rows])
+
     with options(batch_invariant=True):
-        for wave in schedule.run(waves):
-            x = p.x.index_select(0, schedule.tokens[wave.rows])
-            _run_wave(p, schedule, wave, function, x, schedule.weights[wave.rows], parts[wave.rows])
+        run(opening := schedule.opening())
+        schedule.wait()
+        if len(schedule.used) <= store.slots:
+            return None
+        for wave in schedule.waves(opening.rows.stop):
+            run(wave)
     parts[schedule.starts[-1] : len(schedule.order)] = 0  # These choices have no expert.
     return sum_rows(parts, schedule.row_of(p.top_k))
 
 
-def backward(schedule: Schedule, p: Problem, grad_y: Tensor, wanted: list[str]) -> dict[str, Tensor]:
+def backward(store: Store, p: Problem, grad_y: Tensor, wanted: list[str]) -> dict[str, Tensor]:
     """Return the wanted gradients by their paths. Each wave's forward pass runs again, hidden by the copies."""
+    schedule = Schedule(store, present(p.ids), present(p.weights))
+    schedule.wait()
     given, by_row = p.trainable, {"x": p.x, "weights": schedule.weights}
     grads = {
         n: by_row[n].new_zeros(len(schedule.order), by_row[n].shape[1]) if n in by_row else torch.zeros_like(given[n])
         for n in wanted
     }
-    for wave in schedule.run(schedule.plan()):
+    for wave in schedule.waves():
         tokens = schedule.tokens[wave.rows]
         leaves = {"x": p.x[tokens], "weights": schedule.weights[wave.rows], **p.factors, **wave.stacks}
         leaves |= {name: leaves[name].detach().requires_grad_() for name in wanted}
