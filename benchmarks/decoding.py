@@ -142,6 +142,7 @@ def main(arguments: list[str] | None = None) -> None:
     began, budget = time.perf_counter(), int(args.offload * experts)
     cache = moefuse.offload(model, args.device, budget=budget, misses=args.misses)
     print(f"offloaded to {budget / 2**30:.1f} GiB in {time.perf_counter() - began:.1f} s", flush=True)
+    torch.cuda.reset_peak_memory_stats(args.device)
     if args.trace:
         Player(model, torch.load(args.trace), args.device)
     measure("offloaded, eager", model, prompt, 16)
@@ -153,6 +154,8 @@ def main(arguments: list[str] | None = None) -> None:
         counts.append(torch.tensor([cache.hits, cache.misses]) - before)
     hits, misses = (counts[1] - counts[0]).tolist()
     print(f"decoding finds {hits / (hits + misses):.0%} of its experts cached", flush=True)
+    beside = torch.cuda.max_memory_allocated(args.device) - others - cache.nbytes
+    print(f"the cache has {cache.nbytes:,} bytes of {budget:,}; activations and K and V peak at {beside:,}", flush=True)
     if args.accelerate:
         del model, cache
         gc.collect()

@@ -14,6 +14,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 MISSING: list[str] = []
+DECORATOR_MODULE = "torch.utils._contextlib"  # It defines the wrapper that `@torch.no_grad()` makes.
 _CHECKPOINT_MODULE, _CHECKPOINT_RECORD = "torch.utils.checkpoint", "_CheckpointFrame"
 
 
@@ -39,7 +40,7 @@ has_storage = _private("_C._has_storage", lambda tensor: False)
 has_avx512_bf16 = _private("cpu._is_avx512_bf16_supported", lambda: False)
 raw_stream = _private("_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
 FakeTensor = _private("_subclasses.FakeTensor", ())
-pytree = torch.utils._pytree  # It has no fallback, since Transformers, which alone needs it, imports it too.
+pytree = torch.utils._pytree  # It has no fallback, since Transformers and DTensor, which need it here, import it too.
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass  # Nor has this, which torch documents for subclasses.
 _graph_task = _private("_C._current_graph_task_id", lambda: 0)
 _forward_grad_enabled = _private("_C._is_fwd_grad_enabled", lambda: False)
@@ -67,6 +68,28 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
         MISSING.append("_C._dynamo.eval_frame.set_code_exec_strategy")
         return torch.compiler.disable(function)
     return function
+
+
+def new_dtensor(local: torch.Tensor, mesh: Any, placements: Any, shape: Any, stride: Any) -> Any:
+    """Wrap a shard as it is. `DTensor.from_local` would make a view of it, and insist on torch's own shard sizes."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(shape, stride, local.dtype))
+    return DTensor(local, spec, requires_grad=False)
+
+
+def dtensor_like(tensor: Any, local: torch.Tensor) -> Any:
+    from torch.distributed.tensor import DTensor
+
+    meta = tensor._spec.tensor_meta._replace(dtype=local.dtype)
+    return DTensor(local, tensor._spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
+
+
+def allow_in_foreach(tensor_type: type) -> None:
+    """Let optimizers and clipping keep their batched kernels, which they do only for the types that they know."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        getattr(sys.modules.get(module), "_foreach_supported_types", []).append(tensor_type)
 
 
 def checkpoints_in_progress() -> tuple[list[Any], Any, bool]:

@@ -66,3 +66,13 @@ def test_a_budget_that_is_too_small_leaves_the_model_as_it_was():
     with pytest.raises(ValueError, match="expected at least"):
         moefuse.offload(model, "cpu", budget=10)
     assert classes == [type(module) for module in model.modules()] and model.config._experts_implementation == "eager"
+
+
+@pytest.mark.gpu
+def test_decoding_keeps_its_graph_when_the_cpu_would_help(caplog):
+    model = tiny_model("qwen3_moe")
+    whole, ids = copy.deepcopy(model).cuda(), tokens(4, 1).cuda()
+    moefuse.offload(model, "cuda", budget=part_of_experts(model, 0.5), misses="cpu")
+    generated = model.generate(ids, max_new_tokens=8, do_sample=False, cache_implementation="static")
+    assert torch.equal(generated, whole.generate(ids, max_new_tokens=8, do_sample=False))
+    assert "decodes eagerly" not in caplog.text

@@ -1,6 +1,9 @@
 """Runs one offloaded layer's routed experts, in the way that suits the call."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,6 +22,17 @@ from .waves import run_cached
 
 DECODE_TOKENS = 16  # Up to here a batch never waits for the host, even if it must then run in chunks.
 WAIT_SECONDS = 1e-3  # The CPU's help must save a call this much, since waiting for the ids drains the launch queue.
+_rehearsing = ContextVar("rehearsing", default=False)
+
+
+@contextmanager
+def as_in_a_graph() -> Iterator[None]:
+    """Make offloaded layers run as they will when captured, without the host's help, for a graph's warm-up."""
+    token = _rehearsing.set(True)
+    try:
+        yield
+    finally:
+        _rehearsing.reset(token)
 
 
 class OffloadedExperts:
@@ -57,7 +71,7 @@ class OffloadedExperts:
         if not count:
             return torch.zeros_like(p.x)
         decodes = count <= DECODE_TOKENS * self.top_k
-        capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        capturing = _rehearsing.get() or (self.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
         exact = p.options.batch_invariant or p.adapted or function is not None or capturing
         if not exact and (self.always_cpu or (decodes and self.copied < 1)):
             return self._with_cpu(p)

@@ -38,11 +38,10 @@ def pinned(stack: Tensor) -> Tensor:
     if stack.is_pinned() and (stack.is_contiguous() or _is_transposed(stack)):
         return stack
     pages = _Pages(-1, stack.nbytes, access=mmap.ACCESS_COPY)
-    memory = torch.frombuffer(pages, dtype=torch.uint8)
-    copy = laid_out_like(stack, memory).copy_(stack.detach())
+    memory = torch.frombuffer(pages, dtype=torch.uint8).zero_()  # All threads fault the pages in. The driver uses one.
     if int(status := torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), stack.nbytes, 0)):
         with suppress(RuntimeError):  # The next launch would report this error again.
             torch.zeros(1, device="cuda")
         raise MemoryError(torch.cuda.cudart().cudaGetErrorString(status))
     pages.address = memory.data_ptr()
-    return copy
+    return laid_out_like(stack, memory).copy_(stack.detach())

@@ -12,12 +12,9 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..torch_compat import allow_in_foreach, dtensor_like, new_dtensor, pytree
 from .layout import Layout
 
 aten = torch.ops.aten
@@ -43,8 +40,8 @@ class ExpertShard(DTensor):
 
     @classmethod
     def of(cls, local: Tensor, layout: Layout, mesh: DeviceMesh, placements: Any) -> "ExpertShard":
-        meta = TensorMeta(layout.shape, torch.empty(layout.shape, device="meta").stride(), local.dtype)
-        return cls.recast(DTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False), layout)
+        stride = torch.empty(layout.shape, device="meta").stride()
+        return cls.recast(new_dtensor(local, mesh, placements, layout.shape, stride), layout)
 
     @classmethod
     def recast(cls, tensor: Any, layout: Layout) -> "ExpertShard":
@@ -53,7 +50,7 @@ class ExpertShard(DTensor):
         return cast(ExpertShard, tensor)
 
     def like(self, local: Tensor) -> "ExpertShard":
-        return self.recast(_like(self, local), self.shard_layout)
+        return self.recast(dtensor_like(self, local), self.shard_layout)
 
     @property
     def grad(self) -> Any:
@@ -115,7 +112,7 @@ class ExpertShard(DTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         first = next(tensor for tensor in tensors if isinstance(tensor, cls))
         if func is aten._foreach_norm.Scalar:
             return [torch.linalg.vector_norm(tensor, *args[1:2], **kwargs) for tensor in args[0]]
@@ -128,11 +125,11 @@ class ExpertShard(DTensor):
         elementwise = torch.Tag.pointwise in func.tags or name in _COPIES or name.endswith("_like")
         beside_shard = any(type(t) is Tensor and t.shape == first._local_tensor.shape != first.shape for t in tensors)
         if not (elementwise or beside_shard or func._schema.is_mutable or name.startswith("new_")):
-            args, kwargs = tree_map_only(DTensor, _whole, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(DTensor, _whole, (args, kwargs))
             return func(*args, **kwargs)
         if func._schema.is_mutable and type(args[0]) is Tensor and args[0].shape == first.shape:
-            return func(*tree_map_only(DTensor, _whole, args), **kwargs)
-        local_args, local_kwargs = tree_map_only(Tensor, first._own, (args, kwargs))
+            return func(*pytree.tree_map_only(DTensor, _whole, args), **kwargs)
+        local_args, local_kwargs = pytree.tree_map_only(Tensor, first._own, (args, kwargs))
         result = func(*local_args, **local_kwargs)
         if func._schema.is_mutable:
             return kwargs.get("out", args[0])
@@ -160,14 +157,12 @@ register_optimizer_step_pre_hook(_distribute_state)
 ForkingPickler.register(
     ExpertShard, lambda s: (ExpertShard.of, (s._local_tensor, s.shard_layout, s.device_mesh, s.placements))
 )
-# Optimizers and clipping keep their batched kernels only if they know the type of every tensor.
-_optimizer_types.append(ExpertShard)
-_clipping_types.append(ExpertShard)
+allow_in_foreach(ExpertShard)
 
 
 def _on_lists(func: Any, args: Any, kwargs: Any, first: ExpertShard) -> Any:
     """Run an operation on lists that may mix these, other DTensors and plain tensors."""
-    local_args, local_kwargs = tree_map_only(DTensor, _local, (args, kwargs))
+    local_args, local_kwargs = pytree.tree_map_only(DTensor, _local, (args, kwargs))
     results = func(*local_args, **local_kwargs)
     if func is aten._amp_foreach_non_finite_check_and_unscale_.default:  # All ranks skip the step, or none.
         first.shard_layout.all_reduce(local_args[1], dist.ReduceOp.MAX)
@@ -178,10 +173,13 @@ def _on_lists(func: Any, args: Any, kwargs: Any, first: ExpertShard) -> Any:
         for tensor, r in zip(args[0], results, strict=True)
     ):
         raise NotImplementedError(f"{func} reduces sharded experts; expected a call on their full_tensor()")
-    return [
-        tensor.like(r) if isinstance(tensor, ExpertShard) else _like(tensor, r) if isinstance(tensor, DTensor) else r
-        for tensor, r in zip(args[0], results, strict=True)
-    ]
+    return [_wrapped_like(tensor, r) for tensor, r in zip(args[0], results, strict=True)]
+
+
+def _wrapped_like(tensor: Tensor, local: Tensor) -> Tensor:
+    if isinstance(tensor, ExpertShard):
+        return tensor.like(local)
+    return dtensor_like(tensor, local) if isinstance(tensor, DTensor) else local
 
 
 def _local(tensor: DTensor) -> Tensor:
@@ -191,11 +189,6 @@ def _local(tensor: DTensor) -> Tensor:
 
 def _whole(tensor: DTensor) -> Tensor:
     return tensor.shard_layout.gather(tensor._local_tensor) if isinstance(tensor, ExpertShard) else tensor.full_tensor()
-
-
-def _like(tensor: DTensor, local: Tensor) -> DTensor:
-    spec = tensor._spec.shallow_copy_with_tensor_meta(TensorMeta(tensor.shape, tensor.stride(), local.dtype))
-    return DTensor(local, spec, requires_grad=False)
 
 
 class _Local(torch.autograd.Function):

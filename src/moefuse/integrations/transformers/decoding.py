@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationMixin
 from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
+from ...offloading import as_in_a_graph
 from ...torch_compat import pytree
 from .graphs import CudaGraph
 from .guards import unsupported_hooks
@@ -138,7 +139,7 @@ class _Decoder:
 
     def _step(self, inputs: dict[str, Any], used: int) -> Any:
         self.span.begin_step(used, self.capacity)
-        with _counting_on_the_device(self.cache):
+        with _counting_on_the_device(self.cache), as_in_a_graph():
             return self.lean(**inputs)
 
     def _give_up(self, reason: str) -> bool:

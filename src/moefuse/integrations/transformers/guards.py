@@ -12,7 +12,7 @@ from torch.nn.modules import module as torch_modules
 
 from ...checks import FLOATS
 from ...formats import QuantizedWeight
-from ...torch_compat import FakeTensor
+from ...torch_compat import DECORATOR_MODULE, FakeTensor
 
 # The classes whose maths is known, each with its own forward, or None if that was patched when they were listed.
 Forwards = dict[type, Callable[..., Any] | None]
@@ -37,9 +37,7 @@ def defined_in(function: Any, module: str) -> bool:
 def _defining_module(function: Any) -> str:
     """Name the module that defines a function. `functools.wraps` forges `__module__`, but not the globals."""
     module = getattr(function, "__globals__", {}).get("__name__", "")
-    dispatches = module in ("transformers.integrations.moe", "torch.utils._contextlib") and hasattr(
-        function, "__wrapped__"
-    )
+    dispatches = module in ("transformers.integrations.moe", DECORATOR_MODULE) and hasattr(function, "__wrapped__")
     return _defining_module(function.__wrapped__) if dispatches else module
 
 
