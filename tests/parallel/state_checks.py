@@ -2,10 +2,12 @@
 
 import copy
 import io
+import itertools
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -125,6 +127,19 @@ def check_a_ranks_own_file_holds_plain_tensors(_):
         assert any(isinstance(tensor, DTensor) for tensor in sent.values())  # as a checkpoint's own process gets them
         assert_same_bits(fresh(case["x"]), layer(case["x"]))
         assert_close(fresh.bfloat16()(case["x"].bfloat16()), layer.bfloat16()(case["x"].bfloat16()), 0)
+
+
+def check_a_ranks_own_safetensors_file(folder):
+    path, dense = folder / f"rank{dist.get_rank()}.safetensors", small_case(hidden=32, width=64, bias=True)
+    for case, group in itertools.product((dense, quantized(dense, "nvfp4")), (None, mesh_of("tp"))):
+        layer = ExpertParallel(module_of(case), group)
+        safetensors.torch.save_file(layer.state_dict(), path)
+        (fresh := ExpertParallel(blank(case), group)).load_state_dict(state := safetensors.torch.load_file(path))
+        assert_same_bits(fresh(case["x"]), layer(case["x"]))
+        assert torch.equal(state["gate_up_bias"], local(layer.gate_up_bias))
+        safetensors.torch.save_model(layer, path := path.with_suffix(".model"))
+        safetensors.torch.load_model(fresh := ExpertParallel(blank(case), group), path)
+        assert_same_bits(fresh(case["x"]), layer(case["x"]))
 
 
 def assert_trains_like_one_process(wrap, mode, group=None, batch=None, optimizer=None, scaled=False, **keywords):

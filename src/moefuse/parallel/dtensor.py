@@ -1,9 +1,11 @@
 """Defines the DTensor that holds sharded experts. Importing DTensor takes a second, so `import moefuse` does not."""
 
 import copy
+from functools import wraps
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -152,6 +154,21 @@ def _distribute_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
                     state[name] = parameter.like(value)
 
 
+def _on_own_shards(function: Any) -> Any:
+    """Give a function of safetensors a state's shards as plain tensors, as `torch.save` gets them."""
+
+    @wraps(function)
+    def wrapper(state: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(state, dict):
+            state = {key: t._local_tensor.contiguous() if isinstance(t, ExpertShard) else t for key, t in state.items()}
+        return function(state, *args, **kwargs)
+
+    return wrapper
+
+
+# safetensors reads a tensor's memory by its shape, and has no hook for subclasses. Its writers all call one of these.
+for _name in {"_flatten", "_flatten_as_ptr", "_remove_duplicate_names"} & vars(safetensors.torch).keys():
+    setattr(safetensors.torch, _name, _on_own_shards(getattr(safetensors.torch, _name)))
 register_optimizer_step_pre_hook(_distribute_state)
 # An asynchronous checkpoint may be written by another process, which must get the layout too.
 ForkingPickler.register(
