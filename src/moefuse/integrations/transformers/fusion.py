@@ -5,7 +5,6 @@ copying and replication, and makes no reference cycle that would keep the weight
 """
 
 import sys
-from collections.abc import Callable
 from functools import cache
 from types import MethodType
 from typing import Any, ClassVar
@@ -84,7 +83,7 @@ def _new_fused_class(stock: Any, match: Any) -> type[FusedBlock]:
     return type(stock.__name__, (FusedBlock, stock), fields)
 
 
-_fused_class: Callable[[Any, Match | None], type[FusedBlock]] = cache(_new_fused_class)
+_fused_class: Any = cache(_new_fused_class)  # mypy does not see that a `Match` is hashable.
 
 
 def _blank(stock: Any, match: Match | None = None) -> FusedBlock:
