@@ -22,7 +22,9 @@ from moefuse.ops.backward import Steps, layer_gradients
 from moefuse.problem import Routed, Saved
 
 SHARED_MEMORY = {"80": 166912, "86": 101376, "90": 232448, "100": 232448, "gfx942": 65536}
-FP8_PRODUCT = re.compile(r"mma\S*(e4m3|f8f6f4)|v_mfma\S*fp8")
+SHARED_MEMORY |= {"89": 101376, "120": 101376, "gfx950": 163840}
+FP4_PRODUCT = re.compile(r"mma\S*kind::mxf4nvf4")
+FP8_PRODUCT = re.compile(r"mma\S*(\.e4m3|f8f6f4)|v_mfma\S*fp8")
 
 
 def pretend(backend, arch):
@@ -138,6 +140,17 @@ def launch_every_precision():
         moefuse.stages.gemm_finalize(h, dense["down"], plan, None, **keywords)
 
 
+def launch_fp4():
+    """With static scales, as calibrated checkpoints have them, at each height of the tiles."""
+    dense = moefuse.MoE(1088, 192, 4, routing=moefuse.Routing(2), dtype=torch.bfloat16)._arguments()
+    packed = {name: moefuse.quantize(dense[name], "nvfp4") for name in ("gate_up", "down")}
+    for weight in packed.values():
+        weight.input_scale = torch.ones(4)
+    with moefuse.options(precision="a4"):
+        for tokens in (1, 100, 4096):
+            launch(moefuse.MoE.from_weights(**{**dense, **packed}), tokens)
+
+
 def sweep_token_counts():
     layer = moefuse.MoE(1024, 512, 32, routing=moefuse.Routing(8), shared_width=512, dtype=torch.bfloat16)
     for tokens in (*range(1, 300), *range(1000, 1101), 2048, 4097, 8191, 8192):
@@ -157,11 +170,12 @@ if __name__ == "__main__":
     kernels = pretend(backend, arch)
     jobs = {"every": launch_every_kernel, "formats": launch_every_format, "precisions": launch_every_precision}
     jobs |= {"training": launch_a_training_step, "training variants": launch_training_variants}
-    {**jobs, "sweep": sweep_token_counts}[job]()
+    {**jobs, "sweep": sweep_token_counts, "fp4": launch_fp4}[job]()
     for kernel in kernels.values():
         narrow_loads = kernel.asm.get("ptx", "").count("ld.global.b16")
         fp8_cores = FP8_PRODUCT.search(kernel.asm.get("ptx") or kernel.asm["amdgcn"]) is not None
         facts = {"shared": kernel.metadata.shared, "narrow_loads": narrow_loads, "fp8_cores": fp8_cores}
+        facts["fp4_cores"] = FP4_PRODUCT.search(kernel.asm.get("ptx", "")) is not None
         if backend == "cuda" and job == "training":
             facts |= {"wgmma": "wgmma" in kernel.asm["ptx"], "tma": "bulk.tensor" in kernel.asm["ptx"]}
             facts["spilled"] = spilled_bytes(kernel)

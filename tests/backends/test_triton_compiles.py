@@ -51,6 +51,21 @@ def test_every_precision_compiles(backend, arch):
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[arch]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "arch"), [("cuda", "89"), ("cuda", "100"), ("cuda", "120"), ("hip", "gfx950")])
+def test_a4_takes_blackwells_fp4_cores(backend, arch):
+    gemms = [kernel for kernel in compiled(backend, arch, "fp4") if kernel["name"] == "_gemm_kernel"]
+    assert [kernel["fp4_cores"] for kernel in gemms] == [arch in ("100", "120")] * 6
+    assert max(kernel["shared"] for kernel in gemms) <= SHARED_MEMORY[arch]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "arch"), [("cuda", "89"), ("cuda", "120"), ("hip", "gfx950")])
+@pytest.mark.parametrize("job", ["every", "formats", "precisions", "training"])
+def test_newer_gpus_compile(backend, arch, job):
+    assert max(kernel["shared"] for kernel in compiled(backend, arch, job)) <= SHARED_MEMORY[arch]
+
+
 def test_the_backward_gemms_use_hoppers_units():
     gemms = [k for k in compiled("cuda", "90", "training") if k["name"] in ("_dgrad_kernel", "_wgrad_kernel")]
     assert len(gemms) >= 4 and all(kernel["wgmma"] and kernel["tma"] for kernel in gemms)

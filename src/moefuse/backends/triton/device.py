@@ -37,7 +37,7 @@ def target_of(device: torch.device) -> Target:
     nvidia = target.backend == "cuda"
     properties = driver.utils.get_device_properties(device.index)
     fp8 = "fn" if nvidia and target.arch >= 89 else "fnuz" if target.arch == "gfx942" else "none"
-    gpu = Gpu(properties["max_shared_mem"], fp8, tma=nvidia and target.arch >= 90)
+    gpu = Gpu(properties["max_shared_mem"], fp8, tma=nvidia and target.arch >= 90, fp4=nvidia and target.arch >= 100)
     return Target(gpu, properties["multiprocessor_count"], nvidia and target.arch >= 90, nvidia)
 
 

@@ -56,36 +56,51 @@ class Packed(NamedTuple):
 
 
 @triton.jit
+def load_data(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
+    byte = tl.multiple_of(first // w.per_byte, BLOCK_K // w.per_byte) + tl.arange(0, BLOCK_K // w.per_byte)[None, :]
+    mask = exists[:, None]
+    if w.columns % BLOCK_K != 0:
+        mask &= byte < w.columns // w.per_byte
+    return load_at(w.data, expert, row[:, None], byte, mask)
+
+
+@triton.jit
+def load_groups(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
+    """Return a scale and any zero point for each run of a tile's columns that lies within one group."""
+    # `x & -x` is the largest power of two that divides x.
+    RUN: tl.constexpr = BLOCK_K if w.group >= w.columns else (w.group | BLOCK_K) & -(w.group | BLOCK_K)
+    row, mask, run = row[:, None], exists[:, None], first // RUN + tl.arange(0, BLOCK_K // RUN)[None, :]
+    if w.columns % BLOCK_K != 0:
+        mask &= run < (w.columns + RUN - 1) // RUN
+    group = run * 0 if w.group >= w.columns else run // (w.group // RUN)
+    scale = load_at(w.scale, expert, row // w.rows_per_scale, group, mask)
+    return scale, 8 if w.zero.start is None else load_at(w.zero, expert, row, group, mask)
+
+
+@triton.jit
+def global_scale_of(w, expert, row, exists):
+    return load_at(w.global_scale, expert, row[:, None] // w.rows_per_global_scale, 0, exists[:, None])
+
+
+@triton.jit
 def load_tile(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
     """Return float32 `[rows, BLOCK_K]` from column `first`, a multiple of BLOCK_K. What is masked is finite."""
-    # A run of columns lies within one group. `x & -x` is the largest power of two that divides x.
-    RUN: tl.constexpr = BLOCK_K if w.group >= w.columns else (w.group | BLOCK_K) & -(w.group | BLOCK_K)
-    row, exists = row[:, None], exists[:, None]
-    byte = tl.multiple_of(first // w.per_byte, BLOCK_K // w.per_byte) + tl.arange(0, BLOCK_K // w.per_byte)[None, :]
-    run = first // RUN + tl.arange(0, BLOCK_K // RUN)[None, :]
-    has_byte, has_run = exists, exists
-    if w.columns % BLOCK_K != 0:
-        has_byte, has_run = exists & (byte < w.columns // w.per_byte), exists & (run < (w.columns + RUN - 1) // RUN)
-    group = run * 0 if w.group >= w.columns else run // (w.group // RUN)
-    data = load_at(w.data, expert, row, byte, has_byte)
-    scale = load_at(w.scale, expert, row // w.rows_per_scale, group, has_run)
-
+    data = load_data(w, expert, row, exists, first, BLOCK_K)
+    scale, zero = load_groups(w, expert, row, exists, first, BLOCK_K)
+    RUN: tl.constexpr = BLOCK_K // scale.shape[1]
     if w.format == "fp8":
         values = e4m3(data, w.fp8 == "fn")
     elif w.format == "int8":
         values = _plus_2_23(data.to(tl.uint8, bitcast=True) ^ 128) - (2.0**23 + 128)
     elif w.format == "int4":
-        if w.zero.start is None:
-            zero = 2.0**23 + 8
-        else:
-            zero = spread(_plus_2_23(load_at(w.zero, expert, row, group, has_run)), RUN)
+        zero = 2.0**23 + 8 if w.zero.start is None else spread(_plus_2_23(zero), RUN)
         values = tl.interleave(_plus_2_23(data & 15), _plus_2_23(data >> 4)) - zero
     elif w.format == "nvfp4":
-        whole = load_at(w.global_scale, expert, row // w.rows_per_global_scale, 0, exists)
+        whole = global_scale_of(w, expert, row, exists)
         values, scale = e2m1_over_2_14(data), e4m3(scale, w.fp8 == "fn") * (whole * 2.0**14)
     else:
         tl.static_assert(w.format == "mxfp4")
-        values, scale = e2m1_over_2_14(data), _e8m0(scale) * 2.0**14
+        values, scale = e2m1_over_2_14(data), e8m0(scale) * 2.0**14
     return values * spread(scale.to(tl.float32), RUN)
 
 
@@ -154,6 +169,6 @@ def fnuz_bits(data):
 
 
 @triton.jit
-def _e8m0(data):
+def e8m0(data):
     bits = data.to(tl.int32) << 23
     return tl.where((data == 0) | (data == 255), bits | 1 << 22, bits).to(tl.float32, bitcast=True)  # 2^-127 and NaN

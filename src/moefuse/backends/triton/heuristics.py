@@ -37,6 +37,7 @@ class Gpu(NamedTuple):
     shared_memory: int  # bytes for one program
     fp8: str  # the e4m3 that its tensor cores take: "fn", AMD's "fnuz", or "none"
     tma: bool = False
+    fp4: bool = False  # whether its tensor cores take NVFP4
 
 
 class Gemm(NamedTuple):
@@ -60,7 +61,10 @@ class Gemm(NamedTuple):
     def operand_size(self, gpu: Gpu) -> int:
         """Return the bytes of the widest operand that reaches the tensor cores."""
         fp8_size = 2 if gpu.fp8 == "none" else 1
-        return max(fp8_size if all_fp8(*pair) else 4 if pair[0] else self.itemsize for pair in self.operands)
+        return max(
+            fp8_size if all_fp8(*pair) else 2 if all_fp4(*pair) else 4 if pair[0] else self.itemsize
+            for pair in self.operands
+        )
 
 
 def all_fp8(format: str | None, weight: Weight) -> bool:
@@ -68,6 +72,10 @@ def all_fp8(format: str | None, weight: Weight) -> bool:
     if not (format == "fp8" and isinstance(weight, QuantizedWeight) and weight.format == "fp8"):
         return False
     return weight.group_size % BLOCK == 0 or weight.group_size >= weight.shape[-1]
+
+
+def all_fp4(format: str | None, weight: Weight) -> bool:
+    return format == "nvfp4" and isinstance(weight, QuantizedWeight) and weight.format == "nvfp4"
 
 
 def schedules(problem: Problem, gpu: Gpu) -> Iterator[Schedule]:
@@ -103,6 +111,8 @@ def stage_tile(rows: int, gemm: Gemm, gpu: Gpu) -> Tile:
     size, k = gemm.operand_size(gpu), gemm.operands[0][1].shape[-1]
     if size == 1:
         tile = Tile(rows, 64 if rows == 16 else 128, BLOCK, warps=8 if rows == 128 else 4)
+    elif size == 2 and all_fp4(*gemm.operands[0]):  # FP4 tensor cores take 128 weight rows
+        tile = Tile(rows, 128, 128 if gpu.fp4 else 64, warps=8 if rows == 128 else 4, stages=3)
     elif gemm.scales_rows:
         tile = Tile(min(rows, 64), 64, 64, stages=3)
     elif gemm.dequantizes:  # the dequantized weights take registers, beside the accumulator

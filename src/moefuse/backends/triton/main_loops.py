@@ -4,15 +4,18 @@ import triton
 import triton.language as tl
 
 from .device import accumulator, dot, rounded
-from .formats import address_of, fp8_operand, load_at, load_tile
+from .formats import address_of, fp8_operand, global_scale_of, load_at, load_data, load_groups, load_tile
+from .pairs import NVFP4_GAIN, load_pairs
 from .projection import weight_row_indices, weight_row_pointers
-from .quantized_rows import FP8_GROUP, load_rows
+from .quantized_rows import FP8_GROUP, fp4_values, load_fp4, load_rows, rows_scale
 
 
 @triton.jit
 def main_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr):
     if p.all_fp8:
         return _fp8_loop(p, expert, column_tile, sources, live, TILE)
+    elif p.all_fp4:
+        return _fp4_loop(p, expert, column_tile, sources, live, TILE)
     elif p.rows_format != "plain":
         return _float32_loop(p, expert, column_tile, sources, live, TILE)
     elif p.weight is not None:
@@ -65,10 +68,14 @@ def _dequantizing_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr
             row_mask &= k[:, None] < p.K - done
         if p.transposed:
             weights = load_tile(p.packed, expert, done + k, k < p.K - done, column_tile * TILE.columns, TILE.columns).T
+        elif p.in_pairs:
+            weights = load_pairs(p.packed, expert, index, exists, done, TILE.block_k)
         else:
             weights = load_tile(p.packed, expert, index, exists, done, TILE.block_k)
         acc = dot(rounded(weights, p.rows.dtype.element_ty), tl.load(rows, row_mask, 0.0), acc)
         rows += TILE.block_k
+    if p.in_pairs and p.packed.format == "nvfp4":
+        acc *= global_scale_of(p.packed, expert, index, exists) * NVFP4_GAIN
     return acc.T
 
 
@@ -93,6 +100,34 @@ def _fp8_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr):
         acc += part * scale[:, None] * tl.load(row_scales + done // FP8_GROUP, live, 0.0)[None, :]
         rows, weights = rows + TILE.block_k, weights + TILE.block_k * p.packed.data.stride_k
     return acc.T
+
+
+@triton.jit
+def _fp4_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr):
+    """Multiply NVFP4 by NVFP4. The global scales of both wait for the accumulator."""
+    index, exists = weight_row_indices(p, column_tile, TILE.columns)
+    acc = accumulator(TILE.columns, TILE.rows)
+    for done in range(0, p.K, TILE.block_k):
+        weights = load_data(p.packed, expert, index, exists, done, TILE.block_k)
+        weight_scales, _ = load_groups(p.packed, expert, index, exists, done, TILE.block_k)
+        rows, row_scales = load_fp4(p.rows, p.rows_scales, expert, sources, live, done, p.K, TILE.block_k)
+        acc = _fp4_dot(weights, weight_scales, rows, row_scales, acc, p.fp4_cores)
+    return (acc * (global_scale_of(p.packed, expert, index, exists) * rows_scale(p.rows_scales, expert))).T
+
+
+@triton.jit
+def _fp4_dot(left, left_scales, right, right_scales, acc, FP4_CORES: tl.constexpr):
+    """Return `acc + left @ right.T`. FP4 tensor cores take only e4m3 scales; bfloat16 ones give the same products."""
+    if FP4_CORES and right_scales.dtype == tl.uint8:
+        left_e4m3, right_e4m3 = (
+            left_scales.to(tl.float8e4nv, bitcast=True),
+            right_scales.to(tl.float8e4nv, bitcast=True),
+        )
+        return tl.dot_scaled(left, left_e4m3, "e2m1", right.T, right_e4m3, "e2m1", acc)
+    else:
+        return dot(
+            fp4_values(left, left_scales).to(tl.bfloat16), fp4_values(right, right_scales).to(tl.bfloat16).T, acc
+        )
 
 
 @triton.jit

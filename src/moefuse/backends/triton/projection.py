@@ -13,9 +13,10 @@ from ...formats.activation import Rows
 from ...tensors import as_bytes
 from ..backward import LowRank
 from ..stages import Partition, partition_columns
+from . import pairs
 from .device import store_rounded, target_of
 from .formats import Packed, Strided
-from .heuristics import all_fp8
+from .heuristics import all_fp4, all_fp8
 from .quantized_rows import Scales
 
 
@@ -44,7 +45,10 @@ class Projection(NamedTuple):
     rows_format: Any  # "plain", "fp8" or "nvfp4"
     out_format: Any
     all_fp8: Any  # as `heuristics.all_fp8`
+    all_fp4: Any  # as `heuristics.all_fp4`
+    fp4_cores: Any  # as `Gpu.fp4`
     tf32x3: Any  # as for `dot`
+    in_pairs: Any  # `load_pairs` dequantizes the weight
     saved: Tensor | None = None  # [slots, N or 2N]: where to keep the pre-activation
     scale: float | None = None  # It multiplies the accumulator.
     lora: LowRank | None = None  # Its weight is `Strided`.
@@ -76,7 +80,9 @@ class Projection(NamedTuple):
             alignment = math.gcd(16, *(half.data_ptr() for half in (weight, up_weight) if half is not None))
         activations = as_bytes(rows.data), as_bytes(out.data), Scales.of(rows, stacked), Scales.of(out, stacked)
         form = (2 if gated else 1, split, transposed, rows.format or "plain", out.format or "plain")
-        path = (all_fp8(rows.format, weight), target_of(rows.data.device).nvidia)
+        gpu, _, _, nvidia = target_of(rows.data.device)
+        in_pairs = nvidia and not transposed and rows.format is None and pairs.takes(weight, rows.data.dtype)
+        path = (all_fp8(rows.format, weight), all_fp4(rows.format, weight), gpu.fp4, nvidia, in_pairs)
         constants = (0, width, *strides, width, rows.columns, alignment, *form, *path)
         return cls(*activations, dense, up_weight, packed, bias, *map(_constant, constants))  # type: ignore[call-arg, arg-type]
 

@@ -9,10 +9,12 @@ from torch import Tensor
 from ...formats.activation import Rows, empty_rows
 from ...formats.scaled import BLOCK
 from ...tensors import as_bytes
+from ..stages import Plan
 from .device import pdl_wait, target_of
 from .formats import Strided, e2m1_over_2_14, e4m3, spread
 
 FP8_GROUP, FP4_GROUP = tl.constexpr(BLOCK), tl.constexpr(16)
+_PASS_ROWS, _PASS_COLUMNS = tl.constexpr(16), FP8_GROUP  # A program of a pass that only quantizes takes these.
 
 
 class Scales(NamedTuple):
@@ -33,25 +35,38 @@ class Scales(NamedTuple):
 @triton.jit
 def load_rows(data, scales, expert, row, live, first, K: tl.constexpr, FORMAT: tl.constexpr, BLOCK_K: tl.constexpr):
     """Return float32 `[rows, BLOCK_K]` from column `first`, a multiple of BLOCK_K. What is masked is zero."""
-    row, live = row.to(tl.int64)[:, None], live[:, None]
-    column = first + tl.arange(0, BLOCK_K)[None, :]
     if FORMAT == "fp8":
         tl.static_assert(BLOCK_K <= FP8_GROUP)
+        row, live, column = row.to(tl.int64)[:, None], live[:, None], first + tl.arange(0, BLOCK_K)[None, :]
         scale = tl.load(scales.start + row * tl.cdiv(K, FP8_GROUP) + first // FP8_GROUP, live, 0.0)
         return e4m3(tl.load(data + row * K + column, live & (column < K), 0), False) * scale
     else:
         tl.static_assert(FORMAT == "nvfp4")
-        whole = _global_scale(scales, expert)
-        if scales.start is None:
-            values = tl.load(data + row * K + column, live & (column < K), 0.0).to(tl.float32)
-            packed, scale = _to_nvfp4(values, whole, scales.global_scale.start is not None)
-        else:
-            byte = first // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
-            group = first // FP4_GROUP + tl.arange(0, BLOCK_K // FP4_GROUP)[None, :]
-            packed = tl.load(data + row * (K // 2) + byte, live & (byte < K // 2), 0)
-            scale = tl.load(_fp4_scale_at(scales, row, group, K), live & (group < K // FP4_GROUP), 0)
-            scale = e4m3(scale, False) if scale.dtype == tl.uint8 else scale.to(tl.float32)
-        return e2m1_over_2_14(packed) * 2.0**14 * spread(scale * whole, FP4_GROUP)
+        return fp4_values(*load_fp4(data, scales, expert, row, live, first, K, BLOCK_K)) * rows_scale(scales, expert)
+
+
+@triton.jit
+def load_fp4(data, scales, expert, row, live, first, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Return a tile's packed codes, and its block scales: e4m3 as bytes, or bfloat16 if they are unbounded."""
+    row, live = row.to(tl.int64)[:, None], live[:, None]
+    if scales.start is None:
+        BOUNDED: tl.constexpr = scales.global_scale.start is not None
+        column = first + tl.arange(0, BLOCK_K)[None, :]
+        values = tl.load(data + row * K + column, live & (column < K), 0.0).to(tl.float32)
+        return _to_nvfp4(values, rows_scale(scales, expert), BOUNDED)
+    else:
+        byte = tl.multiple_of(first // 2, BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
+        GROUPS: tl.constexpr = BLOCK_K // FP4_GROUP
+        group = tl.multiple_of(first // FP4_GROUP, GROUPS) + tl.arange(0, GROUPS)[None, :]
+        packed = tl.load(data + row * (K // 2) + byte, live & (byte < K // 2), 0)
+        return packed, tl.load(_fp4_scale_at(scales, row, group, K), live & (group < K // FP4_GROUP), 0)
+
+
+@triton.jit
+def fp4_values(packed, scale):
+    """Return codes times block scales, in float32. They have six significant bits, and so are exact in bfloat16."""
+    wide = e4m3(scale, False) if scale.dtype == tl.uint8 else scale.to(tl.float32)
+    return e2m1_over_2_14(packed) * 2.0**14 * spread(wide, FP4_GROUP)
 
 
 @triton.jit
@@ -70,16 +85,16 @@ def store_rows(data, scales, expert, row, live, first, last, values, N: tl.const
     else:
         tl.static_assert(FORMAT == "nvfp4")
         BOUNDED: tl.constexpr = scales.start.dtype.element_ty == tl.uint8
-        packed, scale = _to_nvfp4(values, _global_scale(scales, expert), BOUNDED)
+        packed, scale = _to_nvfp4(values, rows_scale(scales, expert), BOUNDED)
         byte = first // 2 + tl.arange(0, COLUMNS // 2)[None, :]
         group = first // FP4_GROUP + tl.arange(0, COLUMNS // FP4_GROUP)[None, :]
         tl.store(data + row * (N // 2) + byte, packed, live & (2 * byte < last))
-        stored = _e4m3_code(scale) if BOUNDED else scale.to(tl.bfloat16)
-        tl.store(_fp4_scale_at(scales, row, group, N), stored, live & (group * FP4_GROUP < last))
+        tl.store(_fp4_scale_at(scales, row, group, N), scale, live & (group * FP4_GROUP < last))
 
 
 @triton.jit
-def _global_scale(scales, expert):
+def rows_scale(scales, expert):
+    """Return the global scale of an expert's NVFP4 rows."""
     table = scales.global_scale
     if table.start is None:
         return tl.full((), 1.0, tl.float32)
@@ -131,7 +146,7 @@ def _e4m3_code(values):
 
 @triton.jit
 def _to_nvfp4(values, global_scale, BOUNDED: tl.constexpr):
-    """Return packed codes and float32 block scales. `BOUNDED` keeps those within e4m3's range."""
+    """Return packed codes and block scales. Those are e4m3 bytes if `BOUNDED`, and else bfloat16."""
     scale = tl.div_rn(_group_maxima(values, FP4_GROUP), 6.0)
     if BOUNDED:
         scale = tl.div_rn(scale, global_scale.broadcast_to(scale.shape))
@@ -143,22 +158,53 @@ def _to_nvfp4(values, global_scale, BOUNDED: tl.constexpr):
     code = (size * 2.0**-14).to(tl.float16).to(tl.int16, bitcast=True) >> 9
     code = (code | values.to(tl.int32, bitcast=True) >> 28 & 8).to(tl.uint8)
     low, high = code.reshape(values.shape[0], values.shape[1] // 2, 2).split()
-    return low | high << 4, scale
+    return low | high << 4, _e4m3_code(scale) if BOUNDED else scale.to(tl.bfloat16)
+
+
+@triton.jit
+def _quantize_tile(source, data, scales, expert, sources, targets, live, first, K: tl.constexpr, FORMAT: tl.constexpr):
+    column = first + tl.arange(0, _PASS_COLUMNS)[None, :]
+    values = tl.load(source + sources.to(tl.int64)[:, None] * K + column, live[:, None] & (column < K), 0.0)
+    store_rows(data, scales, expert, targets, live, first, K, values.to(tl.float32), K, FORMAT)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _quantize_kernel(source, data, scales, rows, K: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr):
-    groups = tl.cdiv(K, FP8_GROUP)
-    row, first = tl.program_id(0) // groups * ROWS + tl.arange(0, ROWS), tl.program_id(0) % groups * FP8_GROUP
-    column = first + tl.arange(0, FP8_GROUP)[None, :]
+def _quantize_kernel(source, data, scales, rows, K: tl.constexpr, FORMAT: tl.constexpr, PDL: tl.constexpr):
+    row, first = tl.program_id(0) * _PASS_ROWS + tl.arange(0, _PASS_ROWS), tl.program_id(1) * _PASS_COLUMNS
     pdl_wait(PDL)
-    values = tl.load(source + row.to(tl.int64)[:, None] * K + column, (row < rows)[:, None] & (column < K), 0.0)
-    store_rows(data, scales, 0, row, row < rows, first, K, values.to(tl.float32), K, "fp8")
+    _quantize_tile(source, data, scales, 0, row, row, row < rows, first, K, FORMAT)
 
 
-def to_fp8(source: Tensor) -> Rows:
-    (rows, columns), height = source.shape, 16
-    new = empty_rows(source, rows, columns, "fp8")
-    grid, launch = (triton.cdiv(rows, height) * triton.cdiv(columns, BLOCK),), target_of(source.device).launch(warps=4)
-    _quantize_kernel[grid](source, as_bytes(new.data), Scales.of(new, False), rows, columns, height, **launch)
+@triton.jit
+def _quantize_slots_kernel(
+    source, data, scales, plan,
+    K: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SUBTILES: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    tile, first = tl.program_id(0) // SUBTILES, tl.program_id(1) * _PASS_COLUMNS
+    pdl_wait(PDL)
+    if tile < tl.load(plan.bounds + EXPERTS + 1):
+        entry = plan.tiles + 3 * tile
+        row = tl.load(entry + 1) + tl.program_id(0) % SUBTILES * _PASS_ROWS + tl.arange(0, _PASS_ROWS)
+        live = row < tl.load(entry + 2)
+        token = tl.load(plan.slots + row, live, 0) // TOP_K
+        _quantize_tile(source, data, scales, tl.load(entry), token, row, live, first, K, "nvfp4")
+
+
+def quantize_rows(source: Tensor, format: str, global_scale: Tensor | None = None) -> Rows:
+    """Quantize each row, NVFP4 with one matrix's global scale."""
+    (rows, columns), launch = source.shape, target_of(source.device).launch(warps=4)
+    new = empty_rows(source, rows, columns, format, global_scale, bounded=global_scale is not None)
+    grid = triton.cdiv(rows, _PASS_ROWS.value), triton.cdiv(columns, BLOCK)
+    _quantize_kernel[grid](source, as_bytes(new.data), Scales.of(new, False), rows, columns, format, **launch)
+    return new
+
+
+def quantize_slots(tokens: Tensor, plan: Plan, global_scale: Tensor) -> Rows:
+    """Gather the plan's rows as NVFP4, each with its own expert's global scale."""
+    columns, subtiles = tokens.shape[1], triton.cdiv(plan.tile_rows, _PASS_ROWS.value)
+    new = empty_rows(tokens, plan.rows, columns, "nvfp4", global_scale)
+    _quantize_slots_kernel[len(plan.tiles) * subtiles, triton.cdiv(columns, BLOCK)](
+        *(tokens, new.data, Scales.of(new, True), plan, columns, plan.experts, plan.top_k, subtiles),
+        **target_of(tokens.device).launch(warps=4),
+    )
     return new

@@ -1,7 +1,7 @@
 """Launches the three stages. The layer runs these too, and adds its schedule's tiles and its shared expert."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from .gemm import grouped_gemm, sum_slots
 from .heuristics import Gemm, Tile, stage_tiles
 from .plan import fill_plan
 from .projection import Projection
-from .quantized_rows import to_fp8
+from .quantized_rows import quantize_rows, quantize_slots
 
 
 class Shared(NamedTuple):
@@ -37,7 +37,8 @@ def gather_gemm_activation(
 ) -> None:
     gated, format = up.activation.gated, activation_format(up.options.precision, up.gate_up)
     tile = tile or next(_tiles(up))
-    x = _quantized(up.x, format, up.gate_up)
+    by_slot = format == "nvfp4" and _has_scale_by_expert(up.gate_up)
+    x = quantize_slots(up.x, up.plan, _input_scale(up.gate_up)) if by_slot else _quantized(up.x, format, up.gate_up)
     routed, common = Projection.of(x, up.h, up.gate_up, up.up, up.bias, gated, up.interleaved), None
     if shared is not None:
         own = x if shared.h.format == "fp8" else _quantized(up.x, shared.h.format, shared.gate_up)
@@ -50,7 +51,7 @@ def gather_gemm_activation(
     def launch(partition: Partition, target: Target, most_programs: int | None) -> None:
         grouped_gemm(
             *(routed.partition(partition), common and common.partition(partition), up.plan, tile, target),
-            slots_per_row=up.plan.top_k,
+            slots_per_row=None if by_slot else up.plan.top_k,
             scatter=False,
             activation=up.activation,
             before_bias=up.weights,
@@ -99,11 +100,20 @@ def _low_rank(operand: Operand, lora: LoRA, plan: Plan, kept: Tensor | None) -> 
     return LowRank(rows, b)
 
 
+def _input_scale(weight: Weight) -> Any:
+    return getattr(weight, "input_scale", None)
+
+
+def _has_scale_by_expert(weight: Weight) -> bool:
+    return len(weight.shape) == 3 and _input_scale(weight) is not None and _input_scale(weight).dim() > 0
+
+
 def _quantized(rows: Tensor, format: str | None, weight: Weight) -> Rows:
-    """Quantize FP8 in a pass of its own, for the MMA's sake. NVFP4 is rounded as it loads, by each expert's scale."""
-    if format == "nvfp4" and isinstance(weight, QuantizedWeight):
-        return Rows(rows, None, format, weight.input_scale)
-    return to_fp8(rows) if format == "fp8" else Rows(rows)
+    """Quantize in a pass of its own. Rows whose scale is their expert's are instead rounded as they load."""
+    if format == "nvfp4" and _has_scale_by_expert(weight):
+        return Rows(rows, None, format, _input_scale(weight))
+    scale = _input_scale(weight) if format == "nvfp4" else None
+    return Rows(rows) if format is None else quantize_rows(rows, format, scale)
 
 
 def _tiles(stage: Up | Down) -> Iterator[Tile]:
