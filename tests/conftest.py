@@ -19,7 +19,7 @@ from moefuse.ops import backward, prepared  # noqa: E402
 
 ON_CPU = [pytest.param(Target(name, "cpu"), id=name) for name in ("reference", "cpu")]
 INTERPRETED = [] if torch.cuda.is_available() else [pytest.param(Target("triton", "cpu"), id="interpreted")]
-ON_GPU = [pytest.param(Target(name, "cuda"), id=name, marks=pytest.mark.gpu) for name in ("triton", "hopper")]
+ON_GPU = [pytest.param(Target(name, "cuda"), id=name, marks=pytest.mark.gpu) for name in ("triton", "hopper", "mma")]
 
 
 def pytest_configure(config):

@@ -93,7 +93,7 @@ def test_an_option_is_honoured_or_refused(changes):
 def test_dispatch_says_what_runs_and_why(layer, x, ran):
     layer(x)
     assert [layer.explain().backend] == ran == ["cpu"]
-    assert list(layer.explain().declined) == ["hopper"]
+    assert list(layer.explain().declined) == ["hopper", "mma"]
 
 
 @pytest.mark.parametrize("wrap", [lambda layer: layer, compiled], ids=["eager", "compiled"])

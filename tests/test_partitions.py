@@ -30,6 +30,7 @@ def test_the_result_is_right(target, tokens, split):
 
 
 @pytest.mark.sample("None")
+@pytest.mark.declines("precision=")
 @pytest.mark.parametrize(("format", "precision"), [(None, "a16"), ("fp8", "a8"), ("nvfp4", "a4")])
 def test_batch_invariant_bits_are_the_unpartitioned_ones(target, format, precision):
     case = quantized(layer_case(target, 5, **SIZES), format)
@@ -37,6 +38,7 @@ def test_batch_invariant_bits_are_the_unpartitioned_ones(target, format, precisi
         assert_same_bits(run_with(case, partitions=2), run(case))
 
 
+@pytest.mark.declines("no multiple of 8")
 def test_more_partitions_than_columns(target):
     case = experts_case(target, hidden=47, width=47, interleaved=True)
     assert_right(target, case, run_with(case, partitions=5))

@@ -21,7 +21,8 @@ from moefuse import Routing, options
 from moefuse.activations import ACTIVATIONS
 from moefuse.routing import SCORINGS
 
-DRAWS = {"reference": 40, "cpu": 40, "triton": 4, "hopper": 4}  # each draw has kernels of its own
+CUDA_BACKENDS = ("hopper", "mma")
+DRAWS = {"reference": 40, "cpu": 40, "triton": 4, "hopper": 4, "mma": 4}  # each draw has kernels of its own
 SCALAR_SUMS = ("router", "router_bias", "shared_gate", "weights")
 four_shares = pytest.mark.parametrize("share", range(4))
 
@@ -34,7 +35,7 @@ def draws(target, share):
 
 def draw_layer(rng, target):
     """Keywords of either kind of case. Hopper is given only the sizes and dtypes that it takes."""
-    narrow = target.backend == "hopper"
+    narrow = target.backend in CUDA_BACKENDS
     return {
         "tokens": rng.choice([1, 2, 7, 16, target.many - 1]),
         "hidden": 8 * rng.randint(3, 24) if narrow else rng.randint(24, 150),
@@ -57,7 +58,7 @@ def scattered(rng, case, target):
         view = larger[tuple(slice(start, None, step) for start, step, _ in cuts)]
         return view.permute([order.index(axis) for axis in range(tensor.dim())]).copy_(tensor)
 
-    fixed = ("gate_up", "down", "router", "shared_gate_up", "shared_down") if target.backend == "hopper" else ()
+    fixed = ("gate_up", "down", "router", "shared_gate_up", "shared_down") if target.backend in CUDA_BACKENDS else ()
     movable = [name for name, value in case.items() if isinstance(value, torch.Tensor) and name not in fixed]
     return {**case, **{name: relaid(case[name]) for name in movable if rng.random() < 0.5}}
 
@@ -106,7 +107,7 @@ def test_layer(target, share):
             top_groups=top_groups,
             scale=rng.choice([1, 2.5]),
         )
-        shared_width = rng.choice([0, 24, 168] if target.backend == "hopper" else [0, 23, 170])
+        shared_width = rng.choice([0, 24, 168] if target.backend in CUDA_BACKENDS else [0, 23, 170])
         flags = {flag: rng.random() < 0.5 for flag in ("router_bias", "selection_bias")}
         flags["shared_gate"] = shared_width > 0 and rng.random() < 0.5
         keywords = {"experts": groups * size, "shared_width": shared_width, **flags, **draw_layer(rng, target)}

@@ -266,7 +266,7 @@ def test_the_stages_compile_once_for_every_token_count(format):
 @pytest.mark.filterwarnings("error:moefuse.autotune")
 @pytest.mark.parametrize("format", [None, "fp8", "nvfp4"])
 def test_tuning_keys_ignore_the_callers_buffers(target, format, tmp_path, monkeypatch):
-    if target.device == "cuda" and (format != "nvfp4" or target.backend == "hopper"):
+    if target.device == "cuda" and (format != "nvfp4" or target.backend != "triton"):
         pytest.skip("each candidate is a compilation, so one case serves")
     monkeypatch.setenv("MOEFUSE_CACHE_DIR", str(tmp_path))
     swizzle = format == "nvfp4"

@@ -10,7 +10,7 @@ import torch
 
 from .torch_compat import checkpoints_in_progress, uncompiled
 
-BACKENDS = ("hopper", "cpu", "triton", "reference")  # in the order that "auto" asks them
+BACKENDS = ("hopper", "mma", "cpu", "triton", "reference")  # in the order that "auto" asks them
 PRECISIONS = ("auto", "a16", "a8", "a4")
 
 

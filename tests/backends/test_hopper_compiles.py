@@ -2,7 +2,6 @@
 
 import re
 import struct
-from types import SimpleNamespace
 
 import packed_layers
 import pytest
@@ -198,16 +197,6 @@ def assert_main_loops_have_no_wide_multiply(loops):
         opcodes = {opcode for loop in loops if any(work in opcode for opcode in loop) for opcode in loop}
         assert opcodes
         assert not [opcode for opcode in opcodes if opcode.startswith(("IMAD.WIDE", "IMAD.HI"))]
-
-
-@pytest.mark.parametrize("name", ["deepseek", "mxfp4_as_gpt_oss"])
-def test_the_common_kernels_need_nothing_of_hopper(name, monkeypatch):
-    common = {path: text for path, text in nvrtc.kernel_sources("sm90").items() if path.startswith("common/")}
-    main = '#include "common/logits.cuh"\n#include "common/gemv.cuh"\n'
-    monkeypatch.setattr(nvrtc, "kernel_sources", lambda folder: {**common, "sm80/layer.cu": main})
-    ampere = SimpleNamespace(target="sm_80", folder="sm80", declarations=lambda variant: ())
-    binary, _ = nvrtc.build(ampere, variant(problem_of(name), sm90.GEMV)._replace(architecture=ampere).header())
-    assert b".text.gemv" in binary and b".text.few_logits" in binary
 
 
 def test_a_struct_that_the_compiler_lays_out_otherwise_does_not_build():

@@ -30,8 +30,8 @@ pytestmark = pytest.mark.usefixtures("not_hopper")
 
 @pytest.fixture
 def not_hopper(request):
-    if "target" in request.fixturenames and request.getfixturevalue("target").backend == "hopper":
-        pytest.skip("Hopper's precisions have their own tests")
+    if "target" in request.fixturenames and request.getfixturevalue("target").backend in ("hopper", "mma"):
+        pytest.skip("The CUDA kernels' precisions have their own tests")
 
 
 def run_in(precision, case, **options):

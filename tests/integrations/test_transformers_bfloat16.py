@@ -24,7 +24,7 @@ def exact_and_enabled(model_type, device):
     exact = tiny_model(model_type).bfloat16().float()
     model = copy.deepcopy(exact).to(device, torch.bfloat16)
     backends = {layer.backend for layer in moefuse.enable(model).layers}
-    assert backends <= ({"cpu"} if device == "cpu" else {"hopper", "triton"})
+    assert backends <= ({"cpu"} if device == "cpu" else {"hopper", "mma", "triton"})
     return exact, model
 
 

@@ -12,7 +12,7 @@ from ..settings import BACKENDS
 from .backward import Backward
 from .base import Backend, Needs
 
-_MODULES = {"reference": "torch", "hopper": "cuda.sm90"}  # Any other backend's module has its name.
+_MODULES = {"reference": "torch", "hopper": "cuda.sm90", "mma": "cuda.sm80"}  # Any other backend's module has its name.
 _withdrawn: dict[tuple[str, Device], str] = {}
 _log = logging.getLogger(__name__)
 
@@ -49,8 +49,10 @@ def dispatch(forced: str, device: Device, problem: Problem | None = None, needs:
     declined: dict[str, str] = {}
     for name in BACKENDS if forced == "auto" else (forced,):
         backend = load(name)
-        absent = backend.unavailable(device) or _withdrawn.get((name, device))
-        reason = absent or backend.lacks(needs) or (problem and backend.declines(problem))
+        reason = _absence(name, device) or backend.lacks(needs) or (problem and backend.declines(problem))
+        if not reason and forced == "auto" and problem is not None:
+            slower = backend.slower_than_triton(problem)
+            reason = slower if slower and not _absence("triton", device) else None
         if not reason:
             choice = Dispatch(name, declined)
             choice.slow_path = None if problem is None else backend.slow_path(problem)
@@ -58,6 +60,10 @@ def dispatch(forced: str, device: Device, problem: Problem | None = None, needs:
         declined[name] = reason
     reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
     raise ValueError(f"backend={forced!r} cannot run this call. {reasons}")
+
+
+def _absence(name: str, device: Device) -> str | None:
+    return load(name).unavailable(device) or _withdrawn.get((name, device))
 
 
 def withdraw(name: str, device: Device, reason: str) -> None:
@@ -77,11 +83,14 @@ def explain(p: Problem) -> Dispatch:
     return choice
 
 
-def log_fallback(choice: Dispatch, device: Device) -> None:
-    """Log, once for each reason, that a backend which this device has does not take a call."""
+def log_fallback(choice: Dispatch, problem: Problem) -> None:
+    """Log, once for each reason, that a faster backend which this device has does not take a call."""
+    first_with: dict[str, str] = {}
     for name, reason in choice.declined.items():
-        if not load(name).unavailable(device):
-            _warn_once(f"moefuse runs a call on {choice.backend!r}, since {name!r} declines it: {reason}")
+        if not load(name).unavailable(problem.x.device) and reason != load(name).slower_than_triton(problem):
+            first_with.setdefault(reason, name)
+    for reason, name in first_with.items():
+        _warn_once(f"moefuse runs a call on {choice.backend!r}, since {name!r} declines it: {reason}")
 
 
 _warn_once = cache(_log.warning)

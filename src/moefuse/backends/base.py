@@ -89,6 +89,10 @@ class Backend(ABC):
         """Return why it cannot run a problem whose needs it implements, for its sizes, layout or options; or None."""
         return None
 
+    def slower_than_triton(self, problem: Problem) -> str | None:
+        """Return why "auto" should leave a problem that it can run to the `triton` backend, or None."""
+        return None
+
     def slow_path(self, problem: Problem) -> str | None:
         """Return how and why it runs a problem without its own kernels, or None."""
         return None

@@ -57,7 +57,7 @@ def _prepare_anew(problem: Problem, saving: bool) -> tuple[Forward, bool]:
     """Return the function, and whether it may be kept: the autotuner may still want to see such a call."""
     tokens, top_k, device = problem.x.shape[0], problem.top_k, problem.x.device
     choice = backends.dispatch(problem.options.backend, device, problem)
-    backends.log_fallback(choice, device)
+    backends.log_fallback(choice, problem)
     name, backend = choice.backend, backends.load(choice.backend)
     step = backend.tokens_per_call(problem)
 

@@ -28,6 +28,7 @@ class CudaBackend(Backend, Architecture):
 
     logits: Kernel  # It computes the router's logits for many tokens.
     router_tile: int  # One of its blocks takes so many logits and tokens.
+    carveout = 100  # This is the `experts` kernel's.
     capabilities: Capabilities = Capabilities(
         formats=("fp8", "int8", "nvfp4", "mxfp4", "int4"),
         functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
@@ -77,7 +78,8 @@ class CudaBackend(Backend, Architecture):
     def launches(self, p: Problem, variant: Variant, splits: int, device_sms: int) -> dict[Kernel, Grid]:
         schedule, (tokens, hidden), logits = variant.schedule, p.x.shape, logit_count(p)
         # The GEMV's loads in flight need L1, and the kernel before it must split its SM's memory alike.
-        last = Kernel("gemv", carveout=28) if schedule.gemv else Kernel("experts", self.pipeline_bytes(schedule))
+        experts = Kernel("experts", self.pipeline_bytes(schedule), self.carveout)
+        last = Kernel("gemv", carveout=28) if schedule.gemv else experts
         row_bytes = formats.activation_bytes(p, variant.layouts, schedule.gemv)
         copies = row_bytes["routed_x"] or row_bytes["shared_x"]
         copying = -(-tokens * -(-hidden // formats.INPUT_GROUP) // 64) if copies else 0  # Blocks run `copy_tokens`.

@@ -33,7 +33,8 @@ inline void skip_steps(int steps, Pipeline& pipeline, Cursor<STAGES>& stage) {
 __forceinline__ void consume_tiles(const Arguments& a, Pipeline& pipeline, const Tables& tables, int consumer) {
   Cursor<STAGES> stage;
   u32 round = 0;
-  for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE> entry) INLINED_LAMBDA {
+  for_each_tile(pipeline, [&](const Tile& copy, Cursor<QUEUE> entry) INLINED_LAMBDA {
+    const Tile& tile = TMA ? copy : pipeline.tiles[entry.index];  // Only Hopper has registers to keep it in.
     const int* const slots = pipeline.slots[entry.index];
     const Matrix matrix = Matrix(warp_uniform(tile.matrix()));
     if (HAS_LORA && warp_uniform(tile.shrinks()))

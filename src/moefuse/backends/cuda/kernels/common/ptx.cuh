@@ -29,6 +29,10 @@ inline void griddepcontrol_launch_dependents() {
   if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
 }
 
+// From sm_90a on, a warpgroup can give up registers, or wait for those that others have given up.
+template <int COUNT> void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
 inline void bar_sync(int barrier, int threads) { PTX("bar.sync %0, %1;", "r"(barrier), "r"(threads)); }
 
 // Unlike __syncthreads, this is safe for warps that arrive from different branches.

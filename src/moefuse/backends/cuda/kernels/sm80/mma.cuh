@@ -1,0 +1,89 @@
+// One K step of the main loop. Weights are mma.sync's M dimension, and a warp takes 16 rows of each of its consumer's
+// two blocks through all of the tile's tokens. So each weight is dequantized once, and a narrow tile idles no warp.
+#include "common/fragments.cuh"
+#include "sm80/ptx.cuh"
+
+// A warp's weights over 32 of K, as [block][16 of K][register].
+using Fragments = u32[2][2][4];
+
+// Multiplies by run `part` of the 32 of K in the tokens' lines, or with a `depth` of 1 by its first 16.
+template <int TOKENS>
+__forceinline__ void multiply_run(Accumulators& acc, const Fragments& weights, u32 lines, int part, int depth = 2) {
+  // An ldmatrix takes 8 tokens over all 32 of K. In a wide tile it takes 16 over half, or too many would be held at
+  // once.
+  constexpr bool WIDE = TOKENS > 32;
+  const int lane = lane_id(), line = lane % 8 + (WIDE ? lane / 16 * 8 : 0), vec = 4 * part + lane / 8 % (WIDE ? 2 : 4);
+#pragma unroll
+  for (int load = 0; load < TOKENS / 8; load++) {
+    const int first_k = WIDE ? load / (TOKENS / 16) : 0, first_eight = WIDE ? load % (TOKENS / 16) * 2 : load;
+    u32 x[4];
+    ldmatrix(x, lines + swizzled(line, vec + 2 * first_k) + 8 * first_eight * LINE_BYTES);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const int block = i % 2, k = WIDE ? first_k : i / 2, eight = first_eight + (WIDE ? i / 2 : 0);
+      const u32(&w)[4] = weights[block][k];
+      float (&four)[4] = *reinterpret_cast<float (*)[4]>(acc[block] + 4 * eight);
+      if (k < depth) mma_sync<Element>(four, w[0], w[1], w[2], w[3], x[i / 2 * 2], x[i / 2 * 2 + 1]);
+    }
+  }
+}
+
+template <bool WEIGHTS_TRANSPOSED> struct DenseStep {
+  using L = Layout<Dense>;
+  int consumer;
+
+  template <int TOKENS>
+  __forceinline__ void multiply(Accumulators& acc, const Stage& stage, int part, int depth) const {
+    const int lane = lane_id(), warp = threadIdx.x % 128 / 32;
+    Fragments weights;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const int block = i % 2, k = part % 2 * 2 + i / 2;
+      const u32 box = shared_address(&stage) + L::weights(part / 2, 2 * consumer + block);
+      if constexpr (WEIGHTS_TRANSPOSED)
+        ldmatrix_trans(weights[block][i / 2],
+                       box + 16 * k * LINE_BYTES + swizzled(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2));
+      else ldmatrix(weights[block][i / 2], box + swizzled(16 * warp + lane % 16, 2 * k + lane / 16));
+    }
+    multiply_run<TOKENS>(acc, weights, shared_address(&stage) + L::tokens(part / 2), part % 2, depth);
+  }
+
+  template <int TOKENS> __forceinline__ void run(Accumulators& acc, const Stage& stage, int) const {
+#pragma unroll
+    for (int part = 0; part < 2 * L::LINES; part++) multiply<TOKENS>(acc, stage, part, 2);
+  }
+};
+
+template <class Format> struct DequantizeStep : PackedReader<Format> {
+  using L = Layout<Format>;
+  using Packed = typename PackedReader<Format>::Packed;
+  using PackedReader<Format>::PackedReader, PackedReader<Format>::load;
+
+  static __forceinline__ void dequantize(const Packed& p, int part, u32 (&weights)[2][4]) {
+    constexpr int VECS = Format::BITS / 4, PAIRS = Format::VALUES / 2;  // In 32 of K, and in a word.
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const Format groups(p.scales[half], p.zeros[half]);
+      u32 pairs[4];
+#pragma unroll
+      for (int vec = part * VECS; vec < (part + 1) * VECS; vec++)
+        groups.dequantize(p.words[vec / 2][vec % 2 * 2 + half], part, pairs + vec % VECS * PAIRS);
+#pragma unroll
+      for (int i = 0; i < 4; i++) weights[i / 2][i % 2 * 2 + half] = pairs[i];
+    }
+  }
+
+  template <int TOKENS> __forceinline__ void run(Accumulators& acc, const Stage& stage, int step) const {
+    // Unrolled, a wide tile would spill where a warp has only 128 registers.
+#pragma unroll(TOKENS > 32 && __CUDA_ARCH__ < 900 ? 1 : L::LINES)
+    for (int line = 0; line < L::LINES; line++) {
+      const Packed packed[2] = {load(stage, step, line, 0), load(stage, step, line, 1)};
+#pragma unroll
+      for (int part = 0; part < 2; part++) {
+        Fragments weights;
+        dequantize(packed[0], part, weights[0]), dequantize(packed[1], part, weights[1]);
+        multiply_run<TOKENS>(acc, weights, shared_address(&stage) + L::tokens(line), part);
+      }
+    }
+  }
+};

@@ -1,0 +1,58 @@
+"""The `mma` kernels on packed weights, in each schedule and from the PTX of older GPUs."""
+
+import pytest
+import torch
+from packed_layers import LAYERS, TOKENS
+from ragged_layers import ragged_case
+from support import Target, assert_right, assert_same_bits, for_tokens, poison, run
+
+import moefuse
+from moefuse import backends
+from moefuse.functional import layer_problem
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.parametrize("target", [Target("mma", "cuda")], ids=["mma"], indirect=True),
+]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("tokens", [tokens for tokens in TOKENS if tokens != 70])
+def test_dequantized_weights(target, name, tokens):
+    case = LAYERS[name](target, tokens)
+    poison("cuda")
+    assert_right(target, case)
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 900])
+@pytest.mark.parametrize("ptx", ["compute_80", "compute_89"])
+def test_the_ptx_of_older_gpus(target, ptx, tokens, monkeypatch):
+    if torch.cuda.get_device_capability() < divmod(int(ptx[-2:]), 10):
+        pytest.skip(f"this GPU is older than {ptx}")
+    monkeypatch.setenv("MOEFUSE_MMA_PTX", ptx)
+    assert_right(target, ragged_case(target, "grouped", tokens))
+    assert_right(target, LAYERS["mxfp4_as_gpt_oss"](target, tokens))
+
+
+@pytest.mark.parametrize("name", ["nvfp4_beside_a_dense_shared_expert", "integers_with_given_ids"])
+def test_a_token_keeps_its_bits_beside_any_others(target, name):
+    case = LAYERS[name](target, 3000)
+    case["x"][-2] = torch.nan
+    with moefuse.options(batch_invariant=True):
+        whole = run(case)
+        assert whole[:-2].isfinite().all() and whole[-2].isnan().all()
+        for tokens in (1, 17):
+            assert_same_bits(run(for_tokens(case, slice(-tokens, None))), whole[-tokens:])
+        with moefuse.options(partitions=3):
+            assert_same_bits(run(case), whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [9, 20, 900])
+def test_the_tuners_schedules_give_the_same_bits(target, tokens):
+    case, backend = LAYERS["mxfp4_as_gpt_oss"](target, tokens), backends.load("mma")
+    problem, expected = layer_problem(**case), run(case)
+    for schedule in backend.schedules(problem):
+        y = torch.full_like(expected, torch.nan)
+        backend.prepare(problem, schedule)(problem, y, None)
+        assert_same_bits(y, expected)
