@@ -25,7 +25,7 @@ else()
 endif()
 
 nanobind_add_module(_kernels NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS csrc/module.cpp csrc/layer.cpp csrc/linear.cpp
-                    csrc/routing.cpp)
+                    csrc/routing.cpp csrc/decoder.cpp)
 target_compile_options(_kernels PRIVATE ${flags})
 target_link_libraries(_kernels PRIVATE OpenMP::OpenMP_CXX)
 

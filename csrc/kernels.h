@@ -71,6 +71,20 @@ struct Wgrad {
   Part part;
 };
 
+// out is softmax(scale · queries @ keys.T) @ values. All four have contiguous rows of `size`, a multiple of 16.
+struct Attend {
+  const float* queries;
+  Size query_count, size;
+  Type type;  // It is that of the keys and values.
+  const char *keys, *values;
+  Size length;
+  const bool* mask;  // It says which positions the queries see, and may be null.
+  float scale;
+  float* scores;  // This scratch has a row for each query.
+  Size scores_stride;
+  float* out;
+};
+
 struct Kernels {
   int lanes;
   Size (*workspace_floats)(const Matrix&, Size tokens);
@@ -85,6 +99,7 @@ struct Kernels {
   void (*round)(Type, float factor, Size count, float* values);  // It multiplies and rounds in place.
   void (*activate)(const Activation&, const PreActivation&, Size count, float* h);
   void (*sum)(const Term*, Size terms, Size count, Type, char* out);
+  void (*attend)(const Attend&);
 };
 
 struct IntegerKernels {

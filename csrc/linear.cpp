@@ -90,6 +90,16 @@ void run_linear(Linear linear, const Operand& x, const Sorted& sorted, Size typi
   }
 }
 
+void run_dense(const Linear& linear, Type type, char* x, char* y, Size tokens, const InstructionSet& set, int threads) {
+  const Size bytes = type == Type::float32 ? 4 : 2;
+  const auto operand = [&](char* data, Size columns) {
+    return Operand{{-1, type, 0, columns * bytes, bytes, 0, data}, columns, 0};
+  };
+  const Projection& last = linear.projections.back();
+  run_linear(linear, operand(x, last.matrix.columns), {nullptr, nullptr, 1, 0, tokens}, tokens, {}, 1,
+             operand(y, last.column + last.count), set, threads);
+}
+
 void run_wgrad(const Operand& left, const Operand& right, const Sorted& sorted, const float* factors, const Array& out,
                const InstructionSet& set, int threads) {
   const Size down = (left.columns + kMostWgradRows - 1) / kMostWgradRows,

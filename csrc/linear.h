@@ -37,6 +37,9 @@ struct LowRank {
 void run_linear(Linear linear, const Operand& x, const Sorted& sorted, Size typical_rows, const LowRank& low_rank,
                 float scale, const Operand& out, const InstructionSet& set, int threads);
 
+// Computes `x @ matrix.T + bias` for contiguous x and y of that type.
+void run_dense(const Linear& linear, Type type, char* x, char* y, Size tokens, const InstructionSet& set, int threads);
+
 // Computes `out[e] = Σ factors[slot] · outer(left, right)` over each expert's rows, in order. `factors` may be null.
 void run_wgrad(const Operand& left, const Operand& right, const Sorted& sorted, const float* factors, const Array& out,
                const InstructionSet& set, int threads);

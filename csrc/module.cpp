@@ -9,8 +9,7 @@
 #include <sys/auxv.h>
 #endif
 
-#include "layer.h"
-#include "linear.h"
+#include "decoder.h"
 
 namespace nb = nanobind;
 
@@ -58,16 +57,23 @@ void run(Layer layer, const InstructionSet& set, int threads, const nb::list& ad
   run_layer(layer, outputs, set, threads);
 }
 
-// Both x and y are contiguous, and of that type.
-void run_dense(const Linear& linear, const InstructionSet& set, int threads, Type type, Address x, Address y,
-               Size tokens) {
-  const Size bytes = type == Type::float32 ? 4 : 2;
-  const auto operand = [&](Address address, Size columns) {
-    return Operand{{-1, type, 0, columns * bytes, bytes, 0, pointer<char>(address)}, columns, 0};
-  };
-  const Projection& last = linear.projections.back();
-  run_linear(linear, operand(x, last.matrix.columns), {nullptr, nullptr, 1, 0, tokens}, tokens, {}, 1,
-             operand(y, last.column + last.count), set, threads);
+void dense(const Linear& linear, const InstructionSet& set, int threads, Type type, Address x, Address y, Size tokens) {
+  run_dense(linear, type, pointer<char>(x), pointer<char>(y), tokens, set, threads);
+}
+
+void decode(const DecoderLayer& layer, const InstructionSet& set, int threads, const DecoderStep& step) {
+  run_decoder_layer(layer, step, set, threads);
+}
+
+// Returns the addresses of each dict's values, and then a null. Python would touch each value, and miss the cache.
+nb::bytes identities(const nb::list& dicts) {
+  std::vector<PyObject*> found;
+  for (nb::handle dict : dicts) {
+    PyObject* value;
+    for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, nullptr, &value);) found.push_back(value);
+    found.push_back(nullptr);
+  }
+  return nb::bytes(found.data(), found.size() * sizeof(PyObject*));
 }
 
 void run_grouped(const Linear& linear, const InstructionSet& set, int threads, const Operand& x, const Sorted& sorted,
@@ -122,8 +128,16 @@ NB_MODULE(_kernels, module) {
   record<LowRank, Operand, Array>(module, "LowRank");
   record<Projection, Matrix, Array, Size, Size, Size>(module, "Projection");
   record<Linear, std::vector<Projection>, bool, Size, Size, Size>(module, "Linear")
-      .def("run_dense", run_dense, released)
+      .def("run_dense", dense, released)
       .def("run_grouped", run_grouped, released);
+  record<Norm, Array, Size, float>(module, "Norm");
+  record<Dense, Linear, std::vector<Size>, std::vector<Array>>(module, "Dense");
+  record<DecoderStep, char*, char*, char*, char*, char*, Size, bool*, Size, char*, char*, Size, Size>(module,
+                                                                                                      "DecoderStep");
+  record<DecoderLayer, Type, Size, Size, Size, Size, Size, Norm, Norm, Norm, Norm, Dense, Dense, float, float, Layer>(
+      module, "DecoderLayer")
+      .def("run", decode, released);
+  module.def("identities", identities);
   nb::class_<InstructionSet>(module, "InstructionSet");
   module.def("wgrad", wgrad, released);
   module.def("instruction_sets", instruction_sets);

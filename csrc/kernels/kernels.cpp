@@ -1,6 +1,7 @@
 // These kernels multiply in float32. This file is compiled once for each instruction set, with KERNELS as the name of
 // its table.
 
+#include "attention.h"
 #include "gemv.h"
 #include "gradients.h"
 
@@ -26,6 +27,6 @@ void multiply(const Matmul& p, Workspace& workspace) {
 }  // namespace
 
 const Kernels KERNELS = {kLanes, workspace_floats, multiply, dgrad, kBackwardFloats, wgrad, expand,
-                         upcast, round_in_place,   activate, sum};
+                         upcast, round_in_place,   activate, sum,   attend};
 
 }  // namespace moefuse

@@ -6,9 +6,10 @@ from unittest import mock
 import pytest
 import torch
 from gguf_files import write_gguf
-from tiny_models import assert_match, assert_same_logits, quantizable_model, tokens
+from tiny_models import assert_match, assert_same_logits, quantizable_model, tiny_model, tokens
 
 import moefuse
+from moefuse.backends.cpu import extension
 from moefuse.integrations.transformers import planning
 from moefuse.integrations.transformers.dense import PackedMatrix
 
@@ -89,8 +90,6 @@ def test_a_matrix_that_cannot_be_quantized_leaves_the_model_as_it_was():
 @pytest.fixture
 def planned():
     """The steps that a plan has run."""
-    from moefuse.backends.cpu import extension
-
     if extension.missing():
         pytest.skip("needs the C++ kernels")
     with mock.patch.object(planning._Plan, "__call__", autospec=True, side_effect=planning._Plan.__call__) as call:
@@ -108,10 +107,35 @@ def generated(model, batch=1, **keywords):
 def test_a_plan_decodes_as_the_stock_layers_do(opened, planned, model_type, monkeypatch):
     monkeypatch.setattr(planning, "_ROOM", 2)
     model, stock = opened(model_type)
-    for keywords in ({}, {"batch": 2}, {"num_beams": 2}, {"cache_implementation": "static"}):
+    for keywords in ({}, {"batch": 2}, {"num_beams": 2}):
         planned.reset_mock()
         assert_match(generated(model, **keywords), generated(stock, **keywords))
         assert planned.call_count == 2 * 5
+    assert planned.call_args.args[0].kernel.runs_block or model_type == "qwen2_moe"  # Its shared expert is packed.
+    assert_match(*(generated(own, cache_implementation="static") for own in (model, stock)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kernels", extension.instruction_sets())
+@torch.no_grad()
+def test_a_plan_attends_to_a_long_cache_in_each_dtype(planned, kernels, dtype, monkeypatch):
+    """Its error against float32 is no larger than that of the stock layers in that dtype."""
+    monkeypatch.setenv(extension.VARIABLE, kernels)
+    model = tiny_model("qwen3_moe", head_dim=80, attention_bias=True, num_key_value_heads=2)
+    for name, parameter in model.named_parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=0.2 * ("norm" in name or "bias" in name))
+    moefuse.enable(model.to(dtype), quantize_dense="int8")
+    moefuse.disable(stock := copy.deepcopy(model))
+    moefuse.disable(exact := copy.deepcopy(model).float())
+    ids, mask = tokens(71, 3), torch.arange(71) >= torch.tensor([[0], [5], [69]])
+
+    def last_logits(own):
+        past = own(ids[:, :-1], mask[:, :-1]).past_key_values
+        return own(ids[:, -1:], mask, past_key_values=past).logits.float()
+
+    ours, theirs, expected = map(last_logits, (model, stock, exact))
+    assert planned.call_count == 2
+    assert (ours - expected).norm() <= 1.5 * (theirs - expected).norm() + 1e-5 * expected.norm()
 
 
 def _double_attention(model):

@@ -59,8 +59,8 @@ class Linear:
             self._alive += [weight, bias]
             projections += records.projections_of(weight, bias, column, activation_format(precision, weight) == "int8")
         gemv_rows = 0 if batch_invariant else heuristics.GEMV_ROWS
-        self._run = native.Linear(projections, False, gemv_rows, *heuristics.LINEAR_TASK).run_dense
-        self._kernels = extension.kernels()
+        self.record = native.Linear(projections, False, gemv_rows, *heuristics.LINEAR_TASK)
+        self._run, self._kernels = self.record.run_dense, extension.kernels()
         self._types = {dtype: native.Type[str(dtype).removeprefix("torch.")] for dtype in _DTYPES}
 
     def __call__(self, x: Tensor) -> Tensor:

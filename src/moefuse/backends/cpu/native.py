@@ -21,8 +21,17 @@ def unreadable(problem: Problem) -> str | None:
     return next(filter(None, (records.unreadable(name, getattr(problem, name)) for name in _MATRICES)), None)
 
 
+def _to_copy(problem: Problem) -> list[str]:
+    return not_dense(problem, (*VECTORS, "router") if records.unreadable("router", problem.router) else VECTORS)
+
+
+def record_of(problem: Problem, schedule: Schedule) -> Any:
+    """Return a record with the problem's own addresses, or None if each call would have to copy a tensor."""
+    return None if problem.adapted or _to_copy(problem) else _Description(problem, schedule).layer()
+
+
 def prepare(problem: Problem, schedule: Schedule) -> Forward:
-    copied = not_dense(problem, (*VECTORS, "router") if records.unreadable("router", problem.router) else VECTORS)
+    copied = _to_copy(problem)
     strided = [name for name in ADAPTERS if (lora := getattr(problem, name)) and not records.runs_along(lora.a, -1)]
 
     def readable(p: Problem) -> Problem:

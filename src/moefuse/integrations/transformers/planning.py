@@ -1,4 +1,4 @@
-"""Decode one token on the CPU in a few calls a layer, in models whose projections are packed.
+"""Decode one token on the CPU in one call a layer, in models whose projections are packed.
 
 Transformers' modules spend about as long in Python as the kernels take to read a small model. So for the
 architectures below, a decoder layer runs from a plan. Anything unusual, such as a hook, takes the stock forward.
@@ -6,8 +6,7 @@ architectures below, a decoder layer runs from a plan. Anything unusual, such as
 
 from collections.abc import Callable
 from functools import cache
-from itertools import accumulate, chain
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
 
@@ -15,10 +14,14 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from ... import backends
 from ...activations import Activation
+from ...backends.cpu import extension
+from ...backends.cpu.decoder import HEAD_UNIT, DecoderLayer, Dense, Norm
+from ...checks import FLOATS, check_problem
 from ...functional import layer_problem
 from ...ops import is_watched
-from ...ops.prepared import prepare
+from ...problem import Problem
 from ...settings import Options, current_options
 from .dense import PackedLinear, cpu_kernel
 from .fusion import FusedBlock
@@ -50,10 +53,11 @@ class PlannedLayer(nn.Module):
         x, past = hidden_states, kwargs.get("past_key_values")
         decoding = past is not None and not args and x.shape[1] == 1 and x.is_cpu and not torch.is_grad_enabled()
         if decoding and not (is_watched((x,)) or torch.is_autocast_enabled("cpu") or unsupported_hooks()):
-            plan = _plan_of(self, x)
-            if plan is not None and "position_embeddings" in kwargs:
-                cos, sin = kwargs["position_embeddings"]
-                return plan(x, cos, sin, kwargs.get("attention_mask"), past)
+            plan = _plan_of(self, x) if "position_embeddings" in kwargs else None
+            if plan is not None and (cached := plan.cache_in(past)) is not None:
+                (cos, sin), mask = kwargs["position_embeddings"], kwargs.get("attention_mask")
+                if plan.kernel.takes(cos, sin, mask, cached.keys.shape[2]):
+                    return plan(x, cos, sin, mask, cached)
         return self.moefuse_stock.forward(self, x, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -97,6 +101,8 @@ def _is_stock(cls: Any, folder: str, kind: str) -> bool:
 
 
 def _plan_of(layer: Any, x: Tensor) -> "_Plan | None":
+    if isinstance(extension.module(), str):
+        return None
     key, kept = (current_options(), x.shape, x.dtype, layer.moefuse_stock.forward), _plans.get(layer)
     if kept is None or kept[1] != key or not kept[0].holds():
         kept = _plans[layer] = _Snapshot(layer), key, _Plan.of(layer, x, key[0])
@@ -110,22 +116,16 @@ class _Snapshot:
         self.modules = list(layer.modules())[1:]  # The layer itself would never leave `_plans`.
         self.dicts = [getattr(module, name) for module in self.modules for name in _DICTS]
         self.dicts += [layer._modules, vars(layer), *(vars(m.config) for m in layer.children() if hasattr(m, "config"))]
-        self.sizes = list(map(len, self.dicts))
-        self.dicts, self.all = [own for own in self.dicts if own], self.dicts
-        self.values = list(chain.from_iterable(map(dict.values, self.dicts)))
+        self.values = [list(own.values()) for own in self.dicts]  # While these live, no other has their addresses.
         self.tensors = [*layer.parameters(), *layer.buffers()]
         self.state = self._state()
 
     def _state(self) -> list[Any]:
-        return [*map(Tensor.data_ptr, self.tensors), *map(attrgetter("__class__.forward"), self.modules)]
+        forwards = map(attrgetter("__class__.forward"), self.modules)
+        return [extension.module().identities(self.dicts), *map(Tensor.data_ptr, self.tensors), *forwards]
 
     def holds(self) -> bool:
-        values = chain.from_iterable(map(dict.values, self.dicts))
-        return (
-            list(map(len, self.all)) == self.sizes
-            and all(map(is_, values, self.values))
-            and self._state() == self.state
-        )
+        return self._state() == self.state
 
 
 class _Plan:
@@ -151,106 +151,88 @@ class _Plan:
         config = attention.config
         if config._attn_implementation != "sdpa" or attention.training or getattr(config, "clip_qkv", None) is not None:
             return None
+        size, hidden = attention.head_dim, x.shape[2]
+        queries, keys, values, outputs = (linear.out_features for linear in projections)
+        inputs = [linear.in_features for linear in projections]
+        fits = keys == values and outputs == hidden and inputs == [hidden, hidden, hidden, queries]
+        if not fits or size % HEAD_UNIT or keys % size or queries % keys:
+            return None
+        widths = ((hidden,), (hidden,), (size, queries), (size, keys))
+        if len(norms) == 3 or not all(map(_is_vector, (norm.weight for norm in norms), widths)):
+            return None
         first, last = _projection(projections[:3], options), _projection(projections[3:], options)
-        return first and last and cls(layer, x, first, last, norms)
+        if first is None or last is None:
+            return None
+        block, multiplier = layer._modules[LAYERS[folder][1]], getattr(layer, "residual_multiplier", 1)
+        described = [Norm(norm.weight.detach(), norm.variance_epsilon) for norm in norms]
+        sizes, scales = (len(x), keys // size, size), (attention.scaling, multiplier)
+        kernel = DecoderLayer(x.dtype, sizes, described, first, last, scales, _problem(block, x))
+        return cls(kernel, attention.layer_idx, block, multiplier)
 
-    def __init__(self, layer: Any, x: Tensor, qkv: Any, output: Any, norms: list[Any]) -> None:
-        attention, size = layer.self_attn, layer.self_attn.head_dim
-        self.qkv, self.output, self.norms = qkv, output, [_norm(norm, len(x)) for norm in norms]
-        self.index, self.scaling, self.size = attention.layer_idx, attention.scaling, size
-        self.heads = [linear.out_features // size for linear in (attention.q_proj, attention.k_proj, attention.v_proj)]
-        self.multiplier = getattr(layer, "residual_multiplier", 1)
-        # This product is `rotate_half`, exactly.
-        self.turn = torch.eye(size, dtype=x.dtype).roll(size // 2, 1)
-        self.turn[size // 2 :].neg_()
-        self.block = _block(layer._modules[LAYERS[layer.moefuse_folder][1]], x)
+    def __init__(self, kernel: DecoderLayer, index: int, block: nn.Module, multiplier: float) -> None:
+        self.kernel, self.index, self.block, self.multiplier = kernel, index, block, multiplier
 
-    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, past: Any) -> Tensor:
-        (queries, keys, _), norms, batch = self.heads, self.norms, len(x)
-        heads = self.qkv(norms[0](x)).view(batch, -1, self.size)
-        turned, value = heads.split_with_sizes((queries + keys, keys), 1)
-        if len(norms) > 2:
-            query, key = turned.split_with_sizes((queries, keys), 1)
-            turned = torch.cat((norms[2](query), norms[3](key)), 1)
-        query, key = (turned @ self.turn).mul_(sin).addcmul_(turned, cos).split_with_sizes((queries, keys), 1)
-        all_keys, all_values = _append(past, self.index, key, value)
-        # The queries that share a key head stand in for positions, so the cache is read once.
-        query = query.view(batch, keys, -1, self.size)
-        mixed = nn.functional.scaled_dot_product_attention(query, all_keys, all_values, mask, scale=self.scaling)
-        x = torch.add(x, self.output(mixed.reshape(batch, 1, -1)), alpha=self.multiplier)
-        return x.add_(self.block(norms[1](x)), alpha=self.multiplier)
+    def cache_in(self, past: Any) -> Any:
+        """Return this layer's part of the cache, or None unless that is the plain kind and holds a prompt."""
+        if type(past) is not DynamicCache or past.offloading or self.index >= len(past.layers):
+            return None
+        cached: Any = past.layers[self.index]
+        plain = type(cached) is DynamicLayer and cached.is_initialized
+        if not plain or (shape := cached.keys.shape) != cached.values.shape or len(shape) != 4:
+            return None
+        typed = all(own.dtype == self.kernel.dtype and own.is_cpu for own in (cached.keys, cached.values))
+        return cached if typed and (shape[0], shape[1], shape[3]) == self.kernel.cache else None
+
+    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cached: Any) -> Tensor:
+        """Add the position in the cache's spare room, where `update` would copy all of the cache.
+
+        The room belongs to the newest keys alone, so a cache that was copied, cropped or reordered gets its own.
+        """
+        length = cached.keys.shape[2]
+        keys, values, newest = vars(cached.keys).pop("moefuse_room", (None,) * 3)
+        if newest is not cached.values or keys.shape[2] == length:
+            keys, values = (
+                nn.functional.pad(own, (0, 0, 0, _ROOM)).contiguous() for own in (cached.keys, cached.values)
+            )
+        y, normalized = self.kernel(x, cos, sin, mask, keys, values, length)
+        cached.keys, cached.values = keys.narrow(2, 0, length + 1), values.narrow(2, 0, length + 1)
+        cached.keys.moefuse_room = keys, values, cached.values
+        return y if self.kernel.runs_block else y.add_(self.block(normalized), alpha=self.multiplier)
 
 
-def _projection(linears: list[Any], options: Options) -> Callable[[Tensor], Tensor] | None:
-    """Return one call for packed projections that share their input, with their results side by side."""
+def _is_vector(tensor: Tensor, sizes: tuple[int, ...]) -> bool:
+    plain = not is_watched((tensor,), grad=False) and tensor.is_cpu and tensor.dtype in FLOATS
+    return plain and tensor.dim() == 1 and len(tensor) in sizes and tensor.is_contiguous()
+
+
+def _projection(linears: list[Any], options: Options) -> Dense | None:
+    """Describe packed projections that share their input as one, with their results side by side."""
     kernel = cpu_kernel([part for linear in linears for part in linear.parts], options)
-    biases = [linear.bias for linear in linears if linear.bias is not None]
-    if kernel is None or len(biases) not in (0, len(linears)):
+    biases = [linear.bias.detach() for linear in linears if linear.bias is not None]
+    sizes = [linear.out_features for linear in linears]
+    if kernel is None or (kernel.in_features, kernel.out_features) != (linears[0].in_features, sum(sizes)):
         return None
-    starts = accumulate((linear.out_features for linear in linears), initial=0)
-    rows = [torch.arange(linear.out_features) if linear.rows is None else linear.rows for linear in linears]
-    order = torch.cat([own + start for own, start in zip(rows, starts, strict=False)])
-    reordered = any(linear.rows is not None for linear in linears)
-
-    def project(x: Tensor) -> Tensor:
-        y = kernel(x).view(len(x), -1).index_select(1, order)[:, None] if reordered else kernel(x)
-        return y.add_(torch.cat(biases)) if biases else y
-
-    return project if reordered or biases else kernel
+    if len(biases) not in (0, len(linears)) or not all(map(_is_vector, biases, zip(sizes))):
+        return None
+    places = torch.arange(sum(sizes)).split(sizes)
+    order = [own if linear.rows is None else own[linear.rows] for own, linear in zip(places, linears, strict=True)]
+    return Dense(kernel, torch.cat(order).tolist(), biases)
 
 
-def _norm(module: Any, batch: int) -> Callable[[Tensor], Tensor]:
-    """Return an RMS norm over as many of the last values as its weight has."""
-    weight, epsilon, size = module.weight.detach(), module.variance_epsilon, len(module.weight)
-    zero, single = weight.new_zeros(()), batch == 1 and weight.dtype == torch.float32
-
-    def normalize(x: Tensor) -> Tensor:
-        if single and x.numel() == size:
-            row = x.view(-1)
-            return torch.addcmul(zero, row, weight, value=(row.dot(row).item() / size + epsilon) ** -0.5).view(x.shape)
-        return nn.functional.rms_norm(x.reshape(-1, size), (size,), weight, epsilon).view(x.shape)
-
-    return normalize
-
-
-def _block(block: Any, x: Tensor) -> Callable[[Tensor], Tensor]:
-    """Return a block's prepared kernel if that is all it would run, and else the block."""
+def _problem(block: Any, x: Tensor) -> Problem | None:
+    """Return a block's problem, if one call of the CPU backend is all that it would run."""
     if type(block).forward is not FusedBlock.forward or not block.moefuse_on or unsupported_call(block):
-        return block
+        return None
     experts = experts_part(block)
     if isinstance(experts, str) or block.moefuse_tape is not None or not isinstance(experts["activation"], Activation):
-        return block
+        return None
     router, shared = router_part(block, experts), shared_part(block, experts)
     if isinstance(router, str) or isinstance(shared, str) or not _PLAIN_EXPERTS.issuperset(experts):
-        return block
-    if any(module._forward_hooks for module in block.modules()) or experts["down"].dtype != x.dtype:
-        return block
+        return None
+    if any(module._forward_hooks or "forward" in vars(module) for module in block.modules()):
+        return None
+    if experts["down"].dtype != x.dtype:
+        return None
     problem = layer_problem(torch.empty(len(x), x.shape[2], dtype=x.dtype), **experts, **router, **shared)
-    forward = prepare(problem)
-
-    def run(rows: Tensor) -> Tensor:
-        y, rows = torch.empty_like(rows), rows.view(problem.x.shape)
-        forward(problem.replace(x=rows), y.view(rows.shape), None)
-        return y
-
-    return run
-
-
-def _append(past: Any, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """Add a position's `[batch, heads, size]` to the cache, in spare room where `update` would copy all of it.
-
-    The room belongs to the newest keys alone, so a cache that was copied, cropped or reordered gets its own.
-    """
-    layer: Any = past.layers[index] if type(past) is DynamicCache and index < len(past.layers) else None
-    plain = type(layer) is DynamicLayer
-    if not plain or past.offloading or not layer.is_initialized or layer.keys.dim() != 4:
-        return past.update(key[:, :, None], value[:, :, None], index)
-    length, mode = layer.keys.shape[2], torch.is_inference_mode_enabled()
-    keys, values, newest, made_in = vars(layer.keys).pop("moefuse_room", (None,) * 4)
-    if newest is not layer.values or made_in != mode or keys.shape[2] == length:
-        keys, values = (nn.functional.pad(own, (0, 0, 0, _ROOM)) for own in (layer.keys, layer.values))
-    keys.select(2, length).copy_(key)
-    values.select(2, length).copy_(value)
-    layer.keys, layer.values = keys.narrow(2, 0, length + 1), values.narrow(2, 0, length + 1)
-    layer.keys.moefuse_room = keys, values, layer.values, mode
-    return layer.keys, layer.values
+    check_problem(problem)
+    return problem if backends.dispatch(problem.options.backend, x.device, problem).backend == "cpu" else None
