@@ -37,7 +37,8 @@ class Packed:
 
 def parts_of(weight: Packed) -> dict[str, Tensor]:
     """Return the tensors that a weight has, by name."""
-    return {name: part for name in FORMATS[weight.format].parts if (part := getattr(weight, name)) is not None}
+    parts = {name: getattr(weight, name) for name in FORMATS[weight.format].parts}  # Dynamo fails on `:=` here.
+    return {name: part for name, part in parts.items() if part is not None}
 
 
 class Format(ABC):

@@ -177,9 +177,10 @@ class ExpertParallel(ShardedWeights):
     def _checked_placement(self, moe: MoE, placement: Placement | None) -> Placement:
         if not isinstance(moe, MoE):
             raise TypeError(f"moe is a {type(moe).__name__}; expected a MoE")
-        if other := [*moe._extras, *(f"{name} as a pair" for name in moe._pairs)] + ["a function as its activation"] * (
-            not isinstance(moe.activation, Activation)
-        ):
+        other = [*moe._extras, *(f"{name} as a pair" for name in moe._pairs)]
+        if not isinstance(moe.activation, Activation):
+            other.append("a function as its activation")
+        if other:
             raise ValueError(f"moe has {other[0]}; expected a layer without, which is all that can be sharded")
         if self.tokens not in ("replicated", "sharded"):
             raise ValueError(f"tokens is {self.tokens!r}; expected 'replicated' or 'sharded'")
