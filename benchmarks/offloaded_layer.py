@@ -27,7 +27,8 @@ def main(format: str) -> None:
     peak = torch.cuda.max_memory_allocated() - before - moe.router.nbytes
     source, target = torch.empty(2**28, dtype=torch.uint8).pin_memory(), torch.empty(2**28, dtype=torch.uint8).cuda()
     rate = max(source.nbytes / elapsed_us(lambda: target.copy_(source, non_blocking=True)) for _ in range(3))
-    print(f"{format}: {peak:,} bytes on the GPU for a budget of {budget:,}; a pinned copy has {rate / 1e3:.1f} GB/s")
+    print(f"{format}: {cache.nbytes:,} bytes of experts and {peak - cache.nbytes:,} more for a budget of {budget:,}")
+    print(f"a pinned copy has {rate / 1e3:.1f} GB/s")
 
     few = batches(1, hidden)[:4]  # Their experts all fit.
     report(f"{format}, one token, all hits", compare({"whole": whole, "offloaded": moe}, few))
@@ -50,13 +51,11 @@ def main(format: str) -> None:
     (x,), counted = batches(8192, hidden), cache.misses
     moe(x)
     copied = (cache.misses - counted) * each / rate
-    times = compare({"whole": whole, "offloaded": moe}, [x], ["offloaded"])
-    ratio = times["offloaded"] / max(copied, times["whole"])
-    print(
-        f"{format}, 8,192 tokens: {times['offloaded']:.0f} µs, {ratio:.2f}x the larger of "
-        f"the copy's {copied:.0f} and the compute's {times['whole']:.0f}",
-        flush=True,
-    )
+    compute = compare({"whole": whole}, [x])["whole"]
+    print(f"{format}, 8,192 tokens: the copies take {copied:.0f} µs and the compute {compute:.0f}")
+    for label, calls in (("alone", 1), ("one after another, as in a model", 12)):
+        spent = statistics.median(elapsed_us(lambda: moe(x), calls) for _ in range(5))
+        print(f"... {label}: {spent:.0f} µs, {spent / max(copied, compute):.2f}x the larger", flush=True)
 
 
 if __name__ == "__main__":

@@ -162,6 +162,18 @@ def test_batch_invariance(target):
         assert_same_bits(moe(x[3:4]), moe(x)[3:4])
 
 
+@torch.no_grad()
+def test_a_graph_with_branches_gives_the_eager_bits(gpu_target):
+    moe, x = composite(gpu_target, "latent identity norm")
+    moe(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = moe(moe(x))
+    for _ in range(3):
+        x.copy_(x.roll(1, 1))
+        graph.replay()
+        assert_same_bits(y, moe(moe(x)))
+
+
 def test_it_compiles_whole_saves_and_explains():
     moe, x = composite(CPU, "latent identity norm function", torch.float32)
     y, routed = torch.compile(moe, backend="aot_eager", fullgraph=True)(x, return_routing=True)

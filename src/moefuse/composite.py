@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .activations import Activation, as_activation, gate_and_up
+from .backends.streams import begin_branch
 from .checks import FLOATS, check_problem, check_router, check_shared, check_tensor, check_weight
 from .formats import Weight
 from .formats.activation import ACTIVATION_FORMATS
@@ -75,26 +76,33 @@ def checked_experts(p: Problem, extras: Extras) -> Problem:
 
 def run_composite(p: Problem, extras: Extras) -> tuple[Tensor, Routed | None]:
     checked_experts(p, extras)
-    routed, experts = None, p
-    if p.routing is not None:
-        routed = run_router(
-            RouterProblem(p.x, p.routing, p.options, p.router, p.router_bias, p.selection_bias, p.replayed_ids)
-        )
-        experts = p.routed_experts(routed.weights, routed.ids)
-    if extras.latent_in is not None:
-        experts = experts.replace(x=_project("latent_in", extras.latent_in, p.x, p.down.shape[1], p))
+    # In a graph, branches hide each other's launch latencies. Eagerly they would only cost host time.
+    captured = p.x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+    forks = captured and not torch.is_grad_enabled()
+    shared = None if p.shared_down is None else begin_branch(lambda: _shared_expert(p, extras), forks)
+    routing = begin_branch(lambda: _route(p), forks and extras.latent_in is not None)
+    x = p.x if extras.latent_in is None else _project("latent_in", extras.latent_in, p.x, p.down.shape[1], p)
+    routed = routing()
+    experts = p.replace(x=x) if routed is None else p.routed_experts(routed.weights, routed.ids, x=x)
     y = _experts(experts, extras)
     if extras.identity_experts:
         weights = present(experts.weights).masked_fill(present(experts.ids) < p.experts, 0)
-        y = torch.addcmul(y, experts.x, _sum_slots(weights)[:, None]).to(y.dtype)
+        y = torch.addcmul(y, x, _sum_slots(weights)[:, None]).to(y.dtype)
     if extras.latent_out is not None:
         y = _project("latent_out", extras.latent_out, y, p.x.shape[1], p)
     elif y.shape != p.x.shape:
         raise ValueError(f"the experts give {y.shape[1]} columns and x has {p.x.shape[1]}; expected a latent_out")
-    if p.shared_down is not None:
-        gate = None if p.shared_gate is None else run_router(RouterProblem(p.x, _GATE, p.options, p.shared_gate[None]))
-        y = y + _experts(p.shared_expert(None if gate is None else gate.weights), Extras(extras.activation))
-    return y, routed
+    return y if shared is None else y + shared(), routed
+
+
+def _route(p: Problem) -> Routed | None:
+    tensors = p.router, p.router_bias, p.selection_bias, p.replayed_ids
+    return None if p.routing is None else run_router(RouterProblem(p.x, p.routing, p.options, *tensors))
+
+
+def _shared_expert(p: Problem, extras: Extras) -> Tensor:
+    gate = None if p.shared_gate is None else run_router(RouterProblem(p.x, _GATE, p.options, p.shared_gate[None]))
+    return _experts(p.shared_expert(None if gate is None else gate.weights), Extras(extras.activation))
 
 
 def _experts(p: Problem, extras: Extras) -> Tensor:

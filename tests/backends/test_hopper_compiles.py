@@ -233,7 +233,8 @@ def test_partitions_compile():
 def test_token_counts_share_a_few_variants():
     dense, fp8, nvfp4 = map(problem_of, ("ungated", "fp8_blocks", "nvfp4_beside_a_dense_shared_expert"))
     assert default_schedules(dense) == [sm90.GEMV, sm90.DECODE, sm90.BATCH, sm90.PREFILL]
-    assert default_schedules(dense, batch_invariant=True) == [sm90.BATCH, sm90.PREFILL]
+    invariant = [sm90.DECODE._replace(tiled_logits=True), sm90.BATCH, sm90.PREFILL]
+    assert default_schedules(dense, batch_invariant=True) == invariant
     assert [schedule.tile_tokens for schedule in default_schedules(nvfp4)] == [16, 16, 32, 64, 160, 160]
     assert default_schedules(fp8) == [sm90.GEMV, sm90.DECODE, sm90.FP8_MMA]
     assert default_schedules(fp8, batch_invariant=True) == [sm90.FP8_MMA]

@@ -83,7 +83,7 @@ def test_a_layer_refuses_what_does_not_fit():
         "shared_down is on meta": {"shared_down": case["shared_down"].to("meta")},
         "router is a QuantizedWeight; expected a tensor": {"router": shared},
         "x is a QuantizedWeight; expected a tensor": {"x": shared},
-        "gate half is a QuantizedWeight; expected a tensor": {"shared_gate_up": (shared, shared)},
+        r"gate half has shape \[128, 128\] once unpacked": {"shared_gate_up": (shared, shared)},
         "down has two global scales": {"down": paired},
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):

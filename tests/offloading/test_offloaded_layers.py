@@ -47,7 +47,8 @@ def layers(case, device, slots, misses="copy"):
 
 
 def plain(name="dense"):
-    return LAYERS[name](experts=EXPERTS, routing=Routing(TOP_K, renormalize=True))
+    """The weights are not renormalized, which would make one token's router gradient a difference that cancels."""
+    return LAYERS[name](experts=EXPERTS, routing=Routing(TOP_K, scoring="sigmoid"))
 
 
 def tokens(count, device, seed=0):
@@ -58,7 +59,8 @@ def adapters(moe, device):
     def lora(stack, seed):
         experts, rows, columns = stack.shape
         a, b = normal(experts, 4, columns, seed=seed) / 11, normal(experts, rows, 4, seed=seed + 1) / 4
-        return LoRA(a.to(device).requires_grad_(), b.to(device).requires_grad_(), 1.5)
+        # A GPU rounds the factors for some batches and not for others, so these are already rounded.
+        return LoRA(*(factor.bfloat16().to(device, torch.float32).requires_grad_() for factor in (a, b)), 1.5)
 
     return {"gate_up_lora": lora(moe.gate_up, 40), "down_lora": lora(moe.down, 50)}
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 
 from ..tensors import made_current
 from ..torch_compat import disable_autocast
+
+_Result = TypeVar("_Result")
 
 
 @contextmanager
@@ -31,3 +34,20 @@ def on_forked_streams(launch: Callable[[int], None], count: int, most_streams: i
             launch(index)
     for stream in streams:
         current.wait_stream(stream)
+
+
+def begin_branch(call: Callable[[], _Result], forks: bool) -> Callable[[], _Result]:
+    """Run `call`, on a stream of its own if `forks`. Return a function that joins that stream, and gives the result."""
+    if not forks:
+        result = call()
+        return lambda: result
+    current, stream = torch.cuda.current_stream(), torch.cuda.Stream(priority=-1)
+    stream.wait_stream(current)
+    with torch.cuda.stream(stream):
+        result = call()
+
+    def join() -> _Result:
+        current.wait_stream(stream)
+        return result
+
+    return join

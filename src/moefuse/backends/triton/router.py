@@ -10,7 +10,7 @@ from torch import Tensor
 from ...problem import Problem, Routed, RouterProblem, present
 from ...routing import Routing
 from ..layout import dense_as
-from .device import accumulator, dot, pdl_wait, store_rounded, target_of
+from .device import accumulator, dot, pdl_wait, rounded, store_rounded, target_of
 from .heuristics import router_tile
 
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -35,7 +35,13 @@ def _logits_kernel(
         k = (split * steps + step) * TILE.block_k + tl.arange(0, TILE.block_k)
         rows = tl.load(x + token * HIDDEN + k[None, :], (token < tokens) & (k[None, :] < HIDDEN), 0.0)
         weights = router + expert.to(tl.int64) * STRIDES[0] + k[:, None].to(tl.int64) * STRIDES[1]
-        acc = dot(rows, tl.load(weights, (expert < EXPERTS) & (k[:, None] < HIDDEN), 0.0), acc, TF32X3)
+        weights = tl.load(weights, (expert < EXPERTS) & (k[:, None] < HIDDEN), 0.0)
+        if rows.dtype == tl.bfloat16 and weights.dtype == tl.float32:
+            for _ in tl.static_range(3):  # Three bfloat16 terms hold float32's 24 bits, at twice TF32's rate.
+                term = rounded(weights, tl.bfloat16)
+                acc, weights = dot(rows, term, acc), weights - term.to(tl.float32)
+        else:
+            acc = dot(rows, weights, acc, TF32X3)
     tl.store(partials + (token * TILE.split_k + split) * EXPERTS + expert, acc, (token < tokens) & (expert < EXPERTS))
 
 
@@ -103,9 +109,8 @@ def _select_kernel(
     if selection_bias is None:
         biased, keys = scores, _ordered(logits)
     else:
-        biased = (logits if ROUTING.bias_on == "logits" else scores) + tl.load(selection_bias + expert, real, 0.0).to(
-            tl.float32
-        )
+        bias = tl.load(selection_bias + expert, real, 0.0).to(tl.float32)
+        biased = (logits if ROUTING.bias_on == "logits" else scores) + bias
         keys = _ordered(biased)
     keys = tl.where(real, keys, EXCLUDED)
 
