@@ -98,6 +98,16 @@ def test_a_wrong_kernel_is_logged_once_and_replaced(checks, monkeypatch, caplog)
         run(layer_case(CPU))
 
 
+def test_two_wrong_backends_are_logged_once_each(monkeypatch, caplog):
+    corrupt(monkeypatch)
+    load = backends.load
+    monkeypatch.setattr(backends, "load", lambda name: load("cpu" if name == "mma" else name))
+    assert_right(CPU, layer_case(CPU))
+    assert [record.message.split(" declines")[0] for record in caplog.records] == [
+        f"moefuse runs a call on 'reference', since {name!r}" for name in ("mma", "cpu")
+    ]
+
+
 def test_a_kernel_that_raises_is_replaced_for_this_process_alone(monkeypatch, caplog):
     with monkeypatch.context() as broken:
         corrupt(broken, lambda out: 1 / 0)

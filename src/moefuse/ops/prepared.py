@@ -57,7 +57,6 @@ def _prepare_anew(problem: Problem, saving: bool) -> tuple[Forward, bool]:
     """Return the function, and whether it may be kept: the autotuner may still want to see such a call."""
     tokens, top_k, device = problem.x.shape[0], problem.top_k, problem.x.device
     choice = backends.dispatch(problem.options.backend, device, problem)
-    backends.log_fallback(choice, problem)
     name, backend = choice.backend, backends.load(choice.backend)
     step = backend.tokens_per_call(problem)
 
@@ -76,6 +75,7 @@ def _prepare_anew(problem: Problem, saving: bool) -> tuple[Forward, bool]:
             backends.withdraw(name, device, fault)
             _prepared.clear()
             return _prepare_anew(problem, saving)
+        backends.log_fallback(choice, problem)
         prepared, keep = backend.prepare(problem, schedule), keep and fault is not None
 
     def then_saving(problem: Problem, out: Tensor, routed: Routed | None, saved: Saved) -> None:

@@ -5,7 +5,6 @@ import triton.language as tl
 
 from .device import accumulator, dot, rounded
 from .formats import address_of, fp8_operand, global_scale_of, load_at, load_data, load_groups, load_tile
-from .pairs import NVFP4_GAIN, load_pairs
 from .projection import weight_row_indices, weight_row_pointers
 from .quantized_rows import FP8_GROUP, fp4_values, load_fp4, load_rows, rows_scale
 
@@ -68,14 +67,10 @@ def _dequantizing_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr
             row_mask &= k[:, None] < p.K - done
         if p.transposed:
             weights = load_tile(p.packed, expert, done + k, k < p.K - done, column_tile * TILE.columns, TILE.columns).T
-        elif p.in_pairs:
-            weights = load_pairs(p.packed, expert, index, exists, done, TILE.block_k)
         else:
             weights = load_tile(p.packed, expert, index, exists, done, TILE.block_k)
         acc = dot(rounded(weights, p.rows.dtype.element_ty), tl.load(rows, row_mask, 0.0), acc)
         rows += TILE.block_k
-    if p.in_pairs and p.packed.format == "nvfp4":
-        acc *= global_scale_of(p.packed, expert, index, exists) * NVFP4_GAIN
     return acc.T
 
 

@@ -13,7 +13,6 @@ from ...formats.activation import Rows
 from ...tensors import as_bytes
 from ..backward import LowRank
 from ..stages import Partition, partition_columns
-from . import pairs
 from .device import store_rounded, target_of
 from .formats import Packed, Strided
 from .heuristics import all_fp4, all_fp8
@@ -48,7 +47,6 @@ class Projection(NamedTuple):
     all_fp4: Any  # as `heuristics.all_fp4`
     fp4_cores: Any  # as `Gpu.fp4`
     tf32x3: Any  # as for `dot`
-    in_pairs: Any  # `load_pairs` dequantizes the weight
     saved: Tensor | None = None  # [slots, N or 2N]: where to keep the pre-activation
     scale: float | None = None  # It multiplies the accumulator.
     lora: LowRank | None = None  # Its weight is `Strided`.
@@ -81,8 +79,7 @@ class Projection(NamedTuple):
         activations = as_bytes(rows.data), as_bytes(out.data), Scales.of(rows, stacked), Scales.of(out, stacked)
         form = (2 if gated else 1, split, transposed, rows.format or "plain", out.format or "plain")
         gpu, _, _, nvidia = target_of(rows.data.device)
-        in_pairs = nvidia and not transposed and rows.format is None and pairs.takes(weight, rows.data.dtype)
-        path = (all_fp8(rows.format, weight), all_fp4(rows.format, weight), gpu.fp4, nvidia, in_pairs)
+        path = (all_fp8(rows.format, weight), all_fp4(rows.format, weight), gpu.fp4, nvidia)
         constants = (0, width, *strides, width, rows.columns, alignment, *form, *path)
         return cls(*activations, dense, up_weight, packed, bias, *map(_constant, constants))  # type: ignore[call-arg, arg-type]
 
