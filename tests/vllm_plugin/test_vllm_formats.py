@@ -23,9 +23,8 @@ every_model = pytest.mark.parametrize(("family", "scheme"), MODELS)
 
 
 @pytest.fixture(autouse=True)
-def also_where_vllm_is_faster(request, monkeypatch):
-    if "w8a8" in request.node.name:
-        monkeypatch.setenv("MOEFUSE_VLLM", "always")
+def also_where_vllm_may_be_faster(monkeypatch):
+    monkeypatch.setenv("MOEFUSE_VLLM", "always")
 
 
 def stored(served):
@@ -95,6 +94,15 @@ def test_experts_that_are_rebalanced_in_place_move_with_all_their_parts(family, 
         rows.data.view(torch.uint8).view(EXPERTS, -1).copy_(rows.data.view(torch.uint8).view(EXPERTS, -1)[order])
     assert served.experts.quant_method.supports_eplb
     assert_close(served(x), expected, allowance(torch.bfloat16))
+
+
+@pytest.mark.parametrize("scheme", ["bf16", "fp8-block", "ct-int4", "gptq-4", "awq"])
+def test_float16_models(scheme):
+    served = Served(qwen3, scheme, dtype=torch.float16)
+    x, expected = served.tokens(16)
+    y = served(x)
+    assert served.runner.fuses_router and y.dtype == torch.float16
+    assert_close(y, expected, allowance(torch.float16))
 
 
 def test_gpt_oss_is_not_padded_as_vllms_kernels_need_it():

@@ -6,9 +6,6 @@ from support import allowance, assert_close, assert_same_bits
 from vllm_checkpoints import SCHEMES
 from vllm_models import Served, deepseek, gpt_oss, mixtral, qwen3, qwen3_shared
 
-# isort: split
-from vllm.config.quantization import resolve_quantization_config
-
 from moefuse.integrations.vllm import warmup
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("in_a_worker")]
@@ -59,17 +56,3 @@ def test_a_replay_follows_weights_that_are_loaded_again(scheme):
     graph.replay()
 
     assert_close(y, expected, ROUNDING)
-
-
-@pytest.mark.parametrize("name", ["fp8_per_tensor", "fp8_per_block", "fp8_per_channel"])
-def test_weights_that_vllm_quantizes_as_it_loads_them(name):
-    settings = resolve_quantization_config(name, {"ignore": ["re:.*self_attn.*", "re:.*mlp.gate$"]})
-    served = Served(online={"quantization": name, "quantization_config": settings})
-    stored = served.experts.quant_method.moe_kernel.fused_experts.stored()
-    for key in ("gate_up", "down"):
-        weights = stored[key].dequantize(torch.float64).cpu()
-        assert_close(weights, served.case[key], FP8_ROUNDING)
-        served.case[key] = weights
-    for tokens, allowed in ((1, ROUNDING), (16, ROUNDING), (600, FP8_ROUNDING)):
-        x, expected = served.tokens(tokens)
-        assert_close(served(x), expected, allowed)

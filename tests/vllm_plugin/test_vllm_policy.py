@@ -10,6 +10,7 @@ from vllm_worker import CHOICES, on_cpu
 
 # isort: split
 from vllm.config import KernelConfig, LoadConfig, OffloadConfig, UVAOffloadConfig
+from vllm.config.quantization import resolve_quantization_config
 from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.flashinfer_cutlass_moe import FlashInferExperts
@@ -41,6 +42,23 @@ def test_what_is_taken_is_logged_once(log):
     for _ in range(2):
         Served(qwen3, "ct-int4", loaded=False)
     assert log() == ["moefuse takes the INT4 experts of 256 x 256 from MarlinExperts"]
+
+
+UNTIMED = {"ct-fp8-block": "it keeps 16-bit activations", "ct-w8a8": "8-bit activations"}
+UNTIMED |= dict.fromkeys(("ct-int8", "ct-int8-channel", "gptq-8"), "its INT8 kernels have not been timed")
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_by_default_it_takes_the_formats_that_were_timed(log, scheme):
+    if scheme in UNTIMED:
+        assert_left(log, UNTIMED[scheme], qwen3, scheme)
+    else:
+        assert Served(qwen3, scheme, loaded=False).runner.taken
+
+
+def test_weights_that_vllm_quantizes_as_it_loads_them_are_left(log):
+    settings = resolve_quantization_config("fp8_per_block", {"ignore": ["re:.*self_attn.*", "re:.*mlp.gate$"]})
+    assert_left(log, "as it loads them", online={"quantization": "fp8_per_block", "quantization_config": settings})
 
 
 def test_only_hopper_is_known_to_be_faster(log, monkeypatch):

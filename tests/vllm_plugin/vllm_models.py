@@ -82,14 +82,26 @@ def deepseek(case_of, scheme, width):
 class Served:
     """Holds a model, its MoE block, and the case whose float64 result that block must give."""
 
-    def __init__(self, family=qwen3, scheme="bf16", width=256, *, loaded=True, parallel=None, online=None, **engine):
+    def __init__(
+        self,
+        family=qwen3,
+        scheme="bf16",
+        width=256,
+        *,
+        loaded=True,
+        parallel=None,
+        online=None,
+        dtype=torch.bfloat16,
+        **engine,
+    ):
+        self.dtype = dtype
         self.family, self.scheme, self.width = family, SCHEMES.get(scheme) if isinstance(scheme, str) else scheme, width
         config, self.name, tensors = self.seeded(0)
         config = COMMON | config | ({"quantization_config": self.scheme.config} if self.scheme.config else {})
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config))
             options = {"skip_tokenizer_init": True, "max_model_len": 2048, "enforce_eager": True}
-            model = ModelConfig(model=folder, **options, **online or {})
+            model = ModelConfig(model=folder, dtype=dtype, **options, **online or {})
             self.config = VllmConfig(model_config=model, **engine)
         with self.building():
             if parallel:
@@ -106,7 +118,7 @@ class Served:
 
     @contextlib.contextmanager
     def building(self):
-        with set_current_vllm_config(self.config), set_default_torch_dtype(torch.bfloat16):
+        with set_current_vllm_config(self.config), set_default_torch_dtype(self.dtype):
             yield
 
     def seeded(self, seed):
@@ -128,7 +140,7 @@ class Served:
         for noise in torch.cat([torch.eye(EXPERTS), -torch.eye(EXPERTS)]).double() / 16:
             _, ids = choose(routed.logits + noise, self.case["routing"], self.case.get("selection_bias"))
             steady &= (ids.sort().values == routed.ids.sort().values).all(1)
-        return x[steady][:count].to(DEVICE), y[steady][:count]
+        return x[steady][:count].to(DEVICE, self.dtype), y[steady][:count]
 
     @torch.inference_mode()
     def __call__(self, x, block=None, **context):

@@ -81,7 +81,9 @@ def check_tensor_parallelism(folder):
 
 
 def check_fp8_shards_that_cut_through_blocks(folder):
-    with rank(folder):
+    with rank(folder) as patch:
+        assert not Served(qwen3, "fp8-block", 384, parallel=TENSOR, loaded=False).runner.taken
+        patch.setenv("MOEFUSE_VLLM", "always")
         served = Served(qwen3, "fp8-block", 384, parallel=TENSOR)
         for count in (8, 513):
             x, expected = served.tokens(count)

@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 
 from ... import backends
 from ...backends.base import Needs
+from ...backends.cuda.formats import has_fp8_mma
 from ...checks import check_problem
 from ...formats import QuantizedWeight
 from ...formats.weight import map_parts
@@ -18,7 +19,7 @@ from ...problem import Problem
 from .experts import ACTIVATIONS, activation_of, stored_experts
 from .method import dispatches, padded_sizes
 from .settings import mode
-from .weights import STACKS, Fp8, Int8, Layout, Mxfp4, Stack
+from .weights import STACKS, Fp8, Int8, Layout, Mxfp4, OnlineFp8, Stack
 
 # The kernels in these modules of vLLM are those that docs/performance.md compares with.
 MEASURED = (
@@ -84,6 +85,12 @@ def _not_known_faster(method: Any, layout: Layout, problem: Problem) -> str | No
         return "tokens that are dispatched in FP8 cost it a pass to dequantize"
     if _gets_8_bit_activations(method, layout):
         return "vLLM multiplies them with 8-bit activations"
+    if isinstance(layout, Fp8) and not has_fp8_mma(problem.gate_up, problem.down):
+        return "with these blocks it keeps 16-bit activations, which has not been timed against vLLM's FP8"
+    if isinstance(layout, OnlineFp8):
+        return "it has not been run on a GPU with weights that vLLM quantizes as it loads them"
+    if layout.format == Int8.format:
+        return "its INT8 kernels have not been timed against vLLM's"
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         return "it has not been timed on offloaded weights"
     if model := _model_with_own_kernels():
