@@ -55,8 +55,9 @@ MODELS = {
     "hy_v3": (DENSE_FIRST, {}),
     "jamba": ({"expert_layer_period": 2, "expert_layer_offset": 1}, {}),
     "kimi_linear": (
-        LATENT | DENSE_FIRST | {"q_lora_rank": None},
-        {"first_k_dense_replace": 1, "num_shared_experts": 2}
+        # Transformers saves a dense layer under the experts' names, which the converter does not know.
+        LATENT | {"mlp_layer_types": ["sparse"] * 2, "q_lora_rank": None, "n_group": 1, "topk_group": 1},
+        {"first_k_dense_replace": 0, "topk_group": 2, "num_shared_experts": 2}
         | {"linear_attn_config": {"full_attn_layers": [2], "short_conv_kernel_size": 4, "head_dim": 16}},
     ),
     "laguna": (DENSE_FIRST | {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 3}, {}),
@@ -76,6 +77,11 @@ MODELS = {
             "swa_num_attention_heads": 4,
             "swa_num_key_value_heads": 4,
             "hybrid_layer_pattern": [0, 1],
+            "rope_parameters": {
+                "partial_rotary_factor": 0.334,
+                "full_attention": {"rope_type": "default", "rope_theta": 5e6},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            },
         },
     ),
     "minimax_m2": ({}, {"rotary_dim": 16}),

@@ -87,6 +87,8 @@ def common_config(file: GgufFile) -> Config:
     for key in (".embedding_length", ".attention.head_count", ".expert_count", ".expert_used_count"):
         if _SIZES[key].split()[0] not in config:
             raise ValueError(f"{file.name} lacks {file.architecture}{key}; expected a model with experts")
+    if config["n_group"] == 1:  # Kimi's files count the groups that are used, but not the groups.
+        config["topk_group"] = 1
     config.setdefault("num_key_value_heads", config["num_attention_heads"])
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     sparse = layers_with(file, "ffn_gate_inp.weight")
