@@ -46,25 +46,28 @@ def adapter_for(stack: Tensor, rank: int, like_peft: bool) -> LoRA:
 
 
 @torch.no_grad()
-def one_token() -> None:
-    dense = MoE(1024, 512, 32, routing=Routing(8, renormalize=True), dtype=torch.bfloat16)
+def one_token(title: str, hidden: int, width: int) -> None:
+    dense = MoE(hidden, width, 32, routing=Routing(8, renormalize=True), dtype=torch.bfloat16)
 
-    def copies(format: str | None) -> list[MoE]:
-        weights = [quantize(weight, format) if format else weight for weight in (dense.gate_up, dense.down)]
+    plain = [dense.gate_up, dense.down]
+    packed = [quantize(weight, "int4") for weight in plain]
+
+    def copies(weights: list) -> list[MoE]:
         layer = MoE.from_weights(dense.router, *weights, routing=dense.routing)
         return [copy.deepcopy(layer) for _ in range(1 + CYCLED_BYTES // sum(weight.nbytes for weight in weights))]
 
     def adapted(like_peft: bool) -> list[Callable[[Tensor], object]]:
         stacks = {"gate_up_lora": dense.gate_up, "down_lora": dense.down}
-        return [partial(own, **{n: adapter_for(w, 8, like_peft) for n, w in stacks.items()}) for own in copies("int4")]
+        return [partial(own, **{n: adapter_for(w, 8, like_peft) for n, w in stacks.items()}) for own in copies(packed)]
 
-    calls = {"bfloat16": copies(None), "int4": copies("int4")}
+    calls = {"bfloat16": copies(plain), "int4": copies(packed)}
     calls |= {"int4 with adapters": adapted(False), "int4 with PEFT's adapters": adapted(True)}
-    tokens = torch.randn(61, 1, 1024, dtype=torch.bfloat16)
-    times = in_turns({name: cycling(own, tokens) for name, own in calls.items()}, 400)
-    print("One token through a Granite 3.1 1B layer; adapters are float32, of rank 8")
+    tokens = torch.randn(61, 1, hidden, dtype=torch.bfloat16)
+    times = in_turns({name: cycling(own, tokens) for name, own in calls.items()}, 300)
+    print(f"One token through 8 of 32 experts of {title}; adapters are float32, of rank 8")
     for name, (best, median) in times.items():
-        print(f"  {name:26} {1e3 * best:.3f} ({1e3 * median:.3f}) ms, {best / times['int4'][0]:.2f}x int4's time")
+        ratios = f"{best / times['int4'][0]:.2f}x ({median / times['int4'][1]:.2f}x)"
+        print(f"  {name:26} {1e3 * best:.3f} ({1e3 * median:.3f}) ms, {ratios} int4's time")
 
 
 def lora_step() -> None:
@@ -94,5 +97,6 @@ def lora_step() -> None:
 if __name__ == "__main__":
     torch.manual_seed(0)
     print(f"{extension.instruction_set()} kernels, {torch.get_num_threads()} threads: the best decile (and the median)")
-    one_token()
+    one_token("Granite 3.1 1B", 1024, 512)
+    one_token("Qwen3-30B-A3B", 2048, 768)
     lora_step()
