@@ -1,6 +1,7 @@
 """Packed projections, embeddings and heads: their gradients, their adapters, and decoding from a plan."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -118,7 +119,7 @@ def test_a_plan_decodes_as_the_stock_layers_do(opened, planned, model_type, monk
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("kernels", extension.instruction_sets())
 @torch.no_grad()
-def test_a_plan_attends_to_a_long_cache_in_each_dtype(planned, kernels, dtype, monkeypatch):
+def test_a_plan_attends_to_a_long_cache_in_each_dtype(planned, kernels, dtype, monkeypatch, request):
     """Its error against float32 is no larger than that of the stock layers in that dtype."""
     monkeypatch.setenv(extension.VARIABLE, kernels)
     model = tiny_model("qwen3_moe", head_dim=80, attention_bias=True, num_key_value_heads=2)
@@ -133,7 +134,10 @@ def test_a_plan_attends_to_a_long_cache_in_each_dtype(planned, kernels, dtype, m
         past = own(ids[:, :-1], mask[:, :-1]).past_key_values
         return own(ids[:, -1:], mask, past_key_values=past).logits.float()
 
-    ours, theirs, expected = map(last_logits, (model, stock, exact))
+    theirs, expected = map(last_logits, (stock, exact))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    ours = last_logits(model)
     assert planned.call_count == 2
     assert (ours - expected).norm() <= 1.5 * (theirs - expected).norm() + 1e-5 * expected.norm()
 
