@@ -74,10 +74,11 @@ def layer_arguments(
     reader = _reader(tensors, spec, names, device, dtype, copy)
     block = _Block(reader, spec, prefix, names)
     reader.shape(block.router_name, 2)  # A wrong prefix is best explained by its lack of a router.
+    held = None if placement is None else held_experts(placement)
     if placement is not None and placement.experts != block.experts:
         raise ValueError(f"the placement has experts={placement.experts}; expected the layer's {block.experts}")
     activation = spec.activation_under(prefix)
-    weights = block.routed(None if placement is None else held_experts(placement))
+    weights = block.routed(held)
     arguments = {**weights, **block.shared(shared), **block.latent(dtype), **block.router()}
     # Transformers gives a block without a shared expert one of no width.
     reader.used.update(name for name in block.unread() if name.startswith(shared) and _is_empty(tensors[name]))
