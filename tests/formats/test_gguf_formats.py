@@ -29,23 +29,23 @@ every_format = pytest.mark.parametrize("format", GGUF_FORMATS)
 SIZES = {"hidden": 256, "width": 256, "experts": 3}
 
 
-def oracle():
+def gguf():
     return pytest.importorskip("gguf")
 
 
 def gguf_type(format):
-    return oracle().GGMLQuantizationType[format.removeprefix("gguf_").upper()]
+    return gguf().GGMLQuantizationType[format.removeprefix("gguf_").upper()]
 
 
 def oracle(weight):
-    return torch.from_numpy(oracle().dequantize(weight.data.numpy(), gguf_type(weight.format)))
+    return torch.from_numpy(gguf().dequantize(weight.data.numpy(), gguf_type(weight.format)))
 
 
 @every_format
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_any_bytes_mean_what_gguf_says(format):
     spec = FORMATS[format]
-    assert (spec.block_columns, spec.block_bytes) == oracle().GGML_QUANT_SIZES[gguf_type(format)]
+    assert (spec.block_columns, spec.block_bytes) == gguf().GGML_QUANT_SIZES[gguf_type(format)]
     data = torch.randint(256, (2, 300, 3 * spec.block_bytes + 1), generator=torch.Generator().manual_seed(0)).byte()
     weight = QuantizedWeight(format, data[..., 1:])
     assert weight.shape == (2, 300, 3 * spec.block_columns)
@@ -65,7 +65,7 @@ def test_quantizing_has_the_error_of_its_bits(format):
 @pytest.mark.parametrize("format", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "gguf_mxfp4"])
 def test_quantizing_is_as_good_as_ggufs(format):
     weight = normal(64, 256)
-    theirs = QuantizedWeight(format, torch.from_numpy(oracle().quantize(weight.numpy(), gguf_type(format))))
+    theirs = QuantizedWeight(format, torch.from_numpy(gguf().quantize(weight.numpy(), gguf_type(format))))
     assert (oracle(quantize(weight, format)) - weight).norm() < 1.02 * (oracle(theirs) - weight).norm()
 
 
