@@ -17,12 +17,15 @@ from triton.backends.compiler import GPUTarget
 import moefuse
 from moefuse.backends import load
 from moefuse.backends.stages import Plan
+from moefuse.formats.base import FORMATS
+from moefuse.formats.blocks import BlockFormat
 from moefuse.functional import layer_problem
 from moefuse.ops.backward import Steps, layer_gradients
 from moefuse.problem import Routed, Saved
 
 SHARED_MEMORY = {"80": 166912, "86": 101376, "90": 232448, "100": 232448, "gfx942": 65536}
 SHARED_MEMORY |= {"89": 101376, "120": 101376, "gfx950": 163840}
+GGUF_FORMATS = [name for name, spec in FORMATS.items() if isinstance(spec, BlockFormat)]
 FP4_PRODUCT = re.compile(r"mma\S*kind::mxf4nvf4")
 FP8_PRODUCT = re.compile(r"mma\S*(\.e4m3|f8f6f4)|v_mfma\S*fp8")
 
@@ -119,6 +122,18 @@ def launch_every_format():
     train(layer_in(gate_up="nvfp4", down="mxfp4"), 64, ["x"])
 
 
+def launch_gguf(formats, training):
+    """Each format meets both schedules, and gate and up lie apart."""
+    dense = moefuse.MoE(768, 256, 4, routing=moefuse.Routing(2), dtype=torch.bfloat16)._arguments()
+    for first, second in zip(formats[::2], formats[1::2], strict=True):
+        pair = tuple(moefuse.quantize(half, first) for half in dense["gate_up"].chunk(2, 1))
+        layer = moefuse.MoE.from_weights(**{**dense, "gate_up": pair, "down": moefuse.quantize(dense["down"], second)})
+        for tokens in (1, 16, 4096):
+            launch(layer, tokens)
+        if training:
+            train(layer, 512, ["x"])
+
+
 def launch_every_precision():
     """Each main loop and epilogue for quantized activations, and a capped grid."""
     dense = moefuse.MoE(1088, 192, 4, routing=moefuse.Routing(2), shared_width=128, dtype=torch.bfloat16)._arguments()
@@ -170,6 +185,8 @@ if __name__ == "__main__":
     kernels = pretend(backend, arch)
     jobs = {"every": launch_every_kernel, "formats": launch_every_format, "precisions": launch_every_precision}
     jobs |= {"training": launch_a_training_step, "training variants": launch_training_variants}
+    jobs["q4_k_m"] = lambda: launch_gguf(("q4_k", "q6_k"), training=True)
+    jobs["gguf"] = lambda: launch_gguf([*GGUF_FORMATS, GGUF_FORMATS[0]], training=False)
     {**jobs, "sweep": sweep_token_counts, "fp4": launch_fp4}[job]()
     for kernel in kernels.values():
         narrow_loads = kernel.asm.get("ptx", "").count("ld.global.b16")

@@ -38,6 +38,19 @@ def test_every_format_compiles(backend, arch):
 
 
 @pytest.mark.parametrize(
+    ("backend", "arch", "job"),
+    [
+        ("cuda", "90", "q4_k_m"),
+        *(pytest.param(*own, "gguf", marks=pytest.mark.slow) for own in (("cuda", "86"), ("hip", "gfx942"))),
+    ],
+)
+def test_ggufs_formats_compile(backend, arch, job):
+    kernels = compiled(backend, arch, job)
+    assert {kernel["name"] for kernel in kernels} >= {"_up_kernel", "_down_kernel", "_gemm_kernel"}
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[arch]
+
+
+@pytest.mark.parametrize(
     ("backend", "arch"),
     [
         ("cuda", "90"),

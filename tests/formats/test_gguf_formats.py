@@ -23,7 +23,7 @@ import moefuse
 from moefuse import QuantizedWeight, quantize, stages
 from moefuse.formats.activation import to_int8, values_of
 from moefuse.formats.base import FORMATS
-from moefuse.formats.slicing import concatenate, select_columns, select_rows
+from moefuse.formats.slicing import concatenate, join_rows, select_columns, select_rows
 
 every_format = pytest.mark.parametrize("format", GGUF_FORMATS)
 SIZES = {"hidden": 256, "width": 256, "experts": 3}
@@ -93,6 +93,22 @@ def test_layers_and_their_gradients(target, format):
     case = quantized(layer_case(target, **SIZES, shared_width=256), format, down="q6_k")
     assert_right(target, case)
     assert_right_gradients(target, case)
+
+
+@every_format
+@pytest.mark.sample("one-q4_k", "one-iq4_nl", "few-q5_0")
+@pytest.mark.parametrize("tokens", [1, 3], ids=["one", "few"])
+@pytest.mark.declines("does not implement the format")
+def test_any_codes_and_scales_in_two_halves(target, format, tokens):
+    """A row ends within a tile where its blocks allow that, and no row of `up` is aligned."""
+    block = FORMATS[format].block_columns
+    hidden, width = max(2 * block, 160), max(block, 96)
+    case = experts_case(target, tokens, hidden=hidden, width=width, experts=2, top_k=1, dtype=torch.float32)
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    gate, up, down = (random_blocks(format, 2, *shape, seed=at).to(target.device) for at, shape in enumerate(shapes))
+    up = QuantizedWeight(format, torch.nn.functional.pad(up.data, (1, 0), value=255)[..., 1:])
+    case |= {"gate_up": join_rows(gate, up), "down": down}
+    assert_right(target, case, run(case, gate_up=(gate, up)))
 
 
 def test_a_module_keeps_the_blocks_and_trains_adapters():

@@ -1,4 +1,4 @@
-"""Checks each kernel variant against the reference at its first use, on a kind of GPU that moefuse has not run on."""
+"""Checks each kernel variant against the reference at its first use, where such kernels have not run on such a GPU."""
 
 import hashlib
 import logging
@@ -17,6 +17,8 @@ from ..autotuning.keys import device_name
 from ..autotuning.trials import described
 from ..backends.streams import backend_context
 from ..cache import cache_folder, read_cached, write_cached
+from ..formats.base import FORMATS
+from ..formats.blocks import BlockFormat
 from ..problem import Problem, Routed, Saved
 from .signature import signature_of
 
@@ -28,11 +30,17 @@ _verdicts: dict[Hashable, str] = {}
 _log = logging.getLogger(__name__)
 
 
-def applies(backend: str, device: torch.device) -> bool:
-    """Return whether the backend's kernels are checked at their first use on this device."""
+def applies(backend: str, problem: Problem) -> bool:
+    """Return whether the backend's kernels for this problem are checked at their first use."""
     if (setting := os.environ.get(VARIABLE) or "auto") not in ("auto", "0", "1"):
         raise ValueError(f"{VARIABLE} is {setting!r}; expected auto, 0 or 1")
-    return backend != "reference" and (is_untried(device) if setting == "auto" else setting == "1")
+    untried = is_untried(problem.x.device) or (problem.x.is_cuda and has_untried_format(problem))
+    return backend != "reference" and (untried if setting == "auto" else setting == "1")
+
+
+def has_untried_format(problem: Problem) -> bool:
+    """Return whether it has weights in one of GGUF's formats, whose kernels have run on no GPU."""
+    return any(isinstance(FORMATS[weight.format], BlockFormat) for weight in problem.quantized)
 
 
 @cache

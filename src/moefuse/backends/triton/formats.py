@@ -8,8 +8,10 @@ from torch import Tensor
 
 from ...formats import QuantizedWeight
 from ...formats.base import FORMATS
+from ...formats.blocks import BlockFormat
 from ...formats.scaled import has_two_global_scales, rows_per_scale
 from ...tensors import as_bytes
+from .blocks import Layout, layout_of, load_blocks, row_alignment
 from .device import target_of
 
 
@@ -45,14 +47,24 @@ class Packed(NamedTuple):
     rows_per_scale: Any
     rows_per_global_scale: Any
     fp8: Any  # as in `Gpu`
+    layout: Layout | None = None  # Only GGUF's formats have this and the rest.
+    up: Strided | None = None  # It holds the rows from `rows` on, if it has a start.
+    alignment: Any = None  # bytes, of every row
 
     @classmethod
-    def of(cls, w: QuantizedWeight) -> "Packed":
-        *stack, rows, columns = w.shape
-        parts: list[Any] = [Strided.of(part, bool(stack)) for part in (w.data, w.scale, w.global_scale, w.zero)]
-        sharing = (w.group_size, rows_per_scale(w), rows // 2 if has_two_global_scales(w) else rows)
-        constants = (w.format, FORMATS[w.format].block_columns, rows, columns, *sharing, target_of(w.device).gpu.fp8)
-        return cls(*parts, *map(tl.constexpr, constants))
+    def of(cls, w: QuantizedWeight, up: QuantizedWeight | None = None) -> "Packed":
+        (*stack, rows, columns), spec = w.shape, FORMATS[w.format]
+        halves = [w.data] if up is None else [w.data, up.data]
+        if up is not None and up.data.stride(-1) != w.data.stride(-1):
+            halves = [data.contiguous() for data in halves]
+        parts: list[Any] = [Strided.of(part, bool(stack)) for part in (halves[0], w.scale, w.global_scale, w.zero)]
+        if isinstance(spec, BlockFormat):
+            sharing, second = (w.group_size, 1, rows), Strided.of(None if up is None else halves[1], bool(stack))
+            blocks: list[Any] = [layout_of(w.format), second, tl.constexpr(row_alignment(*halves))]
+        else:
+            sharing, blocks = (w.group_size, rows_per_scale(w), rows // 2 if has_two_global_scales(w) else rows), []
+        constants = (w.format, spec.block_columns, rows, columns, *sharing, target_of(w.device).gpu.fp8)
+        return cls(*parts, *map(tl.constexpr, constants), *blocks)
 
 
 @triton.jit
@@ -85,6 +97,24 @@ def global_scale_of(w, expert, row, exists):
 @triton.jit
 def load_tile(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
     """Return float32 `[rows, BLOCK_K]` from column `first`, a multiple of BLOCK_K. What is masked is finite."""
+    if w.scale.start is None:
+        return load_blocks(_row_starts(w, expert, row), exists, first, w.layout, w.data.stride_k, w.columns, BLOCK_K)
+    else:
+        return _load_scaled(w, expert, row, exists, first, BLOCK_K)
+
+
+@triton.jit
+def _row_starts(w, expert, row):
+    starts = address_of(w.data, expert, row, 0)
+    if w.up.start is not None:  # As integers: the AMD compiler cannot select between pointers.
+        up = address_of(w.up, expert, row - w.rows, 0)
+        starts = tl.where(row < w.rows, starts.to(tl.int64), up.to(tl.int64)).to(w.data.start.dtype)
+        starts = tl.multiple_of(starts, w.alignment)
+    return starts
+
+
+@triton.jit
+def _load_scaled(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
     data = load_data(w, expert, row, exists, first, BLOCK_K)
     scale, zero = load_groups(w, expert, row, exists, first, BLOCK_K)
     RUN: tl.constexpr = BLOCK_K // scale.shape[1]

@@ -68,7 +68,7 @@ class Projection(NamedTuple):
         width, split, stacked = out.columns, gated and not interleaved, len(weight.shape) == 3
         dense, packed, strides, alignment = None, None, [0, 0, 0], 0
         if isinstance(weight, QuantizedWeight):
-            packed = Packed.of(weight)
+            packed, up_weight = Packed.of(weight, up_weight), None
         else:
             if split and up_weight is None:
                 up_weight = weight[..., width:, :]
