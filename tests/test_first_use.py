@@ -157,6 +157,15 @@ def test_only_hopper_has_been_tried(capability, hip, untried, monkeypatch):
     assert first_use.is_untried.__wrapped__(torch.device("cuda:0")) == untried
 
 
+def test_a_packed_pair_of_halves_is_checked(checks, monkeypatch):
+    case = quantized(layer_case(CPU), down="q8_0")
+    case["gate_up"] = tuple(moefuse.quantize(half, "q4_0") for half in case["gate_up"].chunk(2, 1))
+    with moefuse.options(backend="reference"):
+        expected = run(case)
+    corrupt(monkeypatch)
+    assert torch.equal(run(case), expected) and checks == [4]
+
+
 @pytest.mark.parametrize(("down", "checked"), [("int4", False), ("q4_0", True)])
 def test_ggufs_formats_are_checked_on_hopper_too(down, checked, monkeypatch):
     monkeypatch.delenv(first_use.VARIABLE)
