@@ -39,8 +39,8 @@ def _activate(preact, activation, interleaved):
     g, factor = preact, 1
     if "glu" in name:
         g, up = preact.view(-1, 2).T if interleaved else preact.view(2, -1)
-        factor = up.clamp(-limit, limit) + activation.up_offset
-    g = g.clamp(max=limit)
+        factor = torch.where(up.abs() > limit, up.clamp(-limit, limit), up) + activation.up_offset
+    g = torch.where(g > limit, g.clamp(max=limit), g)
     if name in ("swiglu", "silu"):
         return factor * g / (1 + (-activation.alpha * g).exp())
     if name in ("geglu", "gelu"):

@@ -23,7 +23,7 @@ from support import (
 from test_experts import VARIANTS
 from test_layer import MODELS
 
-from moefuse import Routing, route
+from moefuse import Activation, Routing, route
 from moefuse.routing import choose
 
 
@@ -123,3 +123,12 @@ def test_route_with_saturated_scores(scoring, shift, renormalize):
     actual = gradients(lambda case: route(**case)[0], case, grad)["logits"]
     expected = gradients(lambda case: choose(**case)[0], widened(case), grad)["logits"]
     assert_close(actual, expected, allowance(torch.float32))
+
+
+@pytest.mark.parametrize("limit_after", [False, True])
+def test_the_slope_at_a_limit_is_the_inner_one_in_every_torch(limit_after):
+    activation = Activation("reglu", limit=2.0, limit_after=limit_after)
+    projected = torch.tensor([[2.0, 2.0], [2.0, -2.0], [3.0, 3.0]], requires_grad=True)
+    expected = torch.tensor([[2.0, 2.0], [-2.0, 2.0], [0.0, 0.0]])
+    assert torch.equal(torch.autograd.grad(activation(projected).sum(), projected)[0], expected)
+    assert torch.equal(activation.backward(torch.ones(3, 1), projected.detach()), expected)

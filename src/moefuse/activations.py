@@ -145,12 +145,12 @@ class Activation:
     def _gate_factor(self, gate: Tensor) -> Tensor:
         function, _, has_alpha, _ = ACTIVATIONS[self.name]
         if self.limit is not None and not self.limit_after:
-            gate = gate.clamp(max=self.limit)
+            gate = _clamp(gate, None, self.limit)
         if self.gate_softcap is None:
             value = function(gate, *[self.alpha] * has_alpha)
         else:
             value = _softcap(gate, self.gate_softcap) * torch.sigmoid(self.alpha * gate)
-        return value.clamp(max=self.limit) if self.limit_after else value
+        return _clamp(value, None, self.limit) if self.limit_after else value
 
     def _gate_backward(self, grad: Tensor, gate: Tensor) -> Tensor:
         _, backward, has_alpha, _ = ACTIVATIONS[self.name]
@@ -160,9 +160,15 @@ class Activation:
         return grad if self.limit is None else grad.masked_fill(gate > self.limit, 0)
 
     def _up_factor(self, up: Tensor) -> Tensor:
-        up = up if self.limit is None else up.clamp(-self.limit, self.limit)
+        up = up if self.limit is None else _clamp(up, -self.limit, self.limit)
         up = up if self.up_softcap is None else _softcap(up, self.up_softcap)
         return up + self.up_offset if self.up_offset else up
+
+
+def _clamp(values: Tensor, low: float | None, high: float | None) -> Tensor:
+    """Clamp with a slope of 1 at the limits, as the kernels do. torch's own slope there is 0 from 2.14 on."""
+    clamped = values.clamp(low, high)
+    return torch.where(clamped == values, values, clamped) if values.requires_grad else clamped
 
 
 def _softcap(values: Tensor, cap: float) -> Tensor:

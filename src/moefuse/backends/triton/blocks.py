@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...formats.base import FORMATS
 from ...formats.blocks import BlockFormat, Field
+from .device import as_float
 
 RUN = tl.constexpr(16)  # So many columns share their scales in every format, and their codes lie side by side.
 
@@ -86,7 +87,7 @@ def load_blocks(starts, exists, first, layout, STRIDE: tl.constexpr, COLUMNS: tl
         codes = (table >> (codes & 7) * 8).to(tl.int32) & 255
 
     group = column // layout.group
-    weights = _as_float(codes, layout.first_level) * _term(block, mask, group, layout.d, layout, STRIDE)
+    weights = as_float(codes, layout.first_level) * _term(block, mask, group, layout.d, layout, STRIDE)
     if layout.dmin.bits > 0:
         bias = _term(block, mask, group + layout.block_columns // layout.group, layout.dmin, layout, STRIDE)
         weights += -bias if layout.factors.bits > 0 else bias
@@ -103,10 +104,10 @@ def _term(block, mask, index, unit, layout, STRIDE: tl.constexpr):
         half = low | _byte(block, mask, unit.at + 1, STRIDE) << 8
         term = half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     if layout.factors.bits == 6:
-        term *= _as_float(_six_bit_factor(block, mask, index, layout.factors.at, STRIDE), layout.first_factor)
+        term *= as_float(_six_bit_factor(block, mask, index, layout.factors.at, STRIDE), layout.first_factor)
     elif layout.factors.bits > 0:
         factor = _integers(block, mask, index, layout.factors, layout.more_factors, 1, STRIDE)
-        term *= _as_float(factor, layout.first_factor)
+        term *= as_float(factor, layout.first_factor)
     return term
 
 
@@ -146,9 +147,3 @@ def _six_bit_factor(block, mask, index, AT: tl.constexpr, STRIDE: tl.constexpr):
 @triton.jit
 def _byte(block, mask, at, STRIDE: tl.constexpr):
     return tl.load(block + tl.cast(at, tl.int64) * STRIDE, mask, 0).to(tl.int32)
-
-
-@triton.jit
-def _as_float(unsigned, LOWEST: tl.constexpr):
-    """Return `unsigned + LOWEST`, by making it the mantissa of 2²³. A conversion instruction is far slower."""
-    return (unsigned | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 - LOWEST)

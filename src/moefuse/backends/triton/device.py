@@ -77,6 +77,18 @@ def dot(left, right, acc, TF32X3: tl.constexpr = False):
 
 
 @triton.jit
+def plus_2_23(unsigned):
+    """Add a small integer to 2²³ by making it the float's mantissa. A conversion instruction is far slower."""
+    return (unsigned.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def as_float(unsigned, LOWEST: tl.constexpr):
+    """Return `unsigned + LOWEST` in float32."""
+    return plus_2_23(unsigned) - (2.0**23 - LOWEST)
+
+
+@triton.jit
 def rounded(values, DTYPE: tl.constexpr):
     """Round float32 values to `DTYPE`, to nearest even."""
     if INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter would truncate

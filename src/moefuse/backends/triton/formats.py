@@ -12,7 +12,7 @@ from ...formats.blocks import BlockFormat
 from ...formats.scaled import has_two_global_scales, rows_per_scale
 from ...tensors import as_bytes
 from .blocks import Layout, layout_of, load_blocks, row_alignment
-from .device import target_of
+from .device import as_float, plus_2_23, target_of
 
 
 class Strided(NamedTuple):
@@ -49,7 +49,7 @@ class Packed(NamedTuple):
     fp8: Any  # as in `Gpu`
     layout: Layout | None = None  # Only GGUF's formats have this and the rest.
     up: Strided | None = None  # It holds the rows from `rows` on, if it has a start.
-    alignment: Any = None  # bytes, of every row
+    alignment: Any = None  # bytes, of every row of a pair
 
     @classmethod
     def of(cls, w: QuantizedWeight, up: QuantizedWeight | None = None) -> "Packed":
@@ -60,7 +60,7 @@ class Packed(NamedTuple):
         parts: list[Any] = [Strided.of(part, bool(stack)) for part in (halves[0], w.scale, w.global_scale, w.zero)]
         if isinstance(spec, BlockFormat):
             sharing, second = (w.group_size, 1, rows), Strided.of(None if up is None else halves[1], bool(stack))
-            blocks: list[Any] = [layout_of(w.format), second, tl.constexpr(row_alignment(*halves))]
+            blocks: list[Any] = [layout_of(w.format), second, tl.constexpr(1 if up is None else row_alignment(*halves))]
         else:
             sharing, blocks = (w.group_size, rows_per_scale(w), rows // 2 if has_two_global_scales(w) else rows), []
         constants = (w.format, spec.block_columns, rows, columns, *sharing, target_of(w.device).gpu.fp8)
@@ -121,10 +121,10 @@ def _load_scaled(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
     if w.format == "fp8":
         values = e4m3(data, w.fp8 == "fn")
     elif w.format == "int8":
-        values = _plus_2_23(data.to(tl.uint8, bitcast=True) ^ 128) - (2.0**23 + 128)
+        values = as_float(data.to(tl.uint8, bitcast=True) ^ 128, -128)
     elif w.format == "int4":
-        zero = 2.0**23 + 8 if w.zero.start is None else spread(_plus_2_23(zero), RUN)
-        values = tl.interleave(_plus_2_23(data & 15), _plus_2_23(data >> 4)) - zero
+        zero = 2.0**23 + 8 if w.zero.start is None else spread(plus_2_23(zero), RUN)
+        values = tl.interleave(plus_2_23(data & 15), plus_2_23(data >> 4)) - zero
     elif w.format == "nvfp4":
         whole = global_scale_of(w, expert, row, exists)
         values, scale = e2m1_over_2_14(data), e4m3(scale, w.fp8 == "fn") * (whole * 2.0**14)
@@ -153,12 +153,6 @@ def spread(per_run, RUN: tl.constexpr):
         return per_run
     else:
         return per_run[:, :, None].broadcast_to(rows, runs, RUN).reshape(rows, runs * RUN)
-
-
-@triton.jit
-def _plus_2_23(unsigned):
-    """Add a small integer to 2²³ by making it the float's mantissa. A conversion instruction is far slower."""
-    return (unsigned.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -18,6 +18,13 @@ from ...torch_compat import DECORATOR_MODULE, FakeTensor
 Forwards = dict[type, Callable[..., Any] | None]
 
 _DENSE = (nn.Parameter, Tensor, FakeTensor)
+_DECORATORS = (  # These modules' wrappers leave a function's maths alone.
+    "kernels.",
+    "transformers.integrations.moe",
+    "transformers.modeling_layers",
+    "transformers.utils.deprecation",
+    DECORATOR_MODULE,
+)
 
 
 def own_forwards(classes: Iterable[type[nn.Module]]) -> Forwards:
@@ -37,7 +44,7 @@ def defined_in(function: Any, module: str) -> bool:
 def _defining_module(function: Any) -> str:
     """Name the module that defines a function. `functools.wraps` forges `__module__`, but not the globals."""
     module = getattr(function, "__globals__", {}).get("__name__", "")
-    dispatches = module in ("transformers.integrations.moe", DECORATOR_MODULE) and hasattr(function, "__wrapped__")
+    dispatches = module.startswith(_DECORATORS) and hasattr(function, "__wrapped__")
     return _defining_module(function.__wrapped__) if dispatches else module
 
 

@@ -50,7 +50,7 @@ class PlannedLayer(nn.Module):
     moefuse_folder: ClassVar[str]
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        x, past = hidden_states, kwargs.get("past_key_values")
+        x, past = hidden_states, kwargs.get("cache", kwargs.get("past_key_values"))  # The name depends on the release.
         decoding = past is not None and not args and x.shape[1] == 1 and x.is_cpu and not torch.is_grad_enabled()
         if decoding and not (is_watched((x,)) or torch.is_autocast_enabled("cpu") or unsupported_hooks()):
             plan = _plan_of(self, x) if "position_embeddings" in kwargs else None

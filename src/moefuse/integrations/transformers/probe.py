@@ -286,7 +286,9 @@ class _Trial:
         return x.cos() / 8
 
     def _keep_logits(self, module: nn.Module, args: Any, output: Any) -> None:
-        self.router_output = output[0] if isinstance(output, tuple) else output
+        outputs = output if isinstance(output, tuple) else (output,)
+        wide = (own for own in outputs if isinstance(own, Tensor) and own.shape[-1:] == self.table.shape[:1])
+        self.router_output = next(wide, None)
 
     def _results(self, y: Tensor) -> Tensor:
         """Put y beside x's gradient, which shows a step that is detached."""
@@ -312,7 +314,7 @@ class _Trial:
             return "it keeps state from call to call"
         if not _agree(results[0], results[1]):
             return "it computes something else in training"
-        return None if _agree(self.router_output, self._logits()) else "its router does not return plain logits first"
+        return None if _agree(self.router_output, self._logits()) else "its router does not return plain logits"
 
     def fits(self, selection_bias: str | None, routing: Routing) -> bool:
         bias = None if selection_bias is None else attrgetter(selection_bias)(self.replica).flatten()
