@@ -180,6 +180,17 @@ def spilled_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
+def overwrites_operands(kernel):
+    """Whether a wgmma that reads registers may still run when its loop goes round."""
+    running = False
+    for line in kernel.asm["ttgir"].splitlines():
+        running |= re.search(r"warp_group_dot .* : tensor<\S+ #ttg.dot_op", line) is not None
+        running &= "pendings = 0" not in line
+        if running and "scf.yield" in line:
+            return True
+    return False
+
+
 if __name__ == "__main__":
     backend, arch, job = sys.argv[1:]
     kernels = pretend(backend, arch)
@@ -193,6 +204,7 @@ if __name__ == "__main__":
         fp8_cores = FP8_PRODUCT.search(kernel.asm.get("ptx") or kernel.asm["amdgcn"]) is not None
         facts = {"shared": kernel.metadata.shared, "narrow_loads": narrow_loads, "fp8_cores": fp8_cores}
         facts["fp4_cores"] = FP4_PRODUCT.search(kernel.asm.get("ptx", "")) is not None
+        facts["races"] = overwrites_operands(kernel)
         if backend == "cuda" and job == "training":
             facts |= {"wgmma": "wgmma" in kernel.asm["ptx"], "tma": "bulk.tensor" in kernel.asm["ptx"]}
             facts["spilled"] = spilled_bytes(kernel)

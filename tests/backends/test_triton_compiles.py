@@ -20,7 +20,9 @@ def compiled(*arguments):
     command = [sys.executable, Path(__file__).with_name("compile_triton.py"), *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    return [json.loads(line) for line in result.stdout.splitlines()]
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    assert not [kernel["name"] for kernel in kernels if kernel["races"]]
+    return kernels
 
 
 @pytest.mark.parametrize(("backend", "arch"), [*TARGETS, ("hip", "gfx942")])

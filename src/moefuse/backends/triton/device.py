@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .heuristics import Gpu
@@ -74,6 +75,19 @@ def dot(left, right, acc, TF32X3: tl.constexpr = False):
         return tl.dot(left, right, acc, input_precision="tf32x3" if TF32X3 else "ieee")
     else:
         return tl.dot(left, right, acc)
+
+
+@triton.jit
+def awaited(acc):
+    """Finish the dot that gives `acc`. A loop must, if it computes that dot's left operand.
+
+    wgmma reads such an operand from registers while it runs, and Triton lets the next iteration overwrite them
+    (triton-lang/triton#9433). It does wait for a result that the loop uses, so this uses it with no instruction.
+    """
+    if not INTERPRETED:  # noqa: SIM102
+        if cuda_capability_geq(9) and not cuda_capability_geq(10):
+            acc = tl.inline_asm_elementwise("", "=r,0", [acc], tl.float32, is_pure=True, pack=1)
+    return acc
 
 
 @triton.jit

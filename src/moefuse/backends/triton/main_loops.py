@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .device import accumulator, dot, rounded
+from .device import accumulator, awaited, dot, rounded
 from .formats import address_of, fp8_operand, global_scale_of, load_at, load_data, load_groups, load_tile
 from .projection import weight_row_indices, weight_row_pointers
 from .quantized_rows import FP8_GROUP, fp4_values, load_fp4, load_rows, rows_scale
@@ -69,7 +69,7 @@ def _dequantizing_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr
             weights = load_tile(p.packed, expert, done + k, k < p.K - done, column_tile * TILE.columns, TILE.columns).T
         else:
             weights = load_tile(p.packed, expert, index, exists, done, TILE.block_k)
-        acc = dot(rounded(weights, p.rows.dtype.element_ty), tl.load(rows, row_mask, 0.0), acc)
+        acc = awaited(dot(rounded(weights, p.rows.dtype.element_ty), tl.load(rows, row_mask, 0.0), acc))
         rows += TILE.block_k
     return acc.T
 
@@ -106,7 +106,7 @@ def _fp4_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr):
         weights = load_data(p.packed, expert, index, exists, done, TILE.block_k)
         weight_scales, _ = load_groups(p.packed, expert, index, exists, done, TILE.block_k)
         rows, row_scales = load_fp4(p.rows, p.rows_scales, expert, sources, live, done, p.K, TILE.block_k)
-        acc = _fp4_dot(weights, weight_scales, rows, row_scales, acc, p.fp4_cores)
+        acc = awaited(_fp4_dot(weights, weight_scales, rows, row_scales, acc, p.fp4_cores))
     return (acc * (global_scale_of(p.packed, expert, index, exists) * rows_scale(p.rows_scales, expert))).T
 
 
@@ -138,5 +138,5 @@ def _float32_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr):
             index, exists = weight_row_indices(p, column_tile, TILE.columns)
             weights = load_tile(p.packed, expert, index, exists, done, TILE.block_k)
         rows = load_rows(p.rows, p.rows_scales, expert, sources, live, done, p.K, p.rows_format, TILE.block_k)
-        acc = dot(weights.to(tl.float32), rows.T, acc, p.tf32x3)
+        acc = awaited(dot(weights.to(tl.float32), rows.T, acc, p.tf32x3))
     return acc.T
