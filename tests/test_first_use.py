@@ -14,12 +14,10 @@ from support import (
     quantized,
     run,
 )
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 import moefuse
 from moefuse import backends
 from moefuse.ops import first_use, prepared
-from moefuse.problem import Problem
 
 
 def as_a_new_process():
@@ -164,17 +162,6 @@ def test_a_packed_pair_of_halves_is_checked(checks, monkeypatch):
         expected = run(case)
     corrupt(monkeypatch)
     assert torch.equal(run(case), expected) and checks == [4]
-
-
-@pytest.mark.parametrize(("down", "checked"), [("int4", False), ("q4_0", True)])
-def test_ggufs_formats_are_checked_on_hopper_too(down, checked, monkeypatch):
-    monkeypatch.delenv(first_use.VARIABLE)
-    monkeypatch.setattr(first_use, "is_untried", lambda device: False)
-    problem = Problem(**quantized(experts_case(CPU), "int4", down=down), activation=moefuse.Activation("swiglu"))
-    assert not first_use.applies("triton", problem)
-    with FakeTensorMode():
-        x = torch.empty(4, 128, device="cuda")
-    assert first_use.applies("triton", problem.replace(x=x)) == checked
 
 
 @pytest.mark.gpu

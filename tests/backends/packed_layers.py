@@ -6,7 +6,19 @@
 import sys
 
 import torch
-from support import GPT_OSS, Target, allowance, assert_close, exact, experts_case, layer_case, normal, quantized, run
+from support import (
+    GPT_OSS,
+    Target,
+    allowance,
+    assert_close,
+    exact,
+    experts_case,
+    layer_case,
+    normal,
+    quantized,
+    random_blocks,
+    run,
+)
 
 import moefuse
 from moefuse import QuantizedWeight, quantize
@@ -80,6 +92,32 @@ def fp8_rows_ungated(target, tokens):
     return {**case, "gate_up": up, "down": down}
 
 
+def in_blocks(case, **formats):
+    """With random codes and scales, in GGUF's formats."""
+    for seed, (name, format) in enumerate(formats.items()):
+        case[name] = random_blocks(format, *case[name].shape, seed=seed).to(case["x"].device)
+    return case
+
+
+def ggufs(gate_up, down, **keywords):
+    sizes = SIZES if gate_up[-1] in "01l" and down[-1] in "01l" else {"hidden": 768, "width": 256, "experts": 5}
+    return lambda target, tokens: in_blocks(layer_case(target, tokens, **sizes | keywords), gate_up=gate_up, down=down)
+
+
+def q4_k_m(target, tokens):
+    case = layer_case(target, tokens, hidden=512, width=768, experts=5, shared_width=256, shared_gate=True)
+    return in_blocks(case, gate_up="q4_k", down="q6_k", shared_gate_up="q4_k", shared_down="q4_k")
+
+
+GGUF_LAYERS = {
+    "q4_k_m": q4_k_m,
+    "q4_0 and q4_1": ggufs("q4_0", "q4_1", shared_width=96),
+    "q5_0 and q5_1": ggufs("q5_0", "q5_1", activation="relu2"),
+    "q8_0 and iq4_nl": ggufs("q8_0", "iq4_nl", dtype=torch.float16),
+    "q3_k and q2_k": ggufs("q3_k", "q2_k", interleaved=True),
+    "q5_k and iq4_xs": ggufs("q5_k", "iq4_xs", dtype=torch.float16),
+    "gguf_mxfp4": ggufs("gguf_mxfp4", "gguf_mxfp4", hidden=576, width=320, activation=GPT_OSS, bias=True),
+}
 FP8_LAYERS = {make.__name__: make for make in (fp8_blocks, fp8_rows_ungated)}
 LAYERS = {
     make.__name__: make
@@ -100,5 +138,5 @@ if __name__ == "__main__":
     backend, name = sys.argv[1:]
     moefuse.set_options(backend=backend)
     for tokens in (1, 9, 70):
-        case = LAYERS[name](Target(backend, "cuda"), tokens)
+        case = (LAYERS | GGUF_LAYERS)[name](Target(backend, "cuda"), tokens)
         assert_close(run(case), exact(case), 0.06 if name in FP8_LAYERS else allowance(case["x"].dtype))

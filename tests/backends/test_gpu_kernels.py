@@ -114,9 +114,11 @@ def test_two_streams_overlap_for_a_thousand_rounds(gpu_target, tokens):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("name", [*LAYERS, "training", "mxfp4_as_gpt_oss", "zero_points_in_float16", "fp8_blocks"])
+@pytest.mark.parametrize(
+    "name", [*LAYERS, "training", "mxfp4_as_gpt_oss", "zero_points_in_float16", "fp8_blocks", "q4_k_m", "q4_0 and q4_1"]
+)
 def test_the_sanitizer_finds_nothing(gpu_target, name):
-    script = packed_layers if name in packed_layers.LAYERS else ragged_layers
+    script = packed_layers if name in packed_layers.LAYERS | packed_layers.GGUF_LAYERS else ragged_layers
     # Without torch's cache each tensor is its own allocation, so that a read past its end shows.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     # cuda-bindings asks the driver for functions that it may lack, which would count as errors. Our calls are checked.

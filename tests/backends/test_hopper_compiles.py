@@ -1,5 +1,6 @@
 """NVRTC builds each schedule of the Hopper kernels without a GPU, and the host's view of a layer is right."""
 
+import itertools
 import re
 import struct
 
@@ -10,6 +11,7 @@ from machine_code import innermost_loops
 from support import CPU, GPT_OSS, experts_case, layer_case, quantized
 
 from moefuse import Activation, LoRA, QuantizedWeight, Routing, backends, quantize
+from moefuse.backends.base import Needs
 from moefuse.backends.cuda import abi, sm90
 from moefuse.backends.cuda.matrices import Gemms, Role
 from moefuse.backends.cuda.variant import variant_of
@@ -32,8 +34,8 @@ LAYERS = {
 def problem_of(name):
     if name == "given ids":
         return Problem(**experts_case(CPU), expert_map=torch.arange(9))
-    if name in packed_layers.LAYERS:
-        case = packed_layers.LAYERS[name](CPU, 4)
+    if make := (packed_layers.LAYERS | packed_layers.GGUF_LAYERS).get(name):
+        case = make(CPU, 4)
         return layer_problem(**case) if "router" in case else Problem(**case)
     return layer_problem(**layer_case(CPU, **LAYERS[name]))
 
@@ -87,9 +89,18 @@ def test_every_format_compiles(name, schedule):
 
 
 @pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "q4_k_m")) for name in packed_layers.GGUF_LAYERS]
+)
+@pytest.mark.parametrize("schedule", ["GEMV", "PACKED_DECODE"])
+def test_ggufs_formats_compile(name, schedule):
+    assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(sm90, schedule))
+
+
+@pytest.mark.parametrize(
     ("name", "schedule"),
     [
         ("mxfp4_as_gpt_oss", "PACKED_SMALL"),
+        pytest.param("q4_k_m", "PACKED_MEDIUM", marks=pytest.mark.slow),
         ("fp8_blocks", "FP8_MMA"),
         ("fp8_rows_ungated", "FP8_MMA"),
         pytest.param("zero_points_in_float16", "PACKED_BATCH", marks=pytest.mark.slow),
@@ -286,6 +297,16 @@ def test_declines_packed_weights_that_it_cannot_read():
     ragged_blocks = layer_problem(**quantized(layer_case(CPU, hidden=256, width=96), "fp8"))
     assert hopper.declines(ragged_blocks) is None
     assert "multiple of 64" in hopper.declines(ragged_blocks.replace(options=Options(precision="a8")))
+
+
+def test_a_packed_pair_is_taken_only_in_ggufs_formats():
+    case = layer_case(CPU, hidden=256, width=256)
+    for format, name in itertools.product(("q4_k", "int4"), ("hopper", "triton")):
+        problem = layer_problem(
+            **{**case, "gate_up": tuple(quantize(half, format) for half in case["gate_up"].chunk(2, 1))}
+        )
+        reason = backends.load(name).lacks(Needs.of(problem)) or backends.load(name).declines(problem)
+        assert reason is None if format == "q4_k" else "scaled up" in reason
 
 
 def test_the_cache_spares_a_build_and_survives_damage(tmp_path, monkeypatch):

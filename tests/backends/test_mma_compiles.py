@@ -36,7 +36,9 @@ def schedules(problem, tokens, gpu=A100, **options):
     return sm80.schedules(problem.replace(x=problem.x[:1].expand(tokens, -1), options=Options(**options)), gpu)
 
 
-@pytest.mark.parametrize("name", [slow(name) for name in (*LAYERS, "given ids", *packed_layers.LAYERS)])
+@pytest.mark.parametrize(
+    "name", [slow(name) for name in (*LAYERS, "given ids", *packed_layers.LAYERS, *packed_layers.GGUF_LAYERS)]
+)
 def test_every_schedule_fits_and_compiles(name):
     problem = problem_of(name)
     for schedule in {schedule for tokens in (1, 9, 20, 900) for schedule in schedules(problem, tokens)}:

@@ -88,7 +88,6 @@ def test_slices_keep_their_weights(format):
 
 @every_format
 @pytest.mark.sample("q4_k")
-@pytest.mark.declines("does not implement the format")
 def test_layers_and_their_gradients(target, format):
     case = quantized(layer_case(target, **SIZES, shared_width=256), format, down="q6_k")
     assert_right(target, case)
@@ -98,7 +97,7 @@ def test_layers_and_their_gradients(target, format):
 @every_format
 @pytest.mark.sample("one-q4_k", "one-iq4_nl", "few-q5_0")
 @pytest.mark.parametrize("tokens", [1, 3], ids=["one", "few"])
-@pytest.mark.declines("does not implement the format")
+@pytest.mark.declines("x is float32")
 def test_any_codes_and_scales_in_two_halves(target, format, tokens):
     """A row ends within a tile where its blocks allow that, and no row of `up` is aligned."""
     block = FORMATS[format].block_columns

@@ -20,6 +20,11 @@ Forward = Callable[..., None]  # It takes (problem, out, routed), and in trainin
 
 SCRATCH_BYTES = 3 * 2**29  # One `Forward` may take this. It leaves room under 2 GiB for tables and dense copies.
 MOST_TOKENS = 2**22  # Their tiles must fit a launch grid's second dimension.
+SCALED_FORMATS = ("fp8", "int8", "nvfp4", "mxfp4", "int4")
+GGUF_FORMATS = (  # The GPU kernels read these by their layouts.
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "gguf_mxfp4"),
+    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
+)
 # Any other field of a problem, an activation or a routing is a feature, which a backend declines unless it lists it.
 _READ_BY_ALL = frozenset(
     "x gate_up down gate_up_bias down_bias weights ids expert_map router router_bias selection_bias shared_gate_up "  # noqa: SIM905
@@ -39,8 +44,9 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, p: Problem) -> "Needs":
-        packed_pair = ["quantized up"] * any(isinstance(half, QuantizedWeight) for half in (p.up, p.shared_up))
-        return cls(p.quantized, p.activation, p.routing, p.options.precision, _features(p) + packed_pair)
+        halves = [half for half in (p.up, p.shared_up) if isinstance(half, QuantizedWeight)]
+        own_scales = ["scaled up"] * any(half.scale is not None for half in halves)  # The up half has its own scales.
+        return cls(p.quantized, p.activation, p.routing, p.options.precision, _features(p) + own_scales)
 
 
 def _features(record: Any) -> list[str]:
@@ -56,7 +62,7 @@ class Capabilities(NamedTuple):
     functions: Collection[str]  # These are values of `Activation.function`.
     scorings: Collection[str]
     precisions: Mapping[str, Collection[str]]  # For "a8" and "a4", it gives the routed experts' formats.
-    features: Collection[str] = ()  # These are fields of `Problem`, `Activation` and `Routing`, and "quantized up".
+    features: Collection[str] = ()  # These are fields of `Problem`, `Activation` and `Routing`, and "scaled up".
 
 
 class Backend(ABC):

@@ -5,8 +5,10 @@ blocks of 256, each group of 16 or 32 weights has a small integer `scale`, and p
 1 and −1. The level is what the weight's code stands for.
 """
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -76,6 +78,19 @@ class BlockFormat(Format):
         self.block_bytes = sum(field.bytes for field in self.layout)
         self.block_columns = max(field.count for field in self.layout)
         self.has_minimum = any(field.name == "dmin" for field in self.layout)
+
+    def placed(self, name: str) -> list[tuple[int, Field]]:
+        """Return the first byte and the field, for each that has this name. The lowest bits come first."""
+        starts = accumulate((field.bytes for field in self.layout), initial=0)
+        found = [(at, field) for at, field in zip(starts, self.layout, strict=False) if field.name == name]
+        return sorted(found, key=lambda own: own[1].shift)
+
+    def level_table(self) -> tuple[int, int] | None:
+        """Return uneven levels plus 128 as the bytes of two signed 64-bit integers, or None if they are a range."""
+        if isinstance(self.levels, range):
+            return None
+        low, high = struct.unpack("<2q", bytes(level + 128 for level in self.levels))
+        return low, high
 
     def dequantize(self, matrix: Packed, dtype: torch.dtype) -> Tensor:
         fields: dict[str, Tensor] = {}

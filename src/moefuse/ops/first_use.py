@@ -17,8 +17,6 @@ from ..autotuning.keys import device_name
 from ..autotuning.trials import described
 from ..backends.streams import backend_context
 from ..cache import cache_folder, read_cached, write_cached
-from ..formats.base import FORMATS
-from ..formats.blocks import BlockFormat
 from ..problem import Problem, Routed, Saved
 from .signature import signature_of
 
@@ -34,13 +32,7 @@ def applies(backend: str, problem: Problem) -> bool:
     """Return whether the backend's kernels for this problem are checked at their first use."""
     if (setting := os.environ.get(VARIABLE) or "auto") not in ("auto", "0", "1"):
         raise ValueError(f"{VARIABLE} is {setting!r}; expected auto, 0 or 1")
-    untried = is_untried(problem.x.device) or (problem.x.is_cuda and has_untried_format(problem))
-    return backend != "reference" and (untried if setting == "auto" else setting == "1")
-
-
-def has_untried_format(problem: Problem) -> bool:
-    """Return whether it has weights in one of GGUF's formats, whose kernels have run on no GPU."""
-    return any(isinstance(FORMATS[weight.format], BlockFormat) for weight in problem.quantized)
+    return backend != "reference" and (is_untried(problem.x.device) if setting == "auto" else setting == "1")
 
 
 @cache

@@ -29,7 +29,15 @@ class CpuBackend(ReferenceBackend):
         functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
         scorings=("softmax", "sigmoid", "sqrt_softplus"),
         precisions={"a8": records.VALUE_TYPES, "a4": ("nvfp4",)},
-        features=("up", "quantized up", "replayed_ids", "bias_on", "limit_after", "gate_softcap", "up_softcap"),
+        features=(
+            "up",
+            "scaled up",
+            "replayed_ids",
+            "bias_on",
+            "limit_after",
+            "gate_softcap",
+            "up_softcap",
+        ),
     )
 
     def unavailable(self, device: torch.device) -> str | None:

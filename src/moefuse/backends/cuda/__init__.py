@@ -11,9 +11,9 @@ from ...formats.base import FORMATS
 from ...problem import Problem, Routed, RouterProblem
 from .. import torch as reference
 from .. import triton
-from ..base import SCRATCH_BYTES, Backend, Capabilities, Forward
+from ..base import GGUF_FORMATS, SCALED_FORMATS, SCRATCH_BYTES, Backend, Capabilities, Forward
 from ..stages import Stages
-from . import formats
+from . import formats, gguf
 from .limits import unsupported
 from .lora import MAX_RANK
 from .matrices import Gemms
@@ -30,7 +30,7 @@ class CudaBackend(Backend, Architecture):
     router_tile: int  # One of its blocks takes so many logits and tokens.
     carveout = 100  # This is the `experts` kernel's.
     capabilities: Capabilities = Capabilities(
-        formats=("fp8", "int8", "nvfp4", "mxfp4", "int4"),
+        formats=SCALED_FORMATS + GGUF_FORMATS,
         functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
         scorings=("softmax", "sigmoid", "sqrt_softplus"),
         precisions={"a8": ("fp8",)},
@@ -120,9 +120,9 @@ def missing_nvrtc() -> str | None:
 
 
 def weight_bits(p: Problem) -> int:
-    return min(
-        8 // FORMATS[w.format].block_columns if isinstance(w, QuantizedWeight) else 16 for w in (p.gate_up, p.down)
-    )
+    """Return the bits that the schedules go by. GGUF's formats take as long to dequantize as 4-bit ones."""
+    packed = [w for w in (p.gate_up, p.down) if isinstance(w, QuantizedWeight)]
+    return min((4 if gguf.holds(w) else 8 // FORMATS[w.format].block_columns for w in packed), default=16)
 
 
 def average_rows(p: Problem, bits: int) -> float:

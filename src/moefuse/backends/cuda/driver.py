@@ -109,6 +109,10 @@ class Parameters:
         for matrix, width in boxes[len(self.maps) :]:
             order = (1, 2, 0) if matrix.transposed else (2, 1, 0)
             sizes, strides = [matrix.shape[axis] for axis in order], [2 * matrix.strides[axis] for axis in order[1:]]
-            self.add_map(starts[len(self.maps)], sizes, strides, (width // 2, 64, 1))
+            if width:
+                self.add_map(starts[len(self.maps)], sizes, strides, (width // 2, 64, 1))
+            else:
+                self.maps.append(None)
         for tensor_map, start in zip(self.maps, starts, strict=False):
-            checked(driver.cuTensorMapReplaceAddress(tensor_map, start))
+            if tensor_map is not None:
+                checked(driver.cuTensorMapReplaceAddress(tensor_map, start))

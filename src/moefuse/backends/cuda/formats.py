@@ -11,6 +11,7 @@ from ...formats import QuantizedWeight, Weight
 from ...formats.base import FORMATS
 from ...formats.scaled import has_two_global_scales, rows_per_scale
 from ...problem import Problem
+from . import gguf
 
 INPUT_GROUP = 128  # So many FP8 activations share a scale.
 SIZE_STEP = 32  # The sizes of a layer with quantized weights are multiples of it.
@@ -42,6 +43,7 @@ class WeightLayout(NamedTuple):
     params: tuple[str | None, ...] = (None, None, None)  # These name the weight's part for each `Param`.
     strides: tuple[ParamStrides, ...] = (ParamStrides(), ParamStrides(), ParamStrides())
     transposed_bits: int = 0  # A dgrad multiplies by the transpose of weights of so many bits.
+    gathered: bool = False  # The weights are loaded with the activations, and have no tensor map.
 
     def input_row_bytes(self, k: int) -> int:
         """Return the bytes of a row of activations, as inputs.cuh lays it out."""
@@ -84,6 +86,8 @@ def has_fp8_mma(gate_up: Weight, down: Weight) -> bool:
 
 
 def unreadable(w: QuantizedWeight) -> str | None:
+    if gguf.holds(w):
+        return None
     group = _group(w)
     if FORMATS[w.format].fixed_group is None and group and (group < SIZE_STEP or group & (group - 1)):
         return f"has groups of {group}, which is no power of two from {SIZE_STEP} up"
@@ -107,6 +111,8 @@ def _group(w: QuantizedWeight, dgrad: bool = False) -> int:
 def _layout(w: Weight, fp8_mma: bool, dgrad: bool = False) -> WeightLayout:
     if not isinstance(w, QuantizedWeight):
         return WeightLayout()
+    if gguf.holds(w):
+        return WeightLayout(gguf.type_of(w.format), 8, gathered=True)
     group, scale, rows = _group(w, dgrad), C_TYPES.get(w.scale.dtype), w.shape[-2]
     format = {
         "fp8": f"NativeFp8<{int(group > 0)}>" if fp8_mma else f"Fp8<{group}>",

@@ -4,7 +4,7 @@ import torch
 
 from ...formats import QuantizedWeight
 from ...problem import Problem
-from . import formats
+from . import formats, gguf
 from .lora import MAX_RANK
 from .matrices import Gemms, Role
 
@@ -36,6 +36,9 @@ def unsupported(p: Problem, gemms: Gemms) -> str | None:
             return f"{matrix.field} is not dense along one dimension with 16-byte-aligned rows"
     if matrices[0].transposed != matrices[1].transposed or matrices[0].strides[0] != matrices[1].strides[0]:
         return "gate and up are not laid out alike"
+    for gate, up in zip(matrices[::3], matrices[1::3], strict=True):
+        if gguf.holds(getattr(p, gate.field)) and gate.strides != up.strides:
+            return "gate and up are not laid out alike"
     if p.shared_down is not None and matrices[3].transposed != matrices[4].transposed:
         return "only one of the shared expert's gate and up is transposed"
     return None
@@ -45,5 +48,7 @@ def unsupported_dgrad(p: Problem, role: Role) -> str | None:
     if role is Role.GATE_UP_DGRAD and p.weight_on_input:
         return "the routing weights are on the input"
     gemms = Gemms.dgrad(p, role)
+    if gguf.holds(gemms.weights(p)[0]):
+        return "the weights are in one of GGUF's formats"
     fits = 0 < len(p.x) * p.top_k * max(gemms.width, p.x.shape[1]) < MAX_ELEMENTS
     return unsupported(p, gemms) if fits else "there are no slots, or too many"

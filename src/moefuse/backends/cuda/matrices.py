@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...formats import QuantizedWeight, Weight
 from ...problem import LoRA, Problem
+from . import gguf
 
 
 class Matrix(NamedTuple):
@@ -27,11 +28,11 @@ class Matrix(NamedTuple):
         return self.strides[2 if self.transposed else 1]
 
     def unreadable(self, weight: Weight) -> bool:
-        """Return whether it lacks a contiguous dimension, or the 16-byte alignment that TMA and vector loads need."""
+        """Return whether it lacks a contiguous dimension, or the alignment that TMA and vector loads need."""
         experts, rows, k = self.strides
         dense, other = (rows, k) if self.transposed else (k, rows)
-        misaligned = _data_of(weight).data_ptr() % 16 != 0
-        return dense != 1 or any(step == 0 or step % 8 for step in (experts, other)) or misaligned
+        misaligned, unit = _data_of(weight).data_ptr() % 16 != 0, gguf.stride_step(weight)
+        return dense != 1 or any(step == 0 or step % unit for step in (experts, other)) or misaligned
 
 
 class Role(Enum):

@@ -9,7 +9,7 @@ import torch
 
 from ...problem import Problem
 from ..backward import Backward
-from . import FEW_TOKENS, CudaBackend, average_rows, missing_nvrtc, portable, weight_bits
+from . import FEW_TOKENS, CudaBackend, average_rows, gguf, missing_nvrtc, portable, weight_bits
 from .matrices import Gemms
 from .variant import Kernel, Schedule, Variant, declared
 
@@ -121,6 +121,8 @@ def schedules(p: Problem, gpu: Gpu) -> list[Schedule]:
         wide_tiles = min(tokens * p.top_k, p.experts) * -(-p.gate_up.shape[1] // 256)
         gains = weight_bits(p) == 16 or 2 * wide_tiles <= min(gpu.sms, options.max_sms or gpu.sms)
         found = [narrow, SMALL, LARGE] if gains else [SMALL, narrow, LARGE]
+    if gguf.used_by(p):  # Two stages of the widest blocks fit only so.
+        found = list(dict.fromkeys(schedule._replace(consumers=1, packed_bytes=64) for schedule in found))
     # A partition reads no other's weights, not even into L2.
     prefetch_mib = min(DECODE.prefetch_mib, gpu.l2_bytes // 2**22) if options.partitions == 1 else 0
     return [schedule._replace(prefetch_mib=prefetch_mib) for schedule in found]

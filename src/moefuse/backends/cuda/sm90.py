@@ -9,7 +9,7 @@ from ...formats import QuantizedWeight
 from ...problem import Problem
 from .. import triton
 from ..backward import Backward
-from . import FEW_TOKENS, CudaBackend, average_rows, formats, missing_nvrtc, portable, weight_bits, wgmma
+from . import FEW_TOKENS, CudaBackend, average_rows, formats, gguf, missing_nvrtc, portable, weight_bits, wgmma
 from .matrices import Gemms
 from .variant import Kernel, Schedule, Variant, declared
 
@@ -81,7 +81,7 @@ class HopperBackend(CudaBackend):
             found = [_with_fitting_stages(p, schedule) for schedule in found]
         if p.options.partitions > 1:  # A partition reads no other's weights, not even into L2.
             found = [schedule._replace(cluster=1, prefetch_mib=0) for schedule in found]
-        if p.options.max_sms == 1:
+        if p.options.max_sms == 1 or gguf.used_by(p):  # Only TMA can multicast.
             found = [schedule._replace(cluster=1) for schedule in found]
         return list(dict.fromkeys(found))
 
@@ -97,6 +97,7 @@ class HopperBackend(CudaBackend):
         packed = min(128, variant.schedule.packed_bytes)
         layouts = [variant.layouts[tensor] for tensor in (0, 0, 1, 2, 2, 3)]
         widths = [16 * own.transposed_bits or (packed if own.input_bits in (4, 8) else 128) for own in layouts]
+        widths = [0 if own.gathered else width for own, width in zip(layouts, widths, strict=True)]
         return () if variant.schedule.gemv else widths
 
     def declarations(self, variant: Variant) -> Iterable[str]:

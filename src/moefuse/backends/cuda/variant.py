@@ -64,7 +64,7 @@ class Architecture(ABC):
         raise NotImplementedError(f"{self.folder} has no dgrads")
 
     def tma_box_widths(self, variant: "Variant") -> Sequence[int]:
-        """Return the bytes of a box's row for each `Matrix`, or nothing if the kernels take no tensor maps."""
+        """Return the bytes of a box's row for each `Matrix`, which is 0 if it has no tensor map; or nothing at all."""
         return ()
 
 

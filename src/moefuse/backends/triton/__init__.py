@@ -7,28 +7,21 @@ from importlib.util import find_spec
 
 import torch
 
-from ...formats import QuantizedWeight
 from ...formats.activation import ACTIVATION_FORMATS
 from ...problem import Problem, Routed, RouterProblem
 from ..backward import Backward
-from ..base import Backend, Capabilities, Forward
+from ..base import GGUF_FORMATS, SCALED_FORMATS, Backend, Capabilities, Forward
 from ..stages import Stages
 from .heuristics import Schedule, schedules
-
-_FORMATS = ("fp8", "int8", "nvfp4", "mxfp4", "int4")
-_GGUF_FORMATS = (
-    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "gguf_mxfp4"),
-    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
-)
 
 
 class TritonBackend(Backend):
     capabilities = Capabilities(
-        formats=_FORMATS + _GGUF_FORMATS,
+        formats=SCALED_FORMATS + GGUF_FORMATS,
         functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
         scorings=("softmax", "sigmoid", "sqrt_softplus"),
-        precisions={"a8": _FORMATS, "a4": ("nvfp4",)},
-        features=("up", "quantized up", "replayed_ids", "bias_on", "limit_after", "gate_softcap", "up_softcap"),
+        precisions={"a8": SCALED_FORMATS, "a4": ("nvfp4",)},
+        features=("up", "replayed_ids", "bias_on", "limit_after", "gate_softcap", "up_softcap"),
     )
 
     @staticmethod
@@ -42,12 +35,6 @@ class TritonBackend(Backend):
             return f"the tensors are on {device.type}, not on a GPU"
         if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
             return "the GPU is older than compute capability 8.0"
-        return None
-
-    def declines(self, problem: Problem) -> str | None:
-        for half in (problem.up, problem.shared_up):
-            if isinstance(half, QuantizedWeight) and half.format not in _GGUF_FORMATS:
-                return f"gate and up are two {half.format} weights, and it takes such a pair only in GGUF's formats"
         return None
 
     def compiler(self, device: torch.device) -> str:

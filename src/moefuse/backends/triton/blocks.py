@@ -2,7 +2,6 @@
 
 import math
 from functools import cache
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import triton
@@ -10,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...formats.base import FORMATS
-from ...formats.blocks import BlockFormat, Field
+from ...formats.blocks import BlockFormat
 from .device import as_float
 
 RUN = tl.constexpr(16)  # So many columns share their scales in every format, and their codes lie side by side.
@@ -26,9 +25,8 @@ class Bits(NamedTuple):
     ones: Any  # It has the lowest `bits` bits set.
 
     @classmethod
-    def of(cls, layout: tuple[Field, ...], name: str, index: int = 0) -> "Bits":
-        starts = accumulate((field.bytes for field in layout), initial=0)
-        found = [(at, f.bits, f.run, f.shift) for at, f in zip(starts, layout, strict=False) if f.name == name]
+    def of(cls, spec: BlockFormat, name: str, index: int = 0) -> "Bits":
+        found = [(at, field.bits, field.run, field.shift) for at, field in spec.placed(name)]
         at, bits, run, shift = found[index] if index < len(found) else (0, 0, 1, 0)
         return cls(*map(tl.constexpr, (at, bits, run, shift, 2**bits - 1)))
 
@@ -57,13 +55,10 @@ def layout_of(format: str) -> Layout:
     spec = FORMATS[format]
     assert isinstance(spec, BlockFormat)
     places = ("d", 0), ("dmin", 0), ("codes", 0), ("codes", 1), ("factors", 0), ("factors", 1)
-    if isinstance(spec.levels, range):
-        levels: tuple[int, ...] = spec.levels.start, False, 0, 0
-    else:
-        table = bytes(level + 128 for level in spec.levels)
-        levels = -128, True, *(int.from_bytes(half, "little", signed=True) for half in (table[:8], table[8:]))
+    table = spec.level_table()
+    levels = (spec.levels[0], False, 0, 0) if table is None else (-128, True, *table)
     sizes = spec.block_bytes, spec.block_columns, spec.group, spec.scale_levels and spec.scale_levels.start
-    return Layout._make([*(Bits.of(spec.layout, *place) for place in places), *map(tl.constexpr, (*sizes, *levels))])
+    return Layout._make([*(Bits.of(spec, *place) for place in places), *map(tl.constexpr, (*sizes, *levels))])
 
 
 def row_alignment(*stacks: Tensor) -> int:

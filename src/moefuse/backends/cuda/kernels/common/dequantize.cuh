@@ -50,7 +50,7 @@ template <int N, class Scale> u32 scale_pair(Two<Scale> s) {
 // With GROUP 0 a row has one scale. It multiplies the accumulator as `Factor`, like NVFP4's global scale.
 template <int BITS_, int GROUP_, class Stored, class Zero_ = Absent> struct Packing {
   static constexpr int BITS = BITS_, VALUES = 32 / BITS, GROUP = GROUP_, DEFERRED = 0;
-  static constexpr bool DEQUANTIZED = BITS < 16, FP8_INPUT = false, BLOCKS = false, TRANSPOSES = false;
+  static constexpr bool DEQUANTIZED = BITS < 16, FP8_INPUT = false, BLOCKS = false, TRANSPOSES = false, GGUF = false;
   using Scale = Either<(GROUP > 0), Stored, Absent>;
   using Factor = Either<(GROUP > 0), Absent, Stored>;
   using Zero = Zero_;

@@ -85,7 +85,7 @@ template <class ScaleTile> struct ScaleReader {
 };
 
 // Reads a thread's quantized weights and their scales from a stage.
-template <class Format> struct PackedReader {
+template <class Format, bool GGUF = Format::GGUF> struct PackedReader {
   using L = Layout<Format>;
   ScaleReader<typename L::Scales> scales;
   ScaleReader<typename L::Zeros> zeros;
@@ -118,5 +118,73 @@ template <class Format> struct PackedReader {
       packed.zeros[half] = zeros.at(stage.bytes + L::ZEROS, step, block, half, line);
     }
     return packed;
+  }
+
+  // Gives the four pairs of one row in the first or the second 32 of K.
+  static __forceinline__ void dequantize(const Packed& p, int part, int half, u32* pairs) {
+    constexpr int VECS = Format::BITS / 4, PAIRS = Format::VALUES / 2;  // In 32 of K, and in a word.
+    const Format groups(p.scales[half], p.zeros[half]);
+#pragma unroll
+    for (int vec = part * VECS; vec < (part + 1) * VECS; vec++)
+      groups.dequantize(p.words[vec / 2][vec % 2 * 2 + half], part, pairs + vec % VECS * PAIRS);
+  }
+};
+
+// The same for GGUF's blocks. The four lanes that share two rows each work out a quarter of their scales.
+template <class Format> struct PackedReader<Format, true> {
+  using L = Layout<Format>;
+  static constexpr int GROUPS = 32 / Format::SCALED_COLUMNS;  // In 32 of K.
+  u32 first_byte, addresses[2];
+
+  PackedReader(const Arguments& a, const Tile& tile, int consumer) : first_byte(own_line(consumer, 0, 0) * L::PITCH) {
+    with_matrix<matrices_in<Format>()>(tile.matrix(), [&](auto chosen) {
+      constexpr Matrix MATRIX = decltype(chosen)::VALUE;
+      for (int block = 0; block < 2; block++)
+        addresses[block] = u64(tile.block_at<MATRIX>(a, consumer, block)) + lane_id() / 4 * 2 * run_stride(MATRIX);
+    });
+  }
+
+  struct Packed {
+    u32 low[2][4], high[2][4];  // [half][16 of K]
+    u32 terms[GROUPS];          // Those of half lane % 4 / 2, in part lane % 2.
+    u32 column;                 // The line's first in its block.
+  };
+
+  __forceinline__ Packed load(const Stage& stage, u32 step, int line, int block) const {
+    // Returns where a row's field starts, in the block that holds one of the step's columns.
+    const auto field_at = [&](u32 half, u32 column, int field) {
+      const int span = L::span_of(field);
+      return stage.bytes + int(first_byte + L::skew(span, addresses[block], step)) + int(8 * half * L::PITCH) +
+             int(column / Format::COLUMNS * Format::BYTES) +
+             (64 * block * L::PITCH + L::place(span) + field - L::start(span));
+    };
+    const u32 first = L::HALVES ? step % 2 * L::BLOCK_K : 0, own = threadIdx.x % 4;
+    Packed packed;
+    packed.column = first + line * LINE;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      using Low = typename Format::Codes;
+      using High = typename Format::MoreCodes;
+      const u32 half = i / 4, column = line * LINE + i % 4 * 16, index = column % Format::COLUMNS | 4 * own;
+      packed.low[half][i % 4] = Low::template load_four<Format::ALIGNMENT>(field_at(half, column, Low::AT), index);
+      packed.high[half][i % 4] =
+          High::template load_four<Format::ALIGNMENT>(field_at(half, column, High::AT), first | index);
+    }
+    const u32 column = line * LINE | own % 2 * 32;
+#pragma unroll
+    for (int i = 0; i < GROUPS; i++)
+      packed.terms[i] = Format::terms([&](int field) { return field_at(own / 2, column, field); },
+                                      (first | column) % Format::COLUMNS / Format::SCALED_COLUMNS | i);
+    return packed;
+  }
+
+  static __forceinline__ void dequantize(const Packed& p, int part, int half, u32* pairs) {
+    u32 terms;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      if (i < GROUPS) terms = __shfl_sync(WHOLE_WARP, p.terms[i % GROUPS], 2 * half + part, 4);
+      const u32 vec = 2 * part + i, column = (p.column | 16 * vec) % Format::COLUMNS | threadIdx.x % 4 * 4;
+      Format::dequantize(p.low[half][vec], p.high[half][vec], column, terms, pairs + 2 * i);
+    }
   }
 };

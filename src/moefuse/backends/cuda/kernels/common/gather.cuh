@@ -43,6 +43,43 @@ void load_transposed_scales(const Arguments& a, const Tile& tile, u32 target, in
   }
 }
 
+// Loads a K step of GGUF's blocks, whose rows TMA cannot address. Half of the threads take each block of 64 rows.
+// Past a matrix's edges they load zeros.
+template <Matrix MATRIX> struct GgufLoader {
+  using Format = FormatOf<MATRIX>;
+  using L = Layout<Format>;
+  static constexpr bool PAIRED = GATED && MATRIX % 3 == 0;
+  static constexpr int STRIDE = 2 * run_stride(MATRIX), CONSUMER_ROWS = PAIRED ? 64 : 128;
+  const char* rows;
+  int rows_left;
+
+  GgufLoader(const Arguments& a, const Tile& tile)
+      : rows(tile.block_at<MATRIX>(a, 0, threadIdx.x / 64 % 2)),
+        rows_left(outputs_of(MATRIX) - tile.first_row_of(0, threadIdx.x / 64 % 2)) {}
+
+  // Copies the vectors from FIRST of each span from SPAN, a power of two of them at a time. A thread's rows are a
+  // multiple of 8 apart, and so have the same skew.
+  template <int SPAN = 0, int FIRST = 0> __forceinline__ void load(u32 target, u32 step) const {
+    constexpr int LEFT = L::vecs(SPAN) - FIRST, LANES = LEFT >= 8 ? 8 : LEFT >= 4 ? 4 : LEFT >= 2 ? 2 : LEFT;
+    if constexpr (LANES > 0) {
+      constexpr bool WHOLE_ROWS = outputs_of(MATRIX) % (CONSUMERS * CONSUMER_ROWS) == 0;
+      constexpr bool WHOLE_VECS = L::alignment(SPAN) == 16 && L::bytes(SPAN) % 16 == 0;
+      const u32 row = threadIdx.x % 64 / LANES, vec = FIRST + threadIdx.x % LANES;
+      const int first = L::offset(SPAN, step) - L::skew(SPAN, u64(rows) + row * STRIDE, step) + 16 * vec;
+      const int valid = WHOLE_VECS ? 16 : min(max(row_bytes<MATRIX>() - first, 0), 16);
+      const char* const source = rows + (int(row * STRIDE) + first);
+      const u32 own = target + (threadIdx.x & 64 | row) * L::PITCH + L::place(SPAN) + 16 * vec;
+#pragma unroll
+      for (int i = 0; i < CONSUMERS * LANES; i++) {
+        const int consumer = i / LANES, pass = i % LANES * (64 / LANES), further = consumer * CONSUMER_ROWS + pass;
+        cp_async<16>(own + (128 * consumer + pass) * L::PITCH, source + i64(further) * STRIDE,
+                     WHOLE_ROWS || int(row) + further < rows_left ? valid : 0);
+      }
+      load<SPAN, FIRST + LANES>(target, step);
+    } else if constexpr (SPAN < 2) load<SPAN + 1>(target, step);
+  }
+};
+
 inline void await_tiles(const int* done, int count) {
   if (threadIdx.x % 128 == 0) await_count(done, count);
   bar_sync(GATHER_BARRIER, 128);
@@ -80,7 +117,7 @@ void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const
     if constexpr (Format::TRANSPOSES) {
       load_transposed_scales<typename L::Scales, L::BLOCK_K>(a, tile, target + L::SCALES, step);
       load_transposed_scales<typename L::Zeros, L::BLOCK_K>(a, tile, target + L::ZEROS, step);
-    } else {
+    } else if constexpr (!Format::GGUF) {
       scales.load(target + L::SCALES, step);
       zeros.load(target + L::ZEROS, step);
       if (Format::BLOCKS && thread < 4)
@@ -112,7 +149,7 @@ inline void gather_lora_expand(const Arguments& a, Pipeline& pipeline, const Til
   stage.advance();
 }
 
-// One warpgroup loads the activations, all scales and the LoRA factors, by cp.async.
+// One warpgroup loads the activations, all scales, the LoRA factors and GGUF's blocks, by cp.async.
 inline void gather_rows(const Arguments& a, Pipeline& pipeline) {
   Cursor<STAGES> stage;
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE> entry) {
@@ -124,7 +161,14 @@ inline void gather_rows(const Arguments& a, Pipeline& pipeline) {
         });
       });
     with_format(tile.matrix(), [&](auto format) {
-      gather_tile<typename decltype(format)::Type>(a, pipeline, tile, slots, stage, [](u32, int) {});
+      using Format = typename decltype(format)::Type;
+      if constexpr (!Format::GGUF) gather_tile<Format>(a, pipeline, tile, slots, stage, [](u32, int) {});
+      else
+        with_matrix<matrices_in<Format>()>(tile.matrix(), [&](auto matrix) {
+          const GgufLoader<decltype(matrix)::VALUE> weights(a, tile);
+          gather_tile<Format>(a, pipeline, tile, slots, stage,
+                              [&](u32 target, int step) { weights.load(target, step); });
+        });
     });
     if (tile.expands()) gather_lora_expand(a, pipeline, tile, slots, stage);
   });
@@ -138,4 +182,11 @@ inline void pass_stages(Pipeline& pipeline, Cursor<STAGES>& stage, int count) {
     pipeline.empty[stage.index].wait(stage.parity ^ 1);
     pipeline.full[stage.index].arrive();
   }
+}
+// The same for a whole tile whose weights come with the activations. One thread `leads`, and asks for the next tile.
+template <class Format> void pass_tile(Pipeline& pipeline, const Tile& tile, Cursor<STAGES>& stage, bool leads) {
+  const int steps = tile.steps<Format>(), last = min(steps, LEAD_STEPS);
+  pass_stages(pipeline, stage, steps - last);
+  if (leads) pipeline.wants_tile.arrive();
+  pass_stages(pipeline, stage, last);
 }

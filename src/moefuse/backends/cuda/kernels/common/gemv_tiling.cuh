@@ -1,10 +1,15 @@
 // How the GEMV tiles its two phases: a block takes a work item of several warp tiles, and a warp a chunk of one's K.
 #include "common/arguments.cuh"
 
-// A thread has this many 16-byte loads in flight. More would only delay the signal between the phases.
-constexpr int LOADS = 8;
+// Returns how many 16-byte loads a thread has in flight. More than 8 would only delay the signal between the phases.
+// GGUF's other codes take twice the registers.
+template <Matrix MATRIX> constexpr int loads_of() {
+  if constexpr (FormatOf<MATRIX>::GGUF) return FormatOf<MATRIX>::CODE_BITS == 4 ? 8 : 4;
+  else return 8;
+}
 
-template <Matrix MATRIX> constexpr int ROW_VECS = k_of(MATRIX) * FormatOf<MATRIX>::BITS / 128;  // Vectors of 16 bytes.
+// A lane's part of a row is a vector of 16 bytes, or 32 of GGUF's weights.
+template <Matrix MATRIX> constexpr int ROW_VECS = FormatOf<MATRIX>::GGUF ? k_of(MATRIX) / 32 : row_bytes<MATRIX>() / 16;
 
 // Returns the most lanes to a row that leave few of them idle at the row's end.
 constexpr int lanes_for(int vecs, int lanes = 32) {
@@ -13,7 +18,7 @@ constexpr int lanes_for(int vecs, int lanes = 32) {
 
 // A warp-wide load reads LANES vectors from each of ROWS_PER_LOAD rows. A warp tile is HALF low and HALF high rows, and
 // a chunk is K_ITERS loads deep. Quantized weights need more activations for each byte, so more rows share them.
-template <int VECS, bool PACKED> struct Tiling {
+template <int VECS, bool PACKED, int LOADS> struct Tiling {
   static constexpr int LANES = PACKED ? lanes_for(VECS) : 32, ROWS_PER_LOAD = 32 / LANES;
   static constexpr int K_ITERS = PACKED ? 1 : VECS >= 8 * LANES ? 4 : VECS % (2 * LANES) == 0 ? 2 : 1;
   static constexpr int PAIRS = LOADS / 2 / K_ITERS, HALF = PAIRS * ROWS_PER_LOAD, ROWS = 2 * HALF,
@@ -22,7 +27,7 @@ template <int VECS, bool PACKED> struct Tiling {
 };
 
 // Low rows are gate rows and high rows up rows. Without a gate, the high rows follow the low ones.
-template <Matrix FIRST> struct UpTiling : Tiling<ROW_VECS<FIRST>, FormatOf<FIRST>::DEQUANTIZED> {
+template <Matrix FIRST> struct UpTiling : Tiling<ROW_VECS<FIRST>, FormatOf<FIRST>::DEQUANTIZED, loads_of<FIRST>()> {
   static constexpr int OUTPUTS = GATED ? UpTiling::HALF : UpTiling::ROWS;
   static constexpr int TILES = (FIRST == GATE ? TOP_K * WIDTH : SHARED_WIDTH) / OUTPUTS;
   static constexpr int CHUNKS = ceil_div(ROW_VECS<FIRST>, UpTiling::LENGTH);
@@ -30,7 +35,8 @@ template <Matrix FIRST> struct UpTiling : Tiling<ROW_VECS<FIRST>, FormatOf<FIRST
 };
 
 // K runs through the slots, then the shared expert.
-struct DownTiling : Tiling<ROW_VECS<DOWN>, FormatOf<DOWN>::DEQUANTIZED || FormatOf<SHARED_DOWN>::DEQUANTIZED> {
+struct DownTiling : Tiling<ROW_VECS<DOWN>, FormatOf<DOWN>::DEQUANTIZED || FormatOf<SHARED_DOWN>::DEQUANTIZED,
+                           lesser(loads_of<DOWN>(), loads_of<SHARED_DOWN>())> {
   static constexpr int SLOT_CHUNKS = ceil_div(ROW_VECS<DOWN>, LENGTH);
   static constexpr int TILES = HIDDEN / ROWS, CHUNKS = TOP_K * SLOT_CHUNKS + ceil_div(ROW_VECS<SHARED_DOWN>, LENGTH);
   static_assert(HIDDEN % ROWS == 0);

@@ -44,6 +44,7 @@ template <bool FIRST, class A, class B> using Either = typename Pick<FIRST, A, B
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
 constexpr int greater(int a, int b) { return a < b ? b : a; }
+constexpr int lowest_bit(int bits) { return bits & -bits; }  // Of several offsets' union, it is their alignment.
 
 inline float to_float(float value) { return value; }
 inline float to_float(Absent) { return 0; }

@@ -52,6 +52,16 @@ struct Tile {
         return ::params_at<chosen.VALUE, PARAM>(a, max(expert, 0), stored_row<chosen.VALUE>(line));
       });
   }
+  // These two give where a consumer's block starts, as a row of the gate, up or down matrix, and that row's address.
+  int first_row_of(int consumer, int block) const {
+    return paired() ? first_output(consumer) : first_weight + 128 * consumer + 64 * block;
+  }
+  template <Matrix MATRIX> const char* block_at(const Arguments& a, int consumer, int block) const {
+    const Element* const stack =
+        paired() && block ? a.matrices[MATRIX % 3 == 0 ? MATRIX + 1 : MATRIX] : a.matrices[MATRIX];
+    return reinterpret_cast<const char*>(stack + max(expert, 0) * expert_stride(MATRIX) +
+                                         first_row_of(consumer, block) * run_stride(MATRIX));
+  }
   int stages() const {
     if (shrinks()) return steps<LoraShrink>();
     return expands() + with_format(matrix(), [&](auto format) { return steps<typename decltype(format)::Type>(); });

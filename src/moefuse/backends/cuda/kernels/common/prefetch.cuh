@@ -6,8 +6,10 @@ template <Matrix FIRST> int prefetch_pair(const Arguments& a, int experts, int b
   // With JOINED, gate and up alternate within each run.
   constexpr bool K_STRIDED = TRANSPOSED >> FIRST & 1, JOINED = GATED && FIRST == GATE && K_STRIDED && INTERLEAVED;
   constexpr int HALVES = GATED && !JOINED ? 2 : 1, ROWS = (FIRST == GATE ? WIDTH : SHARED_WIDTH) * (JOINED ? 2 : 1);
-  constexpr int RUNS = K_STRIDED ? HIDDEN : ROWS, RUN_BYTES = (K_STRIDED ? ROWS : HIDDEN) * FormatOf<FIRST>::BITS / 8;
-  const int count = min(experts * HALVES * RUNS, budget / RUN_BYTES);
+  constexpr int RUNS = K_STRIDED ? HIDDEN : ROWS, RUN_BYTES = K_STRIDED ? 2 * ROWS : row_bytes<FIRST>();
+  // The instruction takes whole vectors, which rows of GGUF's blocks may not be.
+  constexpr bool ALIGNED = (RUN_BYTES | 2 * run_stride(FIRST) | 2 * expert_stride(FIRST)) % 16 == 0;
+  const int count = !ALIGNED ? 0 : min(experts * HALVES * RUNS, budget / RUN_BYTES);
 #pragma unroll 1
   for (int i = lane_id() * gridDim.x + blockIdx.x; i < count; i += 32 * gridDim.x) {
     const u32 run = u32(i) / HALVES;

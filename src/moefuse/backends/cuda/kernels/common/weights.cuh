@@ -1,5 +1,5 @@
 // Where each weight matrix lies, and in which format.
-#include "common/dequantize.cuh"
+#include "common/gguf.cuh"
 
 // matrices.py lists them in this order. Without a gate, GATE and UP are the same.
 enum Matrix { GATE, UP, DOWN, SHARED_GATE, SHARED_UP, SHARED_DOWN, MATRICES };
@@ -17,6 +17,12 @@ constexpr bool SHARED = SHARED_WIDTH > 0;
 constexpr int k_of(Matrix matrix) { return matrix == DOWN ? WIDTH : matrix == SHARED_DOWN ? SHARED_WIDTH : HIDDEN; }
 constexpr int outputs_of(Matrix matrix) { return matrix % 3 == 2 ? HIDDEN : matrix < DOWN ? WIDTH : SHARED_WIDTH; }
 constexpr int rows_of(Matrix matrix) { return outputs_of(matrix) * (GATED && matrix % 3 != 2 ? 2 : 1); }
+
+template <Matrix MATRIX> constexpr int row_bytes() {
+  using Format = FormatOf<MATRIX>;
+  if constexpr (Format::GGUF) return k_of(MATRIX) / Format::COLUMNS * Format::BYTES;
+  else return k_of(MATRIX) * Format::BITS / 8;
+}
 
 // Returns a matrix's LoRA rank, or 0. The shared expert has no LoRA.
 constexpr int rank_of(Matrix matrix) { return matrix == GATE ? GATE_UP_RANK : matrix == DOWN ? DOWN_RANK : 0; }
@@ -83,6 +89,8 @@ template <class Format> constexpr int matrices_in() {
          bit(SHARED_GATE, same<Format, FormatOf<SHARED_GATE>>) | bit(SHARED_DOWN, same<Format, FormatOf<SHARED_DOWN>>);
 }
 constexpr int UP_MATRICES = 1 << GATE | SHARED << SHARED_GATE, DOWN_MATRICES = 1 << DOWN | SHARED << SHARED_DOWN;
+constexpr bool HAS_GGUF =
+    FormatOf<GATE>::GGUF || FormatOf<DOWN>::GGUF || FormatOf<SHARED_GATE>::GGUF || FormatOf<SHARED_DOWN>::GGUF;
 constexpr Matrix first_of(int matrices) { return matrices & 1 ? GATE : Matrix(1 + first_of(matrices >> 1)); }
 
 // AMONG has a bit for each matrix that `matrix` can be.

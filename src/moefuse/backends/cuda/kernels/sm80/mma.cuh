@@ -60,14 +60,10 @@ template <class Format> struct DequantizeStep : PackedReader<Format> {
   using PackedReader<Format>::PackedReader, PackedReader<Format>::load;
 
   static __forceinline__ void dequantize(const Packed& p, int part, u32 (&weights)[2][4]) {
-    constexpr int VECS = Format::BITS / 4, PAIRS = Format::VALUES / 2;  // In 32 of K, and in a word.
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const Format groups(p.scales[half], p.zeros[half]);
       u32 pairs[4];
-#pragma unroll
-      for (int vec = part * VECS; vec < (part + 1) * VECS; vec++)
-        groups.dequantize(p.words[vec / 2][vec % 2 * 2 + half], part, pairs + vec % VECS * PAIRS);
+      PackedReader<Format>::dequantize(p, part, half, pairs);
 #pragma unroll
       for (int i = 0; i < 4; i++) weights[i / 2][i % 2 * 2 + half] = pairs[i];
     }

@@ -46,14 +46,11 @@ void load_tile_weights(const Arguments& a, Pipeline& pipeline, const Tile& tile,
 inline void load_weights(const Arguments& a, Pipeline& pipeline, int thread) {
   Cursor<STAGES> stage;
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE>) {
-    if (tile.shrinks()) {
-      const int steps = tile.steps<LoraShrink>(), last = min(steps, LEAD_STEPS);
-      pass_stages(pipeline, stage, steps - last);
-      if (thread == 0) pipeline.wants_tile.arrive();
-      return pass_stages(pipeline, stage, last);
-    }
+    if (tile.shrinks()) return pass_tile<LoraShrink>(pipeline, tile, stage, thread == 0);
     with_matrix<UP_MATRICES | DOWN_MATRICES>(tile.matrix(), [&](auto chosen) {
-      load_tile_weights<decltype(chosen)::VALUE>(a, pipeline, tile, stage, thread);
+      constexpr Matrix MATRIX = decltype(chosen)::VALUE;
+      if constexpr (FormatOf<MATRIX>::GGUF) pass_tile<FormatOf<MATRIX>>(pipeline, tile, stage, thread == 0);
+      else load_tile_weights<MATRIX>(a, pipeline, tile, stage, thread);
     });
     pass_stages(pipeline, stage, tile.expands());
   });

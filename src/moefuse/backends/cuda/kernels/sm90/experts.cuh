@@ -8,8 +8,8 @@
 static_assert(STAGES >= 2);
 
 // With few tokens the accumulators are small, and the block leaves registers for `few_logits` to finish on its SM. Two
-// routed formats need more than that leaves. Under CUDA 12, so does a quantized shared expert.
-constexpr bool ROOMY = !same<FormatOf<GATE>, FormatOf<DOWN>> ||
+// routed formats need more than that leaves, and so do GGUF's. Under CUDA 12, so does a quantized shared expert.
+constexpr bool ROOMY = HAS_GGUF || !same<FormatOf<GATE>, FormatOf<DOWN>> ||
                        (__CUDACC_VER_MAJOR__ < 13 && SHARED && FormatOf<SHARED_GATE>::DEQUANTIZED);
 constexpr int ENTRY_REGISTERS = !FEW_TOKENS ? 128 : ROOMY ? 96 : 80;
 constexpr bool TRADES_REGISTERS = !FEW_TOKENS;
@@ -35,7 +35,8 @@ extern "C" __global__ void __maxnreg__(ENTRY_REGISTERS) CLUSTERED
     pipeline.init();
     fence_proxy_async();
   }
-  if (warp == 1 && lane_id() < (SHARED ? MATRICES : SHARED_GATE)) prefetch_tensormap(matrices.maps[lane_id()]);
+  if (!HAS_GGUF && warp == 1 && lane_id() < (SHARED ? MATRICES : SHARED_GATE))
+    prefetch_tensormap(matrices.maps[lane_id()]);
   pipeline.plan.clear();
   prefetch_weights(a);
   if constexpr (CLUSTER > 1) barrier_cluster();

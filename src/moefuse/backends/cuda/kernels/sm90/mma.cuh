@@ -36,17 +36,12 @@ template <class Format> struct DequantizeStep : PackedReader<Format> {
   static constexpr int PARTS = FEW_TOKENS || TILE_TOKENS > 64 ? 1 : 2;
 
   template <int TOKENS> static __forceinline__ void multiply(float* acc, const Packed& p, u64 tokens, bool adds) {
-    constexpr int VECS = Format::BITS / 4, PAIRS = Format::VALUES / 2;  // In 32 of K, and in a word.
-    const Format groups[2] = {{p.scales[0], p.zeros[0]}, {p.scales[1], p.zeros[1]}};
 #pragma unroll
     for (int first = 0; first < 2; first += PARTS) {
       u32 pairs[PARTS][2][4];
 #pragma unroll
-      for (int i = 0; i < 2 * VECS * PARTS; i++) {
-        const int half = i % 2, vec = first * VECS + i / 2, part = vec / VECS;
-        groups[half].dequantize(p.words[vec / 2][vec % 2 * 2 + half], part,
-                                pairs[part - first][half] + vec % VECS * PAIRS);
-      }
+      for (int i = 0; i < 2 * PARTS; i++)
+        PackedReader<Format>::dequantize(p, first + i / 2, i % 2, pairs[i / 2][i % 2]);
       for (int i = 0; i < 2 * PARTS; i++) fence_operand(pairs[i / 2][i % 2]);
       wgmma_fence();
 #pragma unroll

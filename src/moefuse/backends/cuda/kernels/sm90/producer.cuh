@@ -47,14 +47,11 @@ void load_tile_weights(const Matrices& matrices, Pipeline& pipeline, const Tile&
 inline void load_weights(const Matrices& matrices, Pipeline& pipeline) {
   Cursor<STAGES> stage;
   for_each_tile(pipeline, [&](const Tile& tile, Cursor<QUEUE>) {
-    if (tile.shrinks()) {
-      const int steps = tile.steps<LoraShrink>(), last = min(steps, LEAD_STEPS);
-      pass_stages(pipeline, stage, steps - last);
-      pipeline.wants_tile.arrive();
-      return pass_stages(pipeline, stage, last);
-    }
+    if (tile.shrinks()) return pass_tile<LoraShrink>(pipeline, tile, stage, true);
     with_format(tile.matrix(), [&](auto format) {
-      load_tile_weights<typename decltype(format)::Type>(matrices, pipeline, tile, stage);
+      using Format = typename decltype(format)::Type;
+      if constexpr (Format::GGUF) pass_tile<Format>(pipeline, tile, stage, true);
+      else load_tile_weights<Format>(matrices, pipeline, tile, stage);
     });
     pass_stages(pipeline, stage, tile.expands());
   });
