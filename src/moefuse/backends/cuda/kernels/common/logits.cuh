@@ -13,26 +13,40 @@ constexpr bool SPLITS_ROUTER = !same<Router, Element> || (given<SharedGate> && !
 constexpr int ROUTER_TERMS = 3;
 constexpr float ROUTER_GAIN = SPLITS_ROUTER && !BF16 ? 16 : 1;
 
-template <class T> float2 load_pair(const T* start) {
-  if constexpr (same<T, float>) return __ldg(reinterpret_cast<const float2*>(start));
-  else if constexpr (given<T>) return unpack<T>(__ldg(reinterpret_cast<const u32*>(start)));
-  else return {};
-}
+// One logit's row of such a router. Its loads have no branch, and nothing reads them before `take_term`, so that they
+// are all in flight together. A logit past the last has the first row, and is never stored.
+struct RouterRow {
+  using Gate = Either<given<SharedGate>, SharedGate, Router>;
+  bool is_gate;
+  const char* start;
 
-// Returns weights k and k + 1 of a logit's row, or zeros outside the router.
-inline float2 router_pair(const Arguments& a, int logit, int k) {
-  if (k >= HIDDEN || logit >= LOGITS) return {};
-  return !given<SharedGate> || logit < EXPERTS ? load_pair(a.router + logit * HIDDEN + k)
-                                               : load_pair(a.shared_gate + k);
-}
+  RouterRow(const Arguments& a, int logit) : is_gate(given<SharedGate> && logit == EXPERTS) {
+    start = static_cast<const char*>(is_gate ? static_cast<const void*>(a.shared_gate)
+                                             : a.router + (logit < EXPERTS ? logit : 0) * HIDDEN);
+  }
 
-// Returns the next term of a pair of weights, and leaves what remains of them.
-inline u32 take_term(float2& weights, int term) {
-  if (term == 0) weights = {ROUTER_GAIN * weights.x, ROUTER_GAIN * weights.y};
-  const u32 rounded = pack<Element>(weights.x, weights.y);
-  weights = {weights.x - unpack<Element>(rounded).x, weights.y - unpack<Element>(rounded).y};
-  return rounded;
-}
+  // Returns the 8 bytes that hold weights k and k + 1, or zeros.
+  float2 load(u32 k, bool exists) const {
+    const u32 offset = k * u32(is_gate ? sizeof(Gate) : sizeof(Router)) / 8 * 8;
+    return exists && k < HIDDEN ? __ldg(reinterpret_cast<const float2*>(start + offset)) : float2{};
+  }
+
+  // Returns the next term of the pair that was loaded for k, and leaves what remains of its weights.
+  u32 take_term(float2& weights, u32 k, int term) const {
+    if (term == 0) {
+      weights = is_gate ? pair_in<Gate>(weights, k) : pair_in<Router>(weights, k);
+      weights = {ROUTER_GAIN * weights.x, ROUTER_GAIN * weights.y};
+    }
+    const u32 rounded = pack<Element>(weights.x, weights.y);
+    weights = {weights.x - unpack<Element>(rounded).x, weights.y - unpack<Element>(rounded).y};
+    return rounded;
+  }
+
+  template <class T> static float2 pair_in(float2 loaded, u32 k) {
+    if constexpr (sizeof(T) == 2) return unpack<T>(__float_as_uint(k & 2 ? loaded.y : loaded.x));
+    else return loaded;
+  }
+};
 
 inline void store_partial(const Arguments& a, int token, int split, int logit, float value) {
   value *= 1 / ROUTER_GAIN;
@@ -53,13 +67,14 @@ extern "C" __global__ void clear(const __grid_constant__ Arguments a) {
 // global memory to registers, all at once. Its registers must fit on an SM beside the next kernel's.
 extern "C" __global__ void __maxnreg__(GEMV ? 64 : 96) few_logits(const __grid_constant__ Arguments a) {
   constexpr int PARTS = 8, STEPS = ceil_div(HIDDEN, 32 * PARTS * FEW_SPLITS),
-                BATCH = lesser(STEPS, SPLITS_ROUTER ? 3 : 7);
+                BATCH = lesser(STEPS, SPLITS_ROUTER ? 4 : 7);
   __shared__ float of_warp[PARTS][128];
   const int warp = warp_id(), lane = lane_id(), row = lane / 4, logit = blockIdx.x * 8 + row;
   griddepcontrol_wait();
   if (const int extra = blockIdx.x - ceil_div(LOGITS, 8); COPIES && extra >= 0)
     return copy_tokens(a, extra * FEW_SPLITS + blockIdx.y);
 
+  const RouterRow router(a, logit);
   float acc[4] = {}, rest[4] = {};
   for (int done = 0; done < STEPS; done += BATCH) {
     uint4 weights[BATCH], low[BATCH], high[BATCH];
@@ -71,8 +86,7 @@ extern "C" __global__ void __maxnreg__(GEMV ? 64 : 96) few_logits(const __grid_c
         return exists && done + i < STEPS && k < HIDDEN ? __ldcg(reinterpret_cast<const uint4*>(start + k)) : uint4{};
       };
       if constexpr (!SPLITS_ROUTER) weights[i] = vec(router_row(a, logit), logit < LOGITS);
-      for (int pair = 0; SPLITS_ROUTER && pair < 4; pair++)
-        wide[i][pair] = router_pair(a, done + i < STEPS ? logit : LOGITS, k + 2 * pair);
+      for (int pair = 0; SPLITS_ROUTER && pair < 4; pair++) wide[i][pair] = router.load(k + 2 * pair, done + i < STEPS);
       low[i] = vec(a.x + row * HIDDEN, row < a.tokens);
       high[i] = vec(a.x + (row + 8) * HIDDEN, !GEMV && row + 8 < a.tokens);
     }
@@ -81,7 +95,7 @@ extern "C" __global__ void __maxnreg__(GEMV ? 64 : 96) few_logits(const __grid_c
       if constexpr (!SPLITS_ROUTER) mma_sync<Element>(acc, low[i], high[i], weights[i]);
 #pragma unroll
       for (int term = 0; SPLITS_ROUTER && term < ROUTER_TERMS; term++) {
-        const auto of = [&](int pair) { return take_term(wide[i][pair], term); };
+        const auto of = [&](int pair) { return router.take_term(wide[i][pair], 2 * pair, term); };
         mma_sync<Element>(term ? rest : acc, low[i], high[i], uint4{of(0), of(1), of(2), of(3)});
       }
     }

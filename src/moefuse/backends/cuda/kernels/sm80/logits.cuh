@@ -25,12 +25,14 @@ extern "C" __global__ void __launch_bounds__(256, SPLITS_ROUTER ? 1 : 2) logits(
   };
 
   // A router that is split does not pass through shared memory. A thread loads its fragments a step ahead.
+  const RouterRow rows[2] = {{a, first_logit + warp % 4 * 16 + lane / 4},
+                             {a, first_logit + warp % 4 * 16 + lane / 4 + 8}};
   float2 wide[4][4];
   const auto load_fragments = [&](int step, int k) {
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      wide[k][i] = router_pair(a, step < steps ? first_logit + warp % 4 * 16 + i % 2 * 8 + lane / 4 : LOGITS,
-                               (blockIdx.z * steps + step) * LINE + 16 * k + i / 2 * 8 + lane % 4 * 2);
+      wide[k][i] =
+          rows[i % 2].load((blockIdx.z * steps + step) * LINE + 16 * k + i / 2 * 8 + lane % 4 * 2, step < steps);
   };
 
   griddepcontrol_wait();
@@ -55,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(256, SPLITS_ROUTER ? 1 : 2) logits(
         const int half = i / TERMS, k = 2 * part + half, term = i % TERMS;
         u32 w[4];
         if constexpr (!SPLITS_ROUTER) ldmatrix(w, start + swizzled(warp % 4 * 16 + lane % 16, 2 * k + lane / 16));
-        for (int j = 0; SPLITS_ROUTER && j < 4; j++) w[j] = take_term(wide[k][j], term);
+        for (int j = 0; SPLITS_ROUTER && j < 4; j++) w[j] = rows[j % 2].take_term(wide[k][j], 2 * lane, term);
         if (SPLITS_ROUTER && term == TERMS - 1) load_fragments(step + 1, k);
 #pragma unroll
         for (int eight = 0; eight < 4; eight++)

@@ -37,12 +37,13 @@ extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const _
   };
 
   // A router that is split does not pass through shared memory. A thread loads its fragments a step ahead.
+  const RouterRow rows[2] = {{a, first_logit + 16 * warp + lane / 4}, {a, first_logit + 16 * warp + lane / 4 + 8}};
   float2 wide[4][4];
   const auto load_fragments = [&](int step, int k) {
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      wide[k][i] = router_pair(a, step < steps ? first_logit + 16 * warp + i % 2 * 8 + lane / 4 : LOGITS,
-                               (blockIdx.z * steps + step) * LINE + 16 * k + i / 2 * 8 + lane % 4 * 2);
+      wide[k][i] =
+          rows[i % 2].load((blockIdx.z * steps + step) * LINE + 16 * k + i / 2 * 8 + lane % 4 * 2, step < steps);
   };
 
   griddepcontrol_wait();
@@ -58,25 +59,29 @@ extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const _
     const u64 weights = smem_descriptor(stage(step) + warp / 4 * 64 * LINE_BYTES);
     const u64 tokens = smem_descriptor(stage(step) + OPERAND_BYTES);
     if constexpr (SPLITS_ROUTER) {
-      u32 terms[4 * ROUTER_TERMS][4];
 #pragma unroll
-      for (int i = 0; i < 4 * ROUTER_TERMS; i++) {
-        for (int j = 0; j < 4; j++) terms[i][j] = take_term(wide[i / ROUTER_TERMS][j], i % ROUTER_TERMS);
-        fence_operand(terms[i]);
+      for (int k = 0; k < 4; k++) {  // The next 16 of K are split while these are multiplied.
+        u32 terms[ROUTER_TERMS][4];
+#pragma unroll
+        for (int term = 0; term < ROUTER_TERMS; term++) {
+          for (int j = 0; j < 4; j++) terms[term][j] = rows[j % 2].take_term(wide[k][j], 2 * lane, term);
+          fence_operand(terms[term]);
+        }
+        wgmma_fence();
+#pragma unroll
+        for (int term = 0; term < ROUTER_TERMS; term++)
+          WgmmaFromRegisters<TILE>::run(acc, {terms[term][0], terms[term][1], terms[term][2], terms[term][3]},
+                                        tokens + 2 * k, step + k + term > 0);
+        wgmma_commit();
+        load_fragments(step + 1, k);
+        if (k < 3) wgmma_wait<1>();
       }
-#pragma unroll
-      for (int k = 0; k < 4; k++) load_fragments(step + 1, k);
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < 4 * ROUTER_TERMS; i++)
-        WgmmaFromRegisters<TILE>::run(acc, {terms[i][0], terms[i][1], terms[i][2], terms[i][3]},
-                                      tokens + 2 * (i / ROUTER_TERMS), step + i > 0);
     } else {
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < 4; k++) Wgmma<TILE>::run<false>(acc, weights + 2 * k, tokens + 2 * k, step + k > 0);
+      wgmma_commit();
     }
-    wgmma_commit();
     load(step + AHEAD);
     if (COPIES && step % 2 == 1 && step / 2 % gridDim.x == blockIdx.x) copy_group(step - 1);
     wgmma_wait<SPLITS_ROUTER ? 0 : 1>();  // The next step overwrites operands that are in registers.
