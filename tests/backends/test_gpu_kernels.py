@@ -19,6 +19,7 @@ from support import (
     gradients,
     layer_case,
     poison,
+    quantized,
     run,
 )
 
@@ -91,6 +92,20 @@ def test_batch_invariant_bits_hold_across_schedules(gpu_target, name):
         whole = run(case)
         for tokens in (1, 17, 300):
             assert_same_bits(run(for_tokens(case, slice(-tokens, None))), whole[-tokens:])
+
+
+@pytest.mark.parametrize(
+    ("hidden", "router_dtype", "format"), [(520, None, None), (4744, torch.float32, None), (2848, None, "int8")]
+)
+def test_batch_invariant_logits_hold_across_kernels(gpu_target, hidden, router_dtype, format):
+    sizes = {"hidden": hidden, "experts": 70, "width": 32, "shared_width": 32, "shared_gate": True}
+    case = quantized(layer_case(gpu_target, 200, **sizes, router_dtype=router_dtype), format)
+    with moefuse.options(batch_invariant=True):
+        y, whole = run(case, return_routing=True)
+        for tokens in (1, 16):
+            own, routed = run(for_tokens(case, slice(-tokens, None)), return_routing=True)
+            assert_same_bits(routed.logits, whole.logits[-tokens:])
+            assert_same_bits(own, y[-tokens:])
 
 
 @pytest.mark.parametrize("tokens", TOKENS)

@@ -55,9 +55,10 @@ def test_a_budget_is_chosen_only_when_the_model_does_not_fit(saved, monkeypatch)
         chosen_with(others)
 
 
-def test_generate_with_a_budget_gives_the_stock_answer(saved, capsys):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_generate_with_a_budget_gives_the_stock_answer(saved, capsys, device):
     folder, model = saved
-    arguments = ["generate", folder, "w3 w4", "-n", "6", "--raw", "--device", "cpu", "--budget"]
+    arguments = ["generate", folder, "w3 w4", "-n", "6", "--raw", "--dtype", "float32", "--device", device, "--budget"]
     assert main([*arguments, str(loaded_sizes(model)[0] * 3 // 4)]) == 0
     expected = model.generate(torch.tensor([[3, 4]]), max_new_tokens=6)[0, 2:]
     assert capsys.readouterr().out.split() == [WORDS[token] for token in expected]

@@ -76,6 +76,19 @@ def test_a_file_opens_within_a_budget(path, model_type):
     assert model.moefuse_cache.hits and model.moefuse_cache.misses and max(model.moefuse_cache.slots) < 8
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("budget", [None, "48KiB"])
+def test_a_file_runs_on_a_gpu(path, budget):
+    stock, model = write_gguf(path), moefuse.load(path, device="cuda", dtype="float16", budget=budget)
+    with torch.no_grad():
+        actual, expected = model(tokens().cuda()).logits.float().cpu(), stock(tokens()).logits
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.median() < 8 * torch.finfo(torch.float16).eps  # A near tie may route a few tokens otherwise.
+    prompt = tokens(batch=1).cuda()
+    graphed = model.generate(prompt, max_new_tokens=8, cache_implementation="static")
+    assert torch.equal(graphed, model.generate(prompt, max_new_tokens=8))
+
+
 def test_a_file_is_spread_by_a_device_map(path, tmp_path):
     stock, places = write_gguf(path), dict.fromkeys(("lm_head", "model.embed_tokens", "model.norm"), "cpu")
     places |= {"model.rotary_emb": "cpu", "model.layers.0": "cpu", "model.layers.1": "disk"}

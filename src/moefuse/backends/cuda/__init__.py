@@ -87,7 +87,7 @@ class CudaBackend(Backend, Architecture):
             found = {Kernel("adopt_plan"): (1, 1, 1, THREADS)}
         elif p.routing is None:
             found = {Kernel("clear", 0, last.carveout): (max(1, copying), 1, 1, 256)}
-        elif schedule.few_tokens and not schedule.tiled_logits:
+        elif schedule.few_tokens:
             found = {Kernel("few_logits", 0, last.carveout): (-(-logits // 8) + -(-copying // splits), splits, 1, 256)}
         else:
             found = {self.logits: (-(-logits // self.router_tile), -(-tokens // self.router_tile), splits, 256)}

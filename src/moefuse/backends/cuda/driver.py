@@ -79,6 +79,7 @@ class Parameters:
         self.pointers = (ctypes.c_void_p * 2)(ctypes.addressof(self.arguments), self.first_map)
         self.address = ctypes.addressof(self.pointers)
         self.maps: list[Any] = []
+        self.starts: Sequence[int] = ()
 
     def add_map(self, start: int, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> None:
         """Encode the next map. Sizes count 16-bit units, from the contiguous dimension on; strides count bytes.
@@ -113,6 +114,9 @@ class Parameters:
                 self.add_map(starts[len(self.maps)], sizes, strides, (width // 2, 64, 1))
             else:
                 self.maps.append(None)
+        if starts == self.starts:  # A call of the driver takes microseconds.
+            return
+        self.starts = starts
         for tensor_map, start in zip(self.maps, starts, strict=False):
             if tensor_map is not None:
                 checked(driver.cuTensorMapReplaceAddress(tensor_map, start))

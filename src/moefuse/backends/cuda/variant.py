@@ -31,7 +31,7 @@ class Schedule(NamedTuple):
     max_stages: int = 4  # There are fewer where they do not fit.
     lead_steps: int = 4  # A block takes its next tile index this many stages before its tile's loads end.
     group_tiles: int = 8  # So many token tiles sweep an expert's weights together.
-    tiled_logits: bool = False  # Few tokens get their logits as many do, and so with the same bits.
+    tiled_logits: bool = False  # Few tokens' logits are summed in the order of many's, and so have the same bits.
 
 
 class Kernel(NamedTuple):
@@ -140,8 +140,7 @@ def variant_of(architecture: Architecture, p: Problem, gemms: Gemms, schedule: S
         **schedule._asdict(),
     }
     macros = {
-        **{name.upper(): int(constants.pop(name)) for name in ("few_tokens", "gemv", "cluster")},
-        "TILED_LOGITS": int(constants.pop("tiled_logits") or not schedule.few_tokens),
+        **{name.upper(): int(constants.pop(name)) for name in ("few_tokens", "tiled_logits", "gemv", "cluster")},
         "ROUTES": int(p.routing is not None),
         "GATE_UP_STRIDE": matrices[0].strides[0],
         "DOWN_STRIDE": matrices[2].strides[0],

@@ -104,7 +104,10 @@ template <class Format, bool GGUF = Format::GGUF> struct PackedReader {
     Two<typename Format::Zero> zeros[2];
   };
 
-  Packed load(const Stage& stage, int step, int line, int block) const {
+  using Terms = Absent;  // Its scales need no decoding, and are loaded with the weights.
+
+  Terms decode_terms(const Stage&, int, int, int) const { return {}; }
+  Packed load(const Stage& stage, int step, int line, int block, Terms) const {
     Packed packed;
 #pragma unroll
     for (int i = 0; i < Format::BITS / 4; i++) {
@@ -144,37 +147,45 @@ template <class Format> struct PackedReader<Format, true> {
     });
   }
 
+  struct Terms {
+    u32 of[GROUPS];  // Those of half lane % 4 / 2, in part lane % 2.
+  };
   struct Packed {
     u32 low[2][4], high[2][4];  // [half][16 of K]
-    u32 terms[GROUPS];          // Those of half lane % 4 / 2, in part lane % 2.
-    u32 column;                 // The line's first in its block.
+    Terms terms;
+    u32 column;  // The line's first in its block.
   };
 
-  __forceinline__ Packed load(const Stage& stage, u32 step, int line, int block) const {
-    // Returns where a row's field starts, in the block that holds one of the step's columns.
-    const auto field_at = [&](u32 half, u32 column, int field) {
-      const int span = L::span_of(field);
-      return stage.bytes + int(first_byte + L::skew(span, addresses[block], step)) + int(8 * half * L::PITCH) +
-             int(column / Format::COLUMNS * Format::BYTES) +
-             (64 * block * L::PITCH + L::place(span) + field - L::start(span));
-    };
-    const u32 first = L::HALVES ? step % 2 * L::BLOCK_K : 0, own = threadIdx.x % 4;
-    Packed packed;
-    packed.column = first + line * LINE;
-#pragma unroll
-    for (int i = 0; i < 8; i++) {
-      using Low = typename Format::Codes;
-      using High = typename Format::MoreCodes;
-      const u32 half = i / 4, column = line * LINE + i % 4 * 16, index = column % Format::COLUMNS | 4 * own;
-      packed.low[half][i % 4] = Low::template load_four<Format::ALIGNMENT>(field_at(half, column, Low::AT), index);
-      packed.high[half][i % 4] =
-          High::template load_four<Format::ALIGNMENT>(field_at(half, column, High::AT), first | index);
-    }
-    const u32 column = line * LINE | own % 2 * 32;
+  // Returns the step's first column in its block.
+  static u32 first_column(u32 step) { return L::HALVES ? step % 2 * L::BLOCK_K : 0; }
+  // Returns where a row's field starts, in the block that holds one of the step's columns.
+  __forceinline__ const char* field_at(const Stage& stage, u32 step, int block, u32 half, u32 column, int field) const {
+    const int span = L::span_of(field), fixed = 64 * block * L::PITCH + L::place(span) + field - L::start(span);
+    return stage.bytes + int(first_byte + L::skew(span, addresses[block], step)) + int(8 * half * L::PITCH) +
+           int(column / Format::COLUMNS * Format::BYTES) + fixed;
+  }
+
+  __forceinline__ Terms decode_terms(const Stage& stage, u32 step, int line, int block) const {
+    const u32 own = threadIdx.x % 4, column = line * LINE | own % 2 * 32;
+    Terms terms;
 #pragma unroll
     for (int i = 0; i < GROUPS; i++)
-      packed.terms[i] = Format::terms([&](int field) { return field_at(own / 2, column, field); },
-                                      (first | column) % Format::COLUMNS / Format::SCALED_COLUMNS | i);
+      terms.of[i] = Format::terms([&](int field) { return field_at(stage, step, block, own / 2, column, field); },
+                                  (first_column(step) | column) % Format::COLUMNS / Format::SCALED_COLUMNS | i);
+    return terms;
+  }
+
+  __forceinline__ Packed load(const Stage& stage, u32 step, int line, int block, Terms terms) const {
+    using Low = typename Format::Codes;
+    using High = typename Format::MoreCodes;
+    Packed packed = {{}, {}, terms, first_column(step) + line * LINE};
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      const u32 half = i / 4, column = line * LINE + i % 4 * 16, index = column % Format::COLUMNS | threadIdx.x % 4 * 4;
+      const auto at = [&](int field) { return field_at(stage, step, block, half, column, field); };
+      packed.low[half][i % 4] = Low::template load_four<Format::ALIGNMENT>(at(Low::AT), index);
+      packed.high[half][i % 4] = High::template load_four<Format::ALIGNMENT>(at(High::AT), first_column(step) | index);
+    }
     return packed;
   }
 
@@ -182,7 +193,7 @@ template <class Format> struct PackedReader<Format, true> {
     u32 terms;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      if (i < GROUPS) terms = __shfl_sync(WHOLE_WARP, p.terms[i % GROUPS], 2 * half + part, 4);
+      if (i < GROUPS) terms = __shfl_sync(WHOLE_WARP, p.terms.of[i % GROUPS], 2 * half + part, 4);
       const u32 vec = 2 * part + i, column = (p.column | 16 * vec) % Format::COLUMNS | threadIdx.x % 4 * 4;
       Format::dequantize(p.low[half][vec], p.high[half][vec], column, terms, pairs + 2 * i);
     }

@@ -59,18 +59,18 @@ struct Gguf : Packing<8, 0, Absent> {
 
   // Returns a group's scale and offset as a pair of elements. `at(offset)` gives the address of a block's field.
   template <class At> static u32 terms(At at, u32 group) {
-    const float scale = unit<D>(at) * factor(at, group);
-    if constexpr (!HAS_MINIMUM) return pack<Element>(scale * two_to(MANTISSA - 1), 0);
+    constexpr float GAIN = two_to(MANTISSA - 1);  // It makes up for the levels' exponent in `dequantize`.
+    const float scale = unit<D>(at) * GAIN * factor(at, group);
+    if constexpr (!HAS_MINIMUM) return pack<Element>(scale, 0);
     const float bias = unit<DMin>(at) * (Factors::BITS > 0 ? -factor(at, COLUMNS / SCALED_COLUMNS + group) : 1);
-    return pack<Element>(scale * two_to(MANTISSA - 1), fmaf(scale, CENTER + FIRST_LEVEL, bias));
+    return pack<Element>(scale, fmaf(scale, (CENTER + FIRST_LEVEL) / GAIN, bias));
   }
 
   // Dequantizes the four weights from a block's `column`, given what `load_four` returned for each field.
   static void dequantize(u32 low, u32 high, u32 column, u32 terms, u32* pairs) {
     // Codes that lie in one field need no shift: a smaller multiplier makes up for their place.
     constexpr bool IN_PLACE = !UNEVEN && CODE_BITS == Codes::BITS && CODE_BITS < 8;
-    const u32 place = IN_PLACE ? Codes::place_of(column) : 0,
-              mask = IN_PLACE ? Codes::ONES * BOTH << place : 255 * BOTH;
+    const u32 place = IN_PLACE ? Codes::place_of(column) : 0;
     u32 bytes = IN_PLACE ? low : Codes::four(low, column) | MoreCodes::four(high, column);
     if constexpr (UNEVEN) bytes = levels_of(bytes);
     // As in `Integers`, a code is a subnormal element. This makes it its level over 2^(MANTISSA - 1), exactly.
@@ -78,7 +78,9 @@ struct Gguf : Packing<8, 0, Absent> {
     constexpr u32 OFFSET = PAIR_OF_TWO_TO<(UNEVEN ? 8 : CODE_BITS) - MANTISSA> | SIGNS;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      const u32 levels = times_plus(bytes >> 8 * i & mask, multiplier, OFFSET), scale = broadcast_half(terms, 0);
+      const u32 codes =
+          IN_PLACE ? bytes >> 8 * i & Codes::ONES * BOTH << place : __byte_perm(bytes, 0, 0x4240 + i * 0x101);
+      const u32 levels = times_plus(codes, multiplier, OFFSET), scale = broadcast_half(terms, 0);
       pairs[i] = HAS_MINIMUM ? times_plus(levels, scale, broadcast_half(terms, 1)) : times(levels, scale);
     }
   }
@@ -101,8 +103,8 @@ struct Gguf : Packing<8, 0, Absent> {
     else if constexpr (Factors::BITS == 6) {
       const auto word = [&](int i) { return load_word<ALIGNMENT>(at(Factors::AT) + 4 * i); };
       const u32 first = word(index / 8), nibbles = word(2) >> index / 8 * 4;
-      const u32 four = index % 8 < 4 ? first : nibbles & 15 * EACH_BYTE | first >> 2 & 48 * EACH_BYTE;
-      return four >> index % 4 * 8 & 63;
+      const u32 four = index % 8 < 4 ? first & 63 * EACH_BYTE : nibbles & 15 * EACH_BYTE | first >> 2 & 48 * EACH_BYTE;
+      return __byte_perm(four, 0, 0x4440 | index % 4);
     } else
       return int(Factors::load(at(Factors::AT), index) | MoreFactors::load(at(MoreFactors::AT), index)) + FIRST_FACTOR;
   }

@@ -13,7 +13,7 @@ constexpr bool SPLITS_ROUTER = !same<Router, Element> || (given<SharedGate> && !
 constexpr int ROUTER_TERMS = 3;
 constexpr float ROUTER_GAIN = SPLITS_ROUTER && !BF16 ? 16 : 1;
 
-// One logit's row of such a router. Its loads have no branch, and nothing reads them before `take_term`, so that they
+// One logit's row of the router. Its loads have no branch, and nothing reads them before `take_term`, so that they
 // are all in flight together. A logit past the last has the first row, and is never stored.
 struct RouterRow {
   using Gate = Either<given<SharedGate>, SharedGate, Router>;
@@ -25,14 +25,15 @@ struct RouterRow {
                                              : a.router + (logit < EXPERTS ? logit : 0) * HIDDEN);
   }
 
+  u32 offset_of(u32 k) const { return k * u32(is_gate ? sizeof(Gate) : sizeof(Router)); }
   // Returns the 8 bytes that hold weights k and k + 1, or zeros.
   float2 load(u32 k, bool exists) const {
-    const u32 offset = k * u32(is_gate ? sizeof(Gate) : sizeof(Router)) / 8 * 8;
-    return exists && k < HIDDEN ? __ldg(reinterpret_cast<const float2*>(start + offset)) : float2{};
+    return exists && k < HIDDEN ? __ldg(reinterpret_cast<const float2*>(start + offset_of(k) / 8 * 8)) : float2{};
   }
 
   // Returns the next term of the pair that was loaded for k, and leaves what remains of its weights.
   u32 take_term(float2& weights, u32 k, int term) const {
+    if constexpr (!SPLITS_ROUTER) return __float_as_uint(k & 2 ? weights.y : weights.x);
     if (term == 0) {
       weights = is_gate ? pair_in<Gate>(weights, k) : pair_in<Router>(weights, k);
       weights = {ROUTER_GAIN * weights.x, ROUTER_GAIN * weights.y};
@@ -48,6 +49,12 @@ struct RouterRow {
   }
 };
 
+// Returns the lines of K in each of a tiled kernel's splits. Hopper's copies x two lines at a time.
+constexpr int lines_per_split(int splits) {
+  const int together = TMA && COPIES ? 2 : 1;
+  return together * ceil_div(ceil_div(HIDDEN, together * LINE), splits);
+}
+
 inline void store_partial(const Arguments& a, int token, int split, int logit, float value) {
   value *= 1 / ROUTER_GAIN;
   if (token < a.tokens && logit < LOGITS) a.partial_logits[(i64(token) * a.splits + split) * LOGITS + logit] = value;
@@ -61,7 +68,56 @@ extern "C" __global__ void clear(const __grid_constant__ Arguments a) {
   copy_tokens(a, blockIdx.x);
 }
 
-#elif !TILED_LOGITS
+#elif FEW_TOKENS && TILED_LOGITS
+
+// This gives a few tokens the bits of `logits`, since an MMA's sum depends only on its 16 products and its accumulator.
+// The warps load their parts of a split at once, and then pass the accumulators on in the order of K.
+extern "C" __global__ void __maxnreg__(96) few_logits(const __grid_constant__ Arguments a) {
+  constexpr int PARTS = 8, DEPTH = 8, TERMS = SPLITS_ROUTER ? ROUTER_TERMS : 1,
+                SPAN = lines_per_split(FEW_SPLITS) * LINE;
+  __shared__ float passed[8][32];
+  const int warp = warp_id(), lane = lane_id(), row = lane / 4, logit = blockIdx.x * 8 + row;
+  griddepcontrol_wait();
+  if (const int extra = blockIdx.x - ceil_div(LOGITS, 8); COPIES && extra >= 0)
+    return copy_tokens(a, extra * FEW_SPLITS + blockIdx.y);
+
+  const RouterRow router(a, logit);
+  for (int done = 0; done < SPAN; done += PARTS * DEPTH * 16) {
+    const int first = done + warp * DEPTH * 16;
+    u32 x[DEPTH][4];
+    float2 weights[DEPTH][2];
+#pragma unroll
+    for (int i = 0; i < 2 * DEPTH; i++) {
+      const int k = blockIdx.y * SPAN + first + 8 * i + lane % 4 * 2;
+      const bool inside = first + 8 * i < SPAN && k < HIDDEN;
+      const auto pair = [&](int token) {
+        return inside && token < a.tokens ? __ldcg(reinterpret_cast<const u32*>(a.x + token * HIDDEN + k)) : 0;
+      };
+      weights[i / 2][i % 2] = router.load(k, inside);
+      x[i / 2][i % 2 * 2] = pair(row), x[i / 2][i % 2 * 2 + 1] = pair(row + 8);
+    }
+    for (int turn = 0; turn < PARTS && done + turn * DEPTH * 16 < SPAN; turn++) {
+      if (turn == warp) {
+        float sums[2][4];  // Only the kernel of mma.sync adds the smaller terms apart.
+        for (int i = 0; i < 8; i++) sums[i / 4][i % 4] = first > 0 ? passed[i][lane] : 0;
+#pragma unroll
+        for (int i = 0; i < DEPTH * TERMS; i++) {
+          const int step = i / TERMS, term = i % TERMS;
+          const auto of = [&](int half) { return router.take_term(weights[step][half], 2 * lane, term); };
+          mma_sync<Element>(sums[term > 0 && !TMA], x[step][0], x[step][1], x[step][2], x[step][3], of(0), of(1));
+        }
+        for (int i = 0; i < 8; i++) passed[i][lane] = sums[i / 4][i % 4];
+      }
+      __syncthreads();
+    }
+  }
+  clear_counters(a);
+  if (warp < 4)
+    store_partial(a, row + warp / 2 * 8, blockIdx.y, blockIdx.x * 8 + lane % 4 * 2 + warp % 2,
+                  SPLITS_ROUTER && !TMA ? passed[warp][lane] + passed[4 + warp][lane] : passed[warp][lane]);
+}
+
+#elif FEW_TOKENS
 
 // A block of 8 warps takes 16 tokens, 8 logits and one split of K. Only latency counts, so operands go straight from
 // global memory to registers, all at once. Its registers must fit on an SM beside the next kernel's.

@@ -1,6 +1,6 @@
 // The layer with the instructions of sm_80, which every later GPU has too.
 #include "common/logits.cuh"
-#if ROUTES && TILED_LOGITS
+#if ROUTES && !FEW_TOKENS
 #include "sm80/logits.cuh"
 #endif
 #if GEMV

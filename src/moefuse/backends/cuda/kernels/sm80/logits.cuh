@@ -7,7 +7,7 @@ extern "C" __global__ void __launch_bounds__(256, SPLITS_ROUTER ? 1 : 2) logits(
   constexpr int TERMS = SPLITS_ROUTER ? ROUTER_TERMS : 1;
   extern __shared__ __align__(1024) char memory[];
   const int first_logit = blockIdx.x * TILE, first_token = blockIdx.y * TILE, warp = warp_id(), lane = lane_id();
-  const int steps = ceil_div(ceil_div(HIDDEN, LINE), a.splits), vec = threadIdx.x % 8;
+  const int steps = lines_per_split(a.splits), vec = threadIdx.x % 8;
   const auto stage = [&](int step) { return step % RING * 2 * OPERAND_BYTES; };
   const auto column = [&](int step) { return int(blockIdx.z * steps + step) * LINE + vec * 8; };
 

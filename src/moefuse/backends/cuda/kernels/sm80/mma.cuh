@@ -73,7 +73,10 @@ template <class Format> struct DequantizeStep : PackedReader<Format> {
     // Unrolled, a wide tile would spill where a warp has only 128 registers.
 #pragma unroll(TOKENS > 32 && __CUDA_ARCH__ < 900 ? 1 : L::LINES)
     for (int line = 0; line < L::LINES; line++) {
-      const Packed packed[2] = {load(stage, step, line, 0), load(stage, step, line, 1)};
+      const auto of = [&](int block) INLINED_LAMBDA {
+        return load(stage, step, line, block, this->decode_terms(stage, step, line, block));
+      };
+      const Packed packed[2] = {of(0), of(1)};
 #pragma unroll
       for (int part = 0; part < 2; part++) {
         Fragments weights;

@@ -1,6 +1,6 @@
 // The layer on Hopper. sm90.py lists the launches, which PDL chains.
 #include "common/logits.cuh"
-#if ROUTES && TILED_LOGITS
+#if ROUTES && !FEW_TOKENS
 #include "sm90/logits.cuh"
 #endif
 #if GEMV

@@ -4,23 +4,32 @@
 
 // Two warpgroups take 128 logits, 128 tokens and one split of K. They leave registers for `select`.
 extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const __grid_constant__ Arguments a) {
-  constexpr int TILE = 128, OPERAND_BYTES = TILE * LINE_BYTES, RING = LOGITS_SHARED_BYTES / (2 * OPERAND_BYTES);
+  constexpr int TILE = 128, ROUTER_PITCH = (1 + SPLITS_ROUTER) * LINE_BYTES, ROUTER_BYTES = TILE * ROUTER_PITCH;
+  constexpr int STAGE_BYTES = ROUTER_BYTES + TILE * LINE_BYTES, RING = LOGITS_SHARED_BYTES / STAGE_BYTES;
   constexpr int AHEAD = RING - 2;  // The wgmma of this stage and of the one before may be in flight.
   extern __shared__ __align__(1024) char memory[];
   const int first_logit = blockIdx.x * TILE, first_token = blockIdx.y * TILE, warp = warp_id(), lane = lane_id();
-  const int steps =
-      COPIES ? 2 * ceil_div(ceil_div(HIDDEN, 2 * LINE), a.splits) : ceil_div(ceil_div(HIDDEN, LINE), a.splits);
-  const auto stage = [&](int step) { return shared_address(memory) + step % RING * 2 * OPERAND_BYTES; };
+  const int steps = lines_per_split(a.splits);
+  const auto stage = [&](int step) { return shared_address(memory) + step % RING * STAGE_BYTES; };
+  // A router that is split lies as it is stored, but with each four rows' runs of 32 bytes in different banks.
+  const auto router_byte = [](int line, u32 byte) { return line * ROUTER_PITCH + (byte ^ line % 4 * 32); };
 
   const auto load = [&](int step) {
-    const int vec = threadIdx.x % 8, k = (blockIdx.z * steps + step) * LINE + vec * 8;
+    const int first_k = (blockIdx.z * steps + step) * LINE, vec = threadIdx.x % 8, k = first_k + vec * 8;
 #pragma unroll
     for (int i = 0; i < TILE / 32; i++) {
       const int line = 32 * i + threadIdx.x / 8, logit = first_logit + line, token = first_token + line;
       const u32 target = stage(step) + swizzled(line, vec);
       if (!SPLITS_ROUTER && step < steps && logit < LOGITS) cp_async_16(target, router_row(a, logit) + k, k < HIDDEN);
       if (step < steps && token < a.tokens)
-        cp_async_16(target + OPERAND_BYTES, a.x + i64(token) * HIDDEN + k, k < HIDDEN);
+        cp_async_16(target + ROUTER_BYTES, a.x + i64(token) * HIDDEN + k, k < HIDDEN);
+      const RouterRow row(a, logit);
+#pragma unroll
+      for (int half = 0; SPLITS_ROUTER && half < 2; half++) {
+        const u32 byte = half * LINE_BYTES + 16 * vec, offset = row.offset_of(first_k) + byte;
+        if (step < steps && logit < LOGITS)
+          cp_async_16(stage(step) + router_byte(line, byte), row.start + offset, offset < row.offset_of(HIDDEN));
+      }
     }
     cp_async_commit();
   };
@@ -28,7 +37,7 @@ extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const _
   // Two K steps hold one quantization group of each token's activations.
   const auto copy_group = [&](int first_step) {
     const int vec = threadIdx.x % 16, column = (blockIdx.z * steps + first_step) * LINE + vec * 8;
-    const char* lines = memory + (first_step + vec / 8) % RING * 2 * OPERAND_BYTES + OPERAND_BYTES;
+    const char* lines = memory + (first_step + vec / 8) % RING * STAGE_BYTES + ROUTER_BYTES;
 #pragma unroll
     for (int i = 0; i < TILE / 16; i++) {
       const int line = 16 * i + threadIdx.x / 16;
@@ -36,20 +45,17 @@ extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const _
     }
   };
 
-  // A router that is split does not pass through shared memory. A thread loads its fragments a step ahead.
-  const RouterRow rows[2] = {{a, first_logit + 16 * warp + lane / 4}, {a, first_logit + 16 * warp + lane / 4 + 8}};
-  float2 wide[4][4];
-  const auto load_fragments = [&](int step, int k) {
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      wide[k][i] =
-          rows[i % 2].load((blockIdx.z * steps + step) * LINE + 16 * k + i / 2 * 8 + lane % 4 * 2, step < steps);
+  // Returns the bytes that hold register i of this thread's fragment, for the k-th 16 of a step.
+  const int own_line = 16 * warp + lane / 4;
+  const RouterRow rows[2] = {{a, first_logit + own_line}, {a, first_logit + own_line + 8}};
+  const auto fragment = [&](int step, int k, int i) {
+    const u32 byte = rows[i % 2].offset_of(16 * k + i / 2 * 8 + lane % 4 * 2) / 8 * 8;
+    return *reinterpret_cast<const float2*>(memory + step % RING * STAGE_BYTES +
+                                            router_byte(own_line + i % 2 * 8, byte));
   };
 
   griddepcontrol_wait();
   for (int step = 0; step < AHEAD; step++) load(step);
-#pragma unroll
-  for (int k = 0; SPLITS_ROUTER && k < 4; k++) load_fragments(0, k);
   clear_counters(a);
   float acc[TILE / 2] OVERWRITTEN;
   for (int step = 0; step < steps; step++) {
@@ -57,14 +63,16 @@ extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const _
     fence_proxy_async();
     __syncthreads();
     const u64 weights = smem_descriptor(stage(step) + warp / 4 * 64 * LINE_BYTES);
-    const u64 tokens = smem_descriptor(stage(step) + OPERAND_BYTES);
+    const u64 tokens = smem_descriptor(stage(step) + ROUTER_BYTES);
     if constexpr (SPLITS_ROUTER) {
+      const bool idle = first_logit + warp / 4 * 64 >= LOGITS;
 #pragma unroll
-      for (int k = 0; k < 4; k++) {  // The next 16 of K are split while these are multiplied.
+      for (int k = 0; k < 4 && !idle; k++) {  // The next 16 of K are split while these are multiplied.
+        float2 wide[4] = {fragment(step, k, 0), fragment(step, k, 1), fragment(step, k, 2), fragment(step, k, 3)};
         u32 terms[ROUTER_TERMS][4];
 #pragma unroll
         for (int term = 0; term < ROUTER_TERMS; term++) {
-          for (int j = 0; j < 4; j++) terms[term][j] = rows[j % 2].take_term(wide[k][j], 2 * lane, term);
+          for (int j = 0; j < 4; j++) terms[term][j] = rows[j % 2].take_term(wide[j], 2 * lane, term);
           fence_operand(terms[term]);
         }
         wgmma_fence();
@@ -73,7 +81,6 @@ extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const _
           WgmmaFromRegisters<TILE>::run(acc, {terms[term][0], terms[term][1], terms[term][2], terms[term][3]},
                                         tokens + 2 * k, step + k + term > 0);
         wgmma_commit();
-        load_fragments(step + 1, k);
         if (k < 3) wgmma_wait<1>();
       }
     } else {
@@ -91,6 +98,6 @@ extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const _
 #pragma unroll
   for (int i = 0; i < TILE / 2; i++) {
     const int token = first_token + i / 4 * 8 + lane % 4 * 2 + i % 2;
-    store_partial(a, token, blockIdx.z, first_logit + 16 * warp + i / 2 % 2 * 8 + lane / 4, acc[i]);
+    store_partial(a, token, blockIdx.z, first_logit + own_line + i / 2 % 2 * 8, acc[i]);
   }
 }

@@ -56,11 +56,14 @@ template <class Format> struct DequantizeStep : PackedReader<Format> {
   }
 
   template <int TOKENS> __forceinline__ void run(Accumulators& acc, const Stage& stage, int step) const {
-    Packed next = load(stage, step, 0, 0);
+    typename PackedReader<Format>::Terms terms[2 * L::LINES];  // Decoded together, they share most of their work.
+#pragma unroll
+    for (int i = 0; i < 2 * L::LINES; i++) terms[i] = this->decode_terms(stage, step, i / 2, i % 2);
+    Packed next = load(stage, step, 0, 0, terms[0]);
 #pragma unroll
     for (int i = 0; i < 2 * L::LINES; i++) {
       const Packed packed = next;
-      if (i + 1 < 2 * L::LINES) next = load(stage, step, (i + 1) / 2, (i + 1) % 2);
+      if (i + 1 < 2 * L::LINES) next = load(stage, step, (i + 1) / 2, (i + 1) % 2, terms[i + 1]);
       multiply<TOKENS>(acc[i % 2], packed, smem_descriptor(shared_address(&stage)) + L::tokens(i / 2) / 16,
                        step + i / 2 > 0);
     }
