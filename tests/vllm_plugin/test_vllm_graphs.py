@@ -20,7 +20,7 @@ FP8_ROUNDING = torch.finfo(torch.float8_e4m3fn).eps / 2
 @pytest.fixture(autouse=True)
 def whatever_runs_with_only_the_variants_it_needs(monkeypatch):
     monkeypatch.setenv("MOEFUSE_VLLM", "always")
-    monkeypatch.setattr(warmup, "compile_kernels", lambda *_: None)
+    monkeypatch.setattr(warmup, "compile_kernels", lambda _: None)
 
 
 @pytest.mark.parametrize(("family", "scheme"), MODELS)

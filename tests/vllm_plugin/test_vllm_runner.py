@@ -49,13 +49,12 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_batch_is_one_call_unless_vllm_records_its_routing(family, calls):
+def test_a_short_batch_is_one_call_and_a_long_one_keeps_vllms_router(family, calls):
     served = Served(family)
-    served.assert_right(3), served.assert_right(513)
-    served.runner.router.set_capture_fn(lambda ids: None)
+    served.assert_right(512)
     x, expected = served.tokens(513)
     assert_close(served(x), expected, 2 * ROUNDING)  # vLLM rounds the logits, the shared expert and their sum too.
-    assert [call["name"] for call in calls] == ["fused_moe", "fused_moe", "fused_experts"]
+    assert [call["name"] for call in calls] == ["fused_moe", "fused_experts"]
     assert ("shared_down" in calls[0]) == ("shared_down" in served.case)
 
 
@@ -77,8 +76,7 @@ def test_padding_tokens_load_no_further_experts_whatever_they_hold(calls):
     assert_same_bits(calls[0]["x"][3:], x[:1].expand(5, -1))
 
 
-def test_padding_ids_from_vllms_router_add_nothing(monkeypatch):
-    monkeypatch.setenv("MOEFUSE_VLLM", "experts")
+def test_padding_ids_from_vllms_router_add_nothing():
     served = Served()
     (x, expected), is_padding = served.tokens(520), torch.arange(520) >= 500
     x[500:] = torch.nan
@@ -201,10 +199,8 @@ BIAS = {"e_score_correction_bias": normal(EXPERTS) / 8}
     ],
 )
 def test_the_fused_router_agrees_with_vllms(keywords, calls, monkeypatch):
-    (forward, layer), x = bare_layer(monkeypatch, **keywords), normal(64, HIDDEN)
-    fused = forward(x)
-    layer.router.set_capture_fn(lambda ids: None)
-    assert_close(fused, forward(x), allowance(torch.float32))
+    (forward, _), x = bare_layer(monkeypatch, **keywords), normal(513, HIDDEN)
+    assert_close(forward(x[:64]), forward(x)[:64], allowance(torch.float32))
     assert [call["name"] for call in calls] == ["fused_moe", "fused_experts"]
 
 
@@ -235,7 +231,10 @@ def test_the_variants_compiled_at_the_start_are_those_of_every_batch_size(scheme
     served = Served(qwen3, scheme)
     x, _ = served.tokens(1)
     served(x)
-    whole = layer_problem(x, **served.runner._keywords())
-    problems = [whole.replace(x=x.expand(tokens, -1)) for tokens in range(1, 2501)]
+    calls = (
+        (layer_problem(x, **served.runner._keywords()), range(1, 513)),
+        (served.runner._experts_problem(x), range(513, 2500)),
+    )
+    problems = [p.replace(x=x.expand(tokens, -1)) for p, sizes in calls for tokens in sizes]
     met = {variant.variant_of(sm90.backend, p, Gemms.forward(p), sm90.backend.schedules(p)[0], 132) for p in problems}
-    assert warmup.headers_of(whole, 2500, 132) == {own.header() for own in met}
+    assert warmup.headers_of(calls, 132) == {own.header() for own in met}

@@ -25,7 +25,7 @@ CONFIG = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "
 CONFIG |= {"num_hidden_layers": LAYERS, "hidden_size": HIDDEN, "vocab_size": WORDS, "max_position_embeddings": 1024}
 CONFIG |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128, "tie_word_embeddings": False}
 CONFIG |= {"num_experts": EXPERTS, "num_experts_per_tok": 4, "moe_intermediate_size": WIDTH, "norm_topk_prob": True}
-# The lengths reach each of the kernels' schedules.
+# The lengths reach each of the kernels' schedules, and both sides of the 512 tokens up to which the router is fused.
 PROMPTS = [
     torch.randint(WORDS, (length,), generator=torch.Generator().manual_seed(length)).tolist()
     for length in (1, 3, 9, 17, 40, 100, 300, 700)

@@ -19,7 +19,9 @@ from .method import MoefuseMethod
 from .settings import log_once
 from .structure import routing_of, stored_router, stored_shared, why_router_left, why_shared_left
 
-MOST_MASKED_TOKENS = 512  # A longer batch loads nearly every expert anyway, so its padding is not worth a copy of x.
+# Fusing the router saves launches, which count in a short call. A longer one keeps vLLM's router, which marks padding
+# tokens without a copy of x.
+MOST_FUSED_TOKENS = 512
 
 
 class MoefuseRunner(MoERunner):
@@ -67,7 +69,7 @@ class MoefuseRunner(MoERunner):
         if self.taken and self.fuses_router is None:
             self._start(hidden_states)
         recorded = self.fuses_router and (self.router.capture_fn or self.router._routing_replay_out is not None)
-        if self.fuses_router and not recorded:
+        if self.fuses_router and len(hidden_states) <= MOST_FUSED_TOKENS and not recorded:
             return self._fused(hidden_states, shared_experts_input)
         if self.model_gates:
             result = self.model_gates[0](hidden_states)
@@ -107,13 +109,13 @@ class MoefuseRunner(MoERunner):
         """Settle whether the router is fused, say so, and compile the kernels of every batch size."""
         config, x = self.moe_config, x.new_empty(1, x.shape[1])
         with vllms_options():
-            problem = self._experts_problem(x)
-        backend = _backend_of(problem)
+            experts = self._experts_problem(x)
+        backend, calls, first_unfused = _backend_of(experts), [], 1
         if not (reason := why_router_left(self, self._gate)):
             self.routing = routing_of(self.router, self.routed_scale)
             whole = layer_problem(x, **self._keywords())
             if _backend_of(whole) == backend:
-                problem = whole
+                calls, first_unfused = [(whole, range(1, MOST_FUSED_TOKENS + 1))], MOST_FUSED_TOKENS + 1
             else:
                 reason = f"{backend} declines the whole layer: {backends.explain(whole).declined.get(backend)}"
         self.fuses_router = not reason
@@ -121,7 +123,7 @@ class MoefuseRunner(MoERunner):
         if backend == "hopper" and not isinstance(self._experts, MoefuseBatchedExperts):
             from .warmup import compile_kernels  # It needs NVRTC, which only this backend has.
 
-            compile_kernels(problem, config.max_num_tokens * config.dp_size)
+            compile_kernels([*calls, (experts, range(first_unfused, config.max_num_tokens * config.dp_size + 1))])
 
     def _experts_problem(self, x: Tensor) -> Problem:
         layer, shape = self.routed_experts, (1, self.moe_config.experts_per_token)
@@ -141,7 +143,7 @@ class MoefuseRunner(MoERunner):
                 logging.INFO, f"moefuse runs the experts on {backend}, and leaves the router to vLLM: {reason}"
             )
         parts = "router, the experts and the shared expert" if self.adds_shared else "router and the experts"
-        log_once(logging.INFO, f"moefuse runs the {parts} as one call on {backend}")
+        log_once(logging.INFO, f"moefuse runs the {parts} as one call on {backend}, up to {MOST_FUSED_TOKENS} tokens")
         if self.shared_experts is not None and not self.adds_shared:
             log_once(logging.INFO, f"moefuse leaves the shared expert to vLLM: {why_shared_left(self)}")
 
@@ -153,10 +155,6 @@ def _backend_of(problem: Problem) -> str:
 def _without_padding(x: Tensor) -> Tensor:
     """Make the tokens that pad a CUDA graph's batch copies of the first, so that they load no further experts."""
     is_padding = get_forward_context().is_padding
-    if (
-        is_padding is None
-        or not 1 < len(x) <= min(len(is_padding), MOST_MASKED_TOKENS)
-        or not envs.VLLM_MOE_SKIP_PADDING
-    ):
+    if is_padding is None or not 1 < len(x) <= len(is_padding) or not envs.VLLM_MOE_SKIP_PADDING:
         return x
     return torch.where(is_padding[: len(x), None], x[:1], x)

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -16,15 +16,16 @@ from ...ops.signature import signature_of
 from ...problem import Problem
 from .settings import log_once
 
+Calls = Sequence[tuple[Problem, range]]  # Each is a problem of one token, and the token counts that it will have.
 _compiled: set[Hashable] = set()
 
 
-def compile_kernels(problem: Problem, most_tokens: int) -> None:
-    """Fill the cache on disk, given a problem of one token. NVRTC releases the GIL, so threads suffice."""
-    key = signature_of(problem), most_tokens
+def compile_kernels(calls: Calls) -> None:
+    """Fill the cache on disk. NVRTC releases the GIL, so threads suffice."""
+    key = tuple((signature_of(problem), sizes) for problem, sizes in calls)
     if key in _compiled:
         return
-    started, headers = time.perf_counter(), headers_of(problem, most_tokens, sm_count(problem.x.device))
+    started, headers = time.perf_counter(), headers_of(calls, sm_count(calls[0][0].x.device))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(partial(cached_binary, sm90.backend), headers))
     _compiled.add(key)
@@ -33,11 +34,13 @@ def compile_kernels(problem: Problem, most_tokens: int) -> None:
     )
 
 
-def headers_of(problem: Problem, most_tokens: int, sms: int) -> set[str]:
+def headers_of(calls: Calls, sms: int) -> set[str]:
     """Return the default schedules' variants. A schedule holds from some T up, so a few counts in each octave do."""
     variants = set()
-    for tokens in {min(int(2 ** (eighth / 8)), most_tokens) for eighth in range(8 * most_tokens.bit_length() + 1)}:
-        p = problem.replace(x=problem.x.expand(tokens, -1))
-        schedule = sm90.backend.schedules(p)[0]
-        variants.add(variant_of(sm90.backend, p, Gemms.forward(p), schedule, min(sms, p.options.max_sms or sms)))
+    for problem, sizes in calls:
+        samples = {*sizes[:1], *sizes[-1:], *(int(2 ** (eighth / 8)) for eighth in range(8 * sizes.stop.bit_length()))}
+        for tokens in filter(sizes.__contains__, samples):
+            p = problem.replace(x=problem.x.expand(tokens, -1))
+            schedule = sm90.backend.schedules(p)[0]
+            variants.add(variant_of(sm90.backend, p, Gemms.forward(p), schedule, min(sms, p.options.max_sms or sms)))
     return {variant.header() for variant in variants}
