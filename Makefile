@@ -26,7 +26,8 @@ endef
 CMAKE = $(firstword $(wildcard $(BIN)/cmake) cmake)
 SANITIZED := build/sanitized
 KERNEL_TESTS := -m "not gpu" -k "cpu and not interpreted" tests/backends/test_cpu_*.py tests/test_experts.py \
-	tests/test_layer.py tests/test_properties.py tests/test_repeatability.py tests/formats/test_quantized_layers.py
+	tests/test_layer.py tests/test_properties.py tests/test_repeatability.py tests/formats/test_quantized_layers.py \
+	tests/formats/test_gguf_formats.py
 INSTRUCTION_SETS := from moefuse.backends.cpu import extension; print(*extension.instruction_sets()[1:])
 
 .PHONY: run extension test test-all test-instruction-sets test-sanitized test-vllm test-writers test-newest-torch lint

@@ -16,7 +16,7 @@ BATCH_ROWS = 64  # experts with few rows share their elementwise steps, whose co
 def routed_experts(p: Problem, weights: Tensor, ids: Tensor) -> Tensor:
     """Compute what `reference.routed_experts` does, with torch's fastest GEMMs."""
     top_k = ids.shape[1]
-    decoding = ids.shape[0] == 1 and has_half_gemv(p.gate_up) and has_half_gemv(p.down)
+    decoding = ids.shape[0] == 1 and all(has_half_gemv(w) for w in (p.gate_up, p.up, p.down) if w is not None)
     if decoding and min(chosen := ids.tolist()[0]) >= 0:  # there is nothing to sort
         rows = p.x.contiguous().expand(top_k, -1)
         return _terms(p, rows, ids[0], weights.T, partial(_by_row, chosen)).sum(0, keepdim=True)
@@ -48,6 +48,8 @@ def _batches(ordered: Tensor) -> Iterator[tuple[slice, dict[int, int]]]:
 def _terms(p: Problem, x: Tensor, ids: Tensor, weights: Tensor, gemm: Callable[[Tensor, Weight], Tensor]) -> Tensor:
     """Return each row's weighted float32 output. `gemm` multiplies each row by its own expert of a stack."""
     preact = gemm(x, p.gate_up).float()
+    if p.up is not None:
+        preact = torch.cat([preact, gemm(x, p.up).float()], 1)
     if p.weight_on_input:
         preact *= weights
     if p.gate_up_bias is not None:
