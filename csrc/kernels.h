@@ -85,6 +85,8 @@ struct Attend {
   float* out;
 };
 
+constexpr int kInt4Group = 32;  // `quantize_int4` gives so many weights one scale.
+
 struct Kernels {
   int lanes;
   Size (*workspace_floats)(const Matrix&, Size tokens);
@@ -100,6 +102,7 @@ struct Kernels {
   void (*activate)(const Activation&, const PreActivation&, Size count, float* h);
   void (*sum)(const Term*, Size terms, Size count, Type, char* out);
   void (*attend)(const Attend&);
+  bool (*quantize_int4)(Type, const char* weights, Size groups, char* codes, char* scales);
 };
 
 struct IntegerKernels {

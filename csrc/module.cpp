@@ -86,6 +86,19 @@ void wgrad(const InstructionSet& set, int threads, const Operand& left, const Op
   run_wgrad(left, right, sorted, pointer<float>(factors), out, set, threads);
 }
 
+// Returns whether every weight was finite.
+bool quantize_int4(const InstructionSet& set, int threads, Type type, Address weights, Size rows, Size columns,
+                   Address codes, Address scales) {
+  const Size groups = columns / kInt4Group, row_bytes = columns * (type == Type::float32 ? 4 : 2);
+  bool finite = true;
+#pragma omp parallel for num_threads(threads) schedule(static) reduction(&& : finite)
+  for (Size row = 0; row < rows; ++row)
+    finite = finite && set.floats->quantize_int4(type, pointer<char>(weights) + row * row_bytes, groups,
+                                                 pointer<char>(codes) + row * columns / 2,
+                                                 pointer<char>(scales) + 2 * row * groups);
+  return finite;
+}
+
 // Python gives an address where a record has a pointer.
 template <class Field> using Given = std::conditional_t<std::is_pointer_v<Field>, Address, Field>;
 
@@ -140,5 +153,6 @@ NB_MODULE(_kernels, module) {
   module.def("identities", identities);
   nb::class_<InstructionSet>(module, "InstructionSet");
   module.def("wgrad", wgrad, released);
+  module.def("quantize_int4", quantize_int4, released);
   module.def("instruction_sets", instruction_sets);
 }

@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "gemv.h"
 #include "gradients.h"
+#include "quantize.h"
 
 namespace moefuse {
 namespace {
@@ -26,7 +27,7 @@ void multiply(const Matmul& p, Workspace& workspace) {
 
 }  // namespace
 
-const Kernels KERNELS = {kLanes, workspace_floats, multiply, dgrad, kBackwardFloats, wgrad, expand,
-                         upcast, round_in_place,   activate, sum,   attend};
+const Kernels KERNELS = {kLanes, workspace_floats, multiply, dgrad, kBackwardFloats, wgrad,        expand,
+                         upcast, round_in_place,   activate, sum,   attend,          quantize_int4};
 
 }  // namespace moefuse

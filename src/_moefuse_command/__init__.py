@@ -1,5 +1,6 @@
 """Start the `moefuse` command. This is outside the package, which imports torch before any of its own code can run."""
 
+import gc
 import os
 import signal
 from typing import Any
@@ -9,8 +10,11 @@ def main() -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _leave)
+    gc.disable()  # What imports make lives to the end, and searching it for garbage takes a quarter of their time.
     from moefuse import cli
 
+    gc.freeze()
+    gc.enable()
     return cli.main()
 
 

@@ -1,6 +1,7 @@
 """Both C++ kernels run in each instruction set that this machine has."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ from support import (
 
 from moefuse import Activation, QuantizedWeight, Routing, options, quantize, route
 from moefuse.activations import ACTIVATIONS
-from moefuse.backends.cpu import backend, extension
+from moefuse.backends.cpu import backend, extension, quantization
 from moefuse.backends.cpu.heuristics import schedules
 from moefuse.functional import layer_problem
 from moefuse.problem import Problem
@@ -257,3 +258,19 @@ def test_an_instruction_set_that_is_not_there_is_refused(monkeypatch):
     monkeypatch.setenv(extension.VARIABLE, "avx9")
     with pytest.raises(ValueError, match=r"MOEFUSE_CPU_KERNELS is 'avx9'; expected torch or one of .*baseline"):
         run(layer_case(CPU))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_quantizing_to_int4_gives_the_formats_own_bits(dtype):
+    sizes = torch.logspace(-44 if dtype != torch.float16 else -8, 4, 70)[:, None]
+    weight = (normal(3, 70, 96) * sizes).to(dtype)
+    weight[0, 5], weight[1, 40, :32] = 0, torch.arange(-15, 17).clamp(max=15) / 2  # These lie halfway between codes.
+    with mock.patch.object(quantization.formats, "quantize") as in_torch:
+        actual = quantization.quantize(weight, "int4")
+    expected = quantize(weight, "int4")
+    assert not in_torch.called and actual.scale.dtype == expected.scale.dtype
+    assert torch.equal(actual.data, expected.data) and torch.equal(actual.scale, expected.scale)
+    for bad in (torch.nan, -torch.inf):
+        weight[2, 69, 95] = bad
+        with pytest.raises(ValueError, match=r"weight\[2\] holds NaN or infinity"):
+            quantization.quantize(weight, "int4")

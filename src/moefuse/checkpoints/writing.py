@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import QuantizedWeight, Weight, quantize
+from ..backends.cpu.quantization import quantize
+from ..formats import QuantizedWeight, Weight
 from ..text import printable
 from .checkpoint import Checkpoint
 from .layouts import FORMATS, GPT_OSS_CONFIG, CompressedTensorsLayout, gpt_oss_layer, matrices_of

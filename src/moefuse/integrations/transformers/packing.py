@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
-from ...formats import QuantizedWeight, Weight, quantize
+from ...backends.cpu.quantization import quantize
+from ...formats import QuantizedWeight, Weight
 from .blocks import block_kind
 from .dense import unpack_dense
 from .experts import experts_arguments, if_usable, unsupported_storage
