@@ -30,7 +30,7 @@ KERNEL_TESTS := -m "not gpu" -k "cpu and not interpreted" tests/backends/test_cp
 	tests/formats/test_gguf_formats.py
 INSTRUCTION_SETS := from moefuse.backends.cpu import extension; print(*extension.instruction_sets()[1:])
 
-.PHONY: run extension test test-all test-instruction-sets test-sanitized test-vllm test-writers test-newest-torch lint
+.PHONY: run extension test test-all test-instruction-sets test-sanitized test-arm test-vllm test-writers test-newest-torch lint
 
 run: $(READY)
 	-$(MAKE) extension
@@ -59,6 +59,10 @@ test-sanitized: $(READY)
 	$(call build_extension,$(SANITIZED),-DMOEFUSE_SANITIZE=ON,$(SANITIZED)/src)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -o pythonpath="$(SANITIZED)/src tests" --capture=sys $(KERNEL_TESTS)
+
+# It needs system packages, and so is no part of `test-all`.
+test-arm: $(READY)
+	tests/under_qemu.sh $(VENV) -m "not gpu and not slow" tests/backends/test_cpu_*.py $(ARGS)
 
 # In a process of its own, since importing vLLM changes torch's settings. Elsewhere these tests skip.
 test-vllm: extension $(VLLM) test-vllm-$(NEWEST_VLLM)

@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kStreams = 4;  // So many distant rows are read at once: one core needs several to fill its bus.
 constexpr Size kAheadBytes = 1024, kScalesAheadBytes = 256;
-constexpr Size kPagesAheadBytes = 8192;  // One line from here fills the TLB in time.
+// One line from here fills the TLB in time. That pays on Zen 3, and costs a few percent on Zen 5, which has AVX-512.
+constexpr Size kPagesAheadBytes = kLanes < 16 ? 8192 : 0;
 
 // Holds the first group that a step needs, and how far after that one each lane's is.
 struct StepGroups {
@@ -116,6 +117,7 @@ template <class F, class Step> class Gemv {
     const Matmul p = this->p;
     const Size bytes = F::bytes(matrix.columns), stride = token_vectors(matrix);
     const Size last_group = F::kScaled ? (matrix.columns - 1) / matrix.group : 0;
+    const Size scale_bytes = F::kScaled ? (last_group + 1) * matrix.scale.column_stride : 0;
     const float factor = F::kUnit * global_scale(p);
     for (Size along = from; along < to; ++along) {
       for (int stream = 0; stream < kStreams; stream += kRows) {
@@ -126,8 +128,8 @@ template <class F, class Step> class Gemv {
           rows[r] = first_row(stream + r, length, p.count) + along;
           weights[r] = row_of(matrix.values, p.expert, p.first + rows[r]);
           groups[r] = Groups<F>(matrix, p.expert, p.first + rows[r]);
-          groups[r].prefetch_ahead(kScalesAheadBytes);
-          prefetch(weights[r], kPagesAheadBytes);
+          for (Size at = 0; at < scale_bytes; at += kLineBytes) groups[r].prefetch_ahead(kScalesAheadBytes + at);
+          if constexpr (kPagesAheadBytes > 0) prefetch(weights[r], kPagesAheadBytes);
         }
         const StepGroups* where = step_groups;
         const Floats* tokens = packed + first_token * stride;
