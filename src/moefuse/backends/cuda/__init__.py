@@ -1,5 +1,6 @@
 """CUDA C++ kernels that NVRTC builds on first use. Each architecture's module, such as sm90.py, holds a backend."""
 
+import math
 from abc import abstractmethod
 from importlib.util import find_spec
 from typing import Any
@@ -27,7 +28,7 @@ class CudaBackend(Backend, Architecture):
     """Holds what all architectures do alike. Routing from given logits and the stages take the portable kernels."""
 
     logits: Kernel  # It computes the router's logits for many tokens.
-    router_tile: int  # One of its blocks takes so many logits and tokens.
+    router_tile: int  # One of its blocks takes so many logits.
     carveout = 100  # This is the `experts` kernel's.
     capabilities: Capabilities = Capabilities(
         formats=SCALED_FORMATS + GGUF_FORMATS,
@@ -69,10 +70,17 @@ class CudaBackend(Backend, Architecture):
     def saves(self, problem: Problem) -> bool:
         return not any(schedule.fp8_mma for schedule in self.schedules(problem))
 
+    def router_tokens(self, p: Problem) -> int:
+        """Return how many tokens a block of `logits` takes."""
+        return self.router_tile
+
+    def _router_grid(self, p: Problem) -> tuple[int, int]:
+        return -(-logit_count(p) // self.router_tile), -(-len(p.x) // self.router_tokens(p))
+
     def logit_splits(self, p: Problem, schedule: Schedule, device_sms: int) -> int:
         if schedule.few_tokens and not schedule.tiled_logits:
             return few_token_splits(p)
-        filling = min(16, device_sms // (-(-len(p.x) // self.router_tile) * -(-logit_count(p) // self.router_tile)))
+        filling = min(16, device_sms // math.prod(self._router_grid(p)))
         return max(1, min(INVARIANT_SPLITS if p.options.batch_invariant else filling, p.x.shape[1] // 256))
 
     def launches(self, p: Problem, variant: Variant, splits: int, device_sms: int) -> dict[Kernel, Grid]:
@@ -90,7 +98,7 @@ class CudaBackend(Backend, Architecture):
         elif schedule.few_tokens:
             found = {Kernel("few_logits", 0, last.carveout): (-(-logits // 8) + -(-copying // splits), splits, 1, 256)}
         else:
-            found = {self.logits: (-(-logits // self.router_tile), -(-tokens // self.router_tile), splits, 256)}
+            found = {self.logits: (*self._router_grid(p), splits, 256)}
         if not (schedule.few_tokens or variant.role.dgrad):
             warps = max(4, min(16, -(-tokens // device_sms)))  # A warp takes a token, and few spread over all SMs.
             found[Kernel("select")] = -(-tokens // warps), 1, 1, 32 * warps

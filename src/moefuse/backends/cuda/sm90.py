@@ -89,6 +89,10 @@ class HopperBackend(CudaBackend):
         bits = 4 if isinstance(gemms.weights(p)[0], QuantizedWeight) else 16
         return _for_many_tokens(bits, average_rows(p, bits))[0]
 
+    def router_tokens(self, p: Problem) -> int:
+        split = any(row is not None and row.dtype != p.x.dtype for row in (p.router, p.shared_gate))
+        return 2 * ROUTER_TILE if split else ROUTER_TILE
+
     def pipeline_bytes(self, schedule: Schedule) -> int:
         """Leave room, with few tokens, for the top-k's lists and for `few_logits` to finish on the same SM."""
         return (217 if schedule.few_tokens else 227) * 1024
