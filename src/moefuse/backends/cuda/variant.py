@@ -32,7 +32,6 @@ class Schedule(NamedTuple):
     lead_steps: int = 4  # A block takes its next tile index this many stages before its tile's loads end.
     group_tiles: int = 8  # So many token tiles sweep an expert's weights together.
     tiled_logits: bool = False  # Few tokens' logits are summed in the order of many's, and so have the same bits.
-    lag_groups: int = 0  # A group's down tiles follow the up tiles of the group so many later. With 0 they follow all.
 
 
 class Kernel(NamedTuple):

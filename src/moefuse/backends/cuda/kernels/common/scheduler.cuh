@@ -13,13 +13,7 @@ struct Segment {
   Segment() = default;
   Segment(const Group* groups, int count, int index) : down(index >= count) {
     group = min(down ? index - count : index, count - 1);
-    int ups = down ? count : group + 1, downs = down ? group + 1 : 0;  // So many of each lie before its end.
-    if (LAG_GROUPS > 0 && index >= LAG_GROUPS && index < 2 * count - LAG_GROUPS) {
-      const int turn = index - LAG_GROUPS;
-      down = turn % 2 == 0, downs = turn / 2 + 1, ups = index + 1 - downs;
-      group = (down ? downs : ups) - 1;
-    }
-    end = groups[ups].up_items_before + groups[downs].down_items_before;
+    end = groups[down ? count : group + 1].up_items_before + groups[down ? group + 1 : 0].down_items_before;
   }
 };
 
