@@ -19,7 +19,8 @@ def main():
     parser.add_argument("--format", default="int4")
     format, source = parser.parse_args().format, snapshot_download(GRANITE)
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "moefuse", "quantize", source, out, "--format", format, "--device", "cpu"]
+        entry = "import sys, _moefuse_command; sys.exit(_moefuse_command.main())"  # as the installed command starts
+        command = [sys.executable, "-c", entry, "quantize", source, out, "--format", format, "--device", "cpu"]
         start = time.perf_counter()
         subprocess.run(command, check=True)
         used = os.times().children_user + os.times().children_system

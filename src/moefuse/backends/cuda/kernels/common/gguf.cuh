@@ -51,6 +51,7 @@ struct Gguf : Packing<8, 0, Absent> {
   using Codes = Codes_;
   using MoreCodes = MoreCodes_;
   static constexpr bool GGUF = true, UNEVEN = LOW_LEVELS != 0, HAS_MINIMUM = DMin::BITS > 0;
+  // A block has so many bytes and weights, and a group of so many weights shares its scale.
   static constexpr int BYTES = BYTES_, COLUMNS = COLUMNS_, SCALED_COLUMNS = GROUP_;
   static constexpr int ALIGNMENT = lowest_bit(BYTES | 16), CODE_BITS = Codes::BITS + MoreCodes::BITS;
   // It is subtracted from a code before that is scaled, so that the scale's rounding errs least.

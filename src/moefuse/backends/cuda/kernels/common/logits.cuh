@@ -49,7 +49,7 @@ struct RouterRow {
   }
 };
 
-// Returns the lines of K in each of a tiled kernel's splits. Hopper's copies x two lines at a time.
+// Returns the lines of K in each split of `logits`. On Hopper that kernel copies x two lines at a time.
 constexpr int lines_per_split(int splits) {
   const int together = TMA && COPIES ? 2 : 1;
   return together * ceil_div(ceil_div(HIDDEN, together * LINE), splits);
@@ -98,7 +98,7 @@ extern "C" __global__ void __maxnreg__(96) few_logits(const __grid_constant__ Ar
     }
     for (int turn = 0; turn < PARTS && done + turn * DEPTH * 16 < SPAN; turn++) {
       if (turn == warp) {
-        float sums[2][4];  // Only the kernel of mma.sync adds the smaller terms apart.
+        float sums[2][4];  // sm80's `logits` sums the smaller terms apart, and Hopper's does not.
         for (int i = 0; i < 8; i++) sums[i / 4][i % 4] = first > 0 ? passed[i][lane] : 0;
 #pragma unroll
         for (int i = 0; i < DEPTH * TERMS; i++) {
