@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -26,7 +27,7 @@ from moefuse.problem import Routed, Saved
 SHARED_MEMORY = {"80": 166912, "86": 101376, "90": 232448, "100": 232448, "gfx942": 65536}
 SHARED_MEMORY |= {"89": 101376, "120": 101376, "gfx950": 163840}
 GGUF_FORMATS = [name for name, spec in FORMATS.items() if isinstance(spec, BlockFormat)]
-FP4_PRODUCT = re.compile(r"mma\S*kind::mxf4nvf4")
+FP4_PRODUCT = re.compile(r"mma\S*kind::mxf4|v_mfma_scale\S*f8f6f4.* cbsz:4 blgp:4")
 FP8_PRODUCT = re.compile(r"mma\S*(\.e4m3|f8f6f4)|v_mfma\S*fp8")
 
 
@@ -155,10 +156,10 @@ def launch_every_precision():
         moefuse.stages.gemm_finalize(h, dense["down"], plan, None, **keywords)
 
 
-def launch_fp4():
+def launch_fp4(format):
     """With static scales, as calibrated checkpoints have them, at each height of the tiles."""
     dense = moefuse.MoE(1088, 192, 4, routing=moefuse.Routing(2), dtype=torch.bfloat16)._arguments()
-    packed = {name: moefuse.quantize(dense[name], "nvfp4") for name in ("gate_up", "down")}
+    packed = {name: moefuse.quantize(dense[name], format) for name in ("gate_up", "down")}
     for weight in packed.values():
         weight.input_scale = torch.ones(4)
     with moefuse.options(precision="a4"):
@@ -198,12 +199,12 @@ if __name__ == "__main__":
     jobs |= {"training": launch_a_training_step, "training variants": launch_training_variants}
     jobs["q4_k_m"] = lambda: launch_gguf(("q4_k", "q6_k"), training=True)
     jobs["gguf"] = lambda: launch_gguf([*GGUF_FORMATS, GGUF_FORMATS[0]], training=False)
-    {**jobs, "sweep": sweep_token_counts, "fp4": launch_fp4}[job]()
+    {**jobs, "sweep": sweep_token_counts, **{own: partial(launch_fp4, own) for own in ("nvfp4", "mxfp4")}}[job]()
     for kernel in kernels.values():
         narrow_loads = kernel.asm.get("ptx", "").count("ld.global.b16")
         fp8_cores = FP8_PRODUCT.search(kernel.asm.get("ptx") or kernel.asm["amdgcn"]) is not None
         facts = {"shared": kernel.metadata.shared, "narrow_loads": narrow_loads, "fp8_cores": fp8_cores}
-        facts["fp4_cores"] = FP4_PRODUCT.search(kernel.asm.get("ptx", "")) is not None
+        facts["fp4_cores"] = FP4_PRODUCT.search(kernel.asm.get("ptx") or kernel.asm["amdgcn"]) is not None
         facts["races"] = overwrites_operands(kernel)
         if backend == "cuda" and job == "training":
             facts |= {"wgmma": "wgmma" in kernel.asm["ptx"], "tma": "bulk.tensor" in kernel.asm["ptx"]}

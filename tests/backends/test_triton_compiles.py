@@ -68,9 +68,10 @@ def test_every_precision_compiles(backend, arch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend", "arch"), [("cuda", "89"), ("cuda", "100"), ("cuda", "120"), ("hip", "gfx950")])
-def test_a4_takes_blackwells_fp4_cores(backend, arch):
-    gemms = [kernel for kernel in compiled(backend, arch, "fp4") if kernel["name"] == "_gemm_kernel"]
-    assert [kernel["fp4_cores"] for kernel in gemms] == [arch in ("100", "120")] * 6
+@pytest.mark.parametrize(("format", "native"), [("nvfp4", ("100", "120")), ("mxfp4", ("100", "120", "gfx950"))])
+def test_a4_takes_the_fp4_cores(backend, arch, format, native):
+    gemms = [kernel for kernel in compiled(backend, arch, format) if kernel["name"] == "_gemm_kernel"]
+    assert [kernel["fp4_cores"] for kernel in gemms] == [arch in native] * 6
     assert max(kernel["shared"] for kernel in gemms) <= SHARED_MEMORY[arch]
 
 

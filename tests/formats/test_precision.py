@@ -20,7 +20,7 @@ from support import (
 
 import moefuse
 from moefuse import Activation, QuantizedWeight, quantize, stages
-from moefuse.formats.activation import to_fp8, to_nvfp4, values_of
+from moefuse.formats.activation import to_fp8, to_mxfp4, to_nvfp4, values_of
 
 FORMATS = {"a8": "fp8", "a4": "nvfp4"}
 both_precisions = pytest.mark.parametrize("precision", FORMATS)
@@ -64,6 +64,15 @@ def test_nvfp4_rows_round_as_weights_do():
         assert torch.equal(values_of(to_nvfp4(gain * rows, None)), gain * values_of(to_nvfp4(rows, torch.ones(()))))
 
 
+def test_mxfp4_rows_round_as_weights_do():
+    rows = normal(8, 64) * torch.logspace(-40, 37, 8)[:, None]
+    expected, (data, scale) = quantize(rows, "mxfp4"), to_mxfp4(rows)[:2]
+    assert torch.equal(data, expected.data) and torch.equal(scale, expected.scale)
+    assert torch.equal(values_of(to_mxfp4(rows)), expected.dequantize(torch.float32))
+    rows[0, 3], rows[1, 40] = torch.nan, -torch.inf
+    assert values_of(to_mxfp4(rows)).isnan().view(16, 32).all(1).nonzero().flatten().tolist() == [0, 3]
+
+
 @pytest.mark.parametrize("shared_format", ["fp8", "int8"])
 def test_the_reference_rounds_x_and_float32_h(shared_format):
     def rounded(rows):
@@ -89,6 +98,35 @@ def test_ragged_layers(target, precision, tokens):
     case = quantized(layer_case(target, tokens, **RAGGED, shared_width=48), FORMATS[precision])
     poison(target.device)
     assert_rounds_as_specified(precision, case)
+
+
+@pytest.mark.sample("few")
+@pytest.mark.parametrize("tokens", [1, 5, 70], ids=["one", "few", "many"])
+def test_mxfp4_weights_take_mxfp4_activations(target, tokens):
+    options = {"activation": GPT_OSS, "interleaved": True, "bias": True, "shared_width": 96}
+    case = quantized(layer_case(target, tokens, hidden=160, width=224, **options), "mxfp4")
+    poison(target.device)
+    assert_rounds_as_specified("a4", case)
+
+
+def test_mxfp4_activations_keep_zeros_and_ignore_their_neighbours(target):
+    case = quantized(experts_case(target, 5, hidden=160, width=96), "mxfp4")
+    case["x"][1], case["x"][2, 7], case["x"][3] = 0, torch.nan, 1e4 * case["x"][3]
+    y = run_in("a4", case, batch_invariant=True)
+    assert not y[1].any() and y[2].isnan().all() and y[3:].isfinite().all()
+    assert_same_bits(run_in("a4", for_tokens(case, slice(1)), batch_invariant=True), y[:1])
+    assert_same_bits(run_in("a4", case, batch_invariant=True, partitions=2)[3:], y[3:])
+
+
+def test_stages_round_a_plain_h_to_mxfp4(target):
+    case = quantized(experts_case(target, hidden=160, width=96, dtype=torch.float32), "mxfp4")
+    with moefuse.options(precision="a4"):
+        plan = stages.plan(case["ids"], 4)
+        h = stages.gather_gemm_activation(case["x"], case["gate_up"], plan)
+        assert_close(stages.gemm_finalize(h, case["down"], plan, case["weights"]), run(case).cpu(), 2**-12)
+        for format in ("mxfp4", "int8"):
+            with pytest.raises(ValueError, match="expected None, 'fp8' or 'nvfp4'"):
+                stages.gather_gemm_activation(case["x"], case["gate_up"], plan, out_format=format)
 
 
 @pytest.mark.sample("int4")
@@ -189,7 +227,9 @@ def test_auto_keeps_xs_dtype(target):
 def test_a_precision_needs_weights_in_its_format():
     with pytest.raises(ValueError, match=r"gate_up is torch\.bfloat16; expected fp8 or .*int4 .*, for precision='a8'"):
         run_in("a8", experts_case(CPU))
-    with pytest.raises(ValueError, match="down is mxfp4; expected nvfp4, for precision='a4'"):
+    with pytest.raises(ValueError, match="down is int4; expected mxfp4 or nvfp4, for precision='a4'"):
+        run_in("a4", quantized(experts_case(CPU), "nvfp4", down="int4"))
+    with pytest.raises(ValueError, match="the experts are nvfp4 and mxfp4; expected formats that take the same a4"):
         run_in("a4", quantized(experts_case(CPU), "nvfp4", down="mxfp4"))
 
 

@@ -88,7 +88,10 @@ def test_a_layer_refuses_what_does_not_fit():
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             run(case, **changes)
-    with moefuse.options(precision="a4"), pytest.raises(ValueError, match="expected nvfp4, for precision='a4'"):
+    with (
+        moefuse.options(precision="a4"),
+        pytest.raises(ValueError, match="expected mxfp4 or nvfp4, for precision='a4'"),
+    ):
         run(case)
     run(case)
     down.scale = down.scale[:, :, :4]

@@ -10,7 +10,8 @@ from .operations import Operation
 
 _SAMPLED_TOKENS = 32
 # These bound the error of any one token's output, relative to its norm, by the activations' dtype or format.
-_TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, "int8": 0.02, "fp8": 0.12, "nvfp4": 0.25}
+_TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, "int8": 0.02, "fp8": 0.12}
+_TOLERANCE |= {"nvfp4": 0.25, "mxfp4": 0.3}
 
 
 def checker(operation: Operation) -> Callable[[Tensor], float]:

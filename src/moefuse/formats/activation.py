@@ -5,21 +5,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import e2m1, fp8
+from . import e2m1, fp8, mxfp4
 from .base import FORMATS
 from .scaled import BLOCK, divide, expand_groups, group_maxima
 from .weight import QuantizedWeight, Weight
 
-ACTIVATION_FORMATS = {"a8": ("fp8", "int8"), "a4": ("nvfp4",)}  # The weights' formats choose among a precision's.
-GROUPS = {"fp8": BLOCK, "int8": 32, "nvfp4": 16}  # This many columns share a scale.
+ACTIVATION_FORMATS = {"a8": ("fp8", "int8"), "a4": ("nvfp4", "mxfp4")}  # The weights' formats choose one.
+GROUPS = {"fp8": BLOCK, "int8": 32, "nvfp4": 16, "mxfp4": 32}  # This many columns share a scale.
 _BYTES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 
 
 class Rows(NamedTuple):
     """Holds `[M, K]` activations: plain, or `data × scale × global_scale` in a format."""
 
-    data: Tensor  # fp8: float8_e4m3fn [M, K]. int8: int8 [M, K]. nvfp4: uint8 [M, K/2]
-    scale: Tensor | None = None  # [M, ⌈K/group⌉]. Eight bits: float32. nvfp4: float8_e4m3fn, or bfloat16 if unbounded
+    data: Tensor  # fp8: float8_e4m3fn [M, K]. int8: int8 [M, K]. Four bits: uint8 [M, K/2]
+    # [M, ⌈K/group⌉]. Eight bits: float32. nvfp4: float8_e4m3fn, or bfloat16 if unbounded. mxfp4: uint8
+    scale: Tensor | None = None
     format: str | None = None
     global_scale: Tensor | None = None  # nvfp4 only: shaped as an `input_scale`
     swizzled: bool = False  # `scale` is flat, in tiles of 128 rows by 4
@@ -39,7 +40,7 @@ def empty_rows(
         data, scale_dtype = like.new_empty(rows, columns, dtype=_BYTES[format]), torch.float32
     else:
         data = like.new_empty(rows, columns // 2, dtype=torch.uint8)
-        scale_dtype = torch.float8_e4m3fn if bounded else torch.bfloat16
+        scale_dtype = torch.uint8 if format == "mxfp4" else torch.float8_e4m3fn if bounded else torch.bfloat16
     return Rows(data, like.new_empty(shape, dtype=scale_dtype), format, global_scale)
 
 
@@ -92,17 +93,28 @@ def to_nvfp4(rows: Tensor, global_scale: Tensor | None) -> Rows:
     return Rows(e2m1.encode((rows / steps).nan_to_num()), scale, "nvfp4", global_scale)
 
 
+def to_mxfp4(rows: Tensor) -> Rows:
+    """Quantize as weights are. A group that is not finite gets the scale that means NaN."""
+    maxima = group_maxima(rows, GROUPS["mxfp4"])
+    scale = mxfp4.fit_exponents(maxima).masked_fill(~maxima.isfinite(), 255)
+    steps = expand_groups(mxfp4.powers_of(scale), GROUPS["mxfp4"], rows.shape[1])
+    return Rows(e2m1.encode((rows / steps).nan_to_num()), scale, "mxfp4")
+
+
 def quantize_rows(rows: Tensor, format: str, global_scale: Tensor | None) -> Rows:
     """Quantize float32 rows. Only nvfp4 reads the global scale."""
-    return to_nvfp4(rows, global_scale) if format == "nvfp4" else {"fp8": to_fp8, "int8": to_int8}[format](rows)
+    if format == "nvfp4":
+        return to_nvfp4(rows, global_scale)
+    return {"fp8": to_fp8, "int8": to_int8, "mxfp4": to_mxfp4}[format](rows)
 
 
 def values_of(rows: Rows) -> Tensor:
     """Return float32 `[M, K]`, from row-major scales and one matrix's global scale."""
     if rows.format is None or rows.scale is None:
         return rows.data.float()
-    values = e2m1.decode(rows.data) if rows.format == "nvfp4" else rows.data.float()
-    return values * expand_groups(rows.scale.float() * _factor(rows.global_scale), GROUPS[rows.format], values.shape[1])
+    values = rows.data.float() if rows.format in _BYTES else e2m1.decode(rows.data)
+    scale = mxfp4.powers_of(rows.scale) if rows.format == "mxfp4" else rows.scale.float()
+    return values * expand_groups(scale * _factor(rows.global_scale), GROUPS[rows.format], values.shape[1])
 
 
 def fake_quantize(rows: Tensor, format: str, weight: Weight) -> Tensor:

@@ -14,12 +14,17 @@ def fit_exponents(maxima: Tensor) -> Tensor:
     return (exponents - 2).clamp(0, 252).to(torch.uint8)  # 6 × 2^125 is the most that float32 holds.
 
 
+def powers_of(exponents: Tensor) -> Tensor:
+    return exponents.view(torch.float8_e8m0fnu).float()
+
+
 @register
 class Mxfp4(ScaledFormat):
     name = "mxfp4"
     scale_dtypes = (torch.uint8,)
     block_columns = 2
     fixed_group = 32
+    activation_formats = ("fp8", "mxfp4")
 
     def quantize(self, matrix: Tensor, group_size: int, source: torch.dtype) -> dict[str, Tensor]:
         scale = fit_exponents(group_maxima(matrix, group_size))
@@ -29,4 +34,4 @@ class Mxfp4(ScaledFormat):
         return e2m1.decode(data)
 
     def decode_scales(self, scale: Tensor) -> Tensor:
-        return scale.view(torch.float8_e8m0fnu).float()
+        return powers_of(scale)

@@ -41,8 +41,8 @@ def layouts_of_h(
 ) -> tuple[_Layout, _Layout | None]:
     """Return the shapes and dtypes of h's data and scales."""
     check_flag("swizzle", swizzle)
-    if format not in (None, *GROUPS):
-        raise ValueError(f"out_format is {format!r}; expected None, {' or '.join(map(repr, GROUPS))}")
+    if format not in (None, "fp8", "nvfp4"):
+        raise ValueError(f"out_format is {format!r}; expected None, 'fp8' or 'nvfp4'")
     if format != "nvfp4":
         if swizzle or global_scale is not None:
             raise ValueError(f"{'swizzle' if swizzle else 'global_scale'} was given; expected it only with nvfp4 for h")

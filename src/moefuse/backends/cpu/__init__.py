@@ -28,7 +28,7 @@ class CpuBackend(ReferenceBackend):
         formats=records.VALUE_TYPES,
         functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
         scorings=("softmax", "sigmoid", "sqrt_softplus"),
-        precisions={"a8": records.VALUE_TYPES, "a4": ("nvfp4",)},
+        precisions={"a8": records.VALUE_TYPES, "a4": ("nvfp4", "mxfp4")},
         features=(
             "up",
             "scaled up",

@@ -20,7 +20,7 @@ class TritonBackend(Backend):
         formats=SCALED_FORMATS + GGUF_FORMATS,
         functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
         scorings=("softmax", "sigmoid", "sqrt_softplus"),
-        precisions={"a8": SCALED_FORMATS, "a4": ("nvfp4",)},
+        precisions={"a8": SCALED_FORMATS, "a4": ("nvfp4", "mxfp4")},
         features=("up", "replayed_ids", "bias_on", "limit_after", "gate_softcap", "up_softcap"),
     )
 

@@ -130,7 +130,7 @@ def _load_scaled(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
         values, scale = e2m1_over_2_14(data), e4m3(scale, w.fp8 == "fn") * (whole * 2.0**14)
     else:
         tl.static_assert(w.format == "mxfp4")
-        values, scale = e2m1_over_2_14(data), _e8m0(scale) * 2.0**14
+        values, scale = e2m1_over_2_14(data), e8m0(scale) * 2.0**14
     return values * spread(scale.to(tl.float32), RUN)
 
 
@@ -193,6 +193,6 @@ def fnuz_bits(data):
 
 
 @triton.jit
-def _e8m0(data):
+def e8m0(data):
     bits = data.to(tl.int32) << 23
     return tl.where((data == 0) | (data == 255), bits | 1 << 22, bits).to(tl.float32, bitcast=True)  # 2^-127 and NaN

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...formats import QuantizedWeight, Weight
+from ...formats.activation import ACTIVATION_FORMATS, GROUPS
 from ...formats.scaled import BLOCK
 from ...problem import Problem, RouterProblem, present
 from ..stages import INVARIANT_ROWS, token_tile
@@ -37,7 +38,7 @@ class Gpu(NamedTuple):
     shared_memory: int  # bytes for one program
     fp8: str  # the e4m3 that its tensor cores take: "fn", AMD's "fnuz", or "none"
     tma: bool = False
-    fp4: bool = False  # whether its tensor cores take NVFP4
+    fp4: tuple[str, ...] = ()  # the four-bit formats that its tensor cores take
 
 
 class Gemm(NamedTuple):
@@ -52,7 +53,7 @@ class Gemm(NamedTuple):
     @property
     def least_columns(self) -> int:
         """Return the width at which a program holds a whole group of the output's scales."""
-        return (BLOCK if self.out_format == "fp8" else 16) * (2 if self.gated else 1)
+        return GROUPS.get(self.out_format or "", 16) * (2 if self.gated else 1)
 
     @property
     def scales_rows(self) -> bool:
@@ -75,7 +76,7 @@ def all_fp8(format: str | None, weight: Weight) -> bool:
 
 
 def all_fp4(format: str | None, weight: Weight) -> bool:
-    return format == "nvfp4" and isinstance(weight, QuantizedWeight) and weight.format == "nvfp4"
+    return format in ACTIVATION_FORMATS["a4"] and isinstance(weight, QuantizedWeight) and weight.format == format
 
 
 def schedules(problem: Problem, gpu: Gpu) -> Iterator[Schedule]:
@@ -112,7 +113,7 @@ def stage_tile(rows: int, gemm: Gemm, gpu: Gpu) -> Tile:
     if size == 1:
         tile = Tile(rows, 64 if rows == 16 else 128, BLOCK, warps=8 if rows == 128 else 4)
     elif size == 2 and all_fp4(*gemm.operands[0]):  # FP4 tensor cores take 128 weight rows
-        tile = Tile(rows, 128, 128 if gpu.fp4 else 64, warps=8 if rows == 128 else 4, stages=3)
+        tile = Tile(rows, 128, 128 if gemm.operands[0][0] in gpu.fp4 else 64, warps=8 if rows == 128 else 4, stages=3)
     elif gemm.scales_rows:
         tile = Tile(min(rows, 64), 64, 64, stages=3)
     elif gemm.dequantizes:  # the dequantized weights take registers, beside the accumulator

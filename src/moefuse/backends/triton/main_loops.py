@@ -99,30 +99,30 @@ def _fp8_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr):
 
 @triton.jit
 def _fp4_loop(p, expert, column_tile, sources, live, TILE: tl.constexpr):
-    """Multiply NVFP4 by NVFP4. The global scales of both wait for the accumulator."""
+    """Multiply NVFP4 by NVFP4, or MXFP4 by MXFP4. Any global scales wait for the accumulator."""
     index, exists = weight_row_indices(p, column_tile, TILE.columns)
     acc = accumulator(TILE.columns, TILE.rows)
     for done in range(0, p.K, TILE.block_k):
         weights = load_data(p.packed, expert, index, exists, done, TILE.block_k)
         weight_scales, _ = load_groups(p.packed, expert, index, exists, done, TILE.block_k)
         rows, row_scales = load_fp4(p.rows, p.rows_scales, expert, sources, live, done, p.K, TILE.block_k)
-        acc = awaited(_fp4_dot(weights, weight_scales, rows, row_scales, acc, p.fp4_cores))
-    return (acc * (global_scale_of(p.packed, expert, index, exists) * rows_scale(p.rows_scales, expert))).T
+        acc = awaited(_fp4_dot(weights, weight_scales, rows, row_scales, acc, p.rows_format, p.fp4_cores))
+    if p.rows_format == "nvfp4":
+        acc *= global_scale_of(p.packed, expert, index, exists) * rows_scale(p.rows_scales, expert)
+    return acc.T
 
 
 @triton.jit
-def _fp4_dot(left, left_scales, right, right_scales, acc, FP4_CORES: tl.constexpr):
-    """Return `acc + left @ right.T`. FP4 tensor cores take only e4m3 scales; bfloat16 ones give the same products."""
+def _fp4_dot(left, left_scales, right, right_scales, acc, FORMAT: tl.constexpr, FP4_CORES: tl.constexpr):
+    """Return `acc + left @ right.T`. FP4 tensor cores take only 8-bit scales; bfloat16 ones give the same products."""
     if FP4_CORES and right_scales.dtype == tl.uint8:
-        left_e4m3, right_e4m3 = (
-            left_scales.to(tl.float8e4nv, bitcast=True),
-            right_scales.to(tl.float8e4nv, bitcast=True),
-        )
-        return tl.dot_scaled(left, left_e4m3, "e2m1", right.T, right_e4m3, "e2m1", acc)
+        if FORMAT == "nvfp4":  # Plain bytes would be taken for exponents.
+            left_scales = left_scales.to(tl.float8e4nv, bitcast=True)
+            right_scales = right_scales.to(tl.float8e4nv, bitcast=True)
+        return tl.dot_scaled(left, left_scales, "e2m1", right.T, right_scales, "e2m1", acc)
     else:
-        return dot(
-            fp4_values(left, left_scales).to(tl.bfloat16), fp4_values(right, right_scales).to(tl.bfloat16).T, acc
-        )
+        left, right = fp4_values(left, left_scales, FORMAT), fp4_values(right, right_scales, FORMAT)
+        return dot(left.to(tl.bfloat16), right.to(tl.bfloat16).T, acc)
 
 
 @triton.jit

@@ -41,11 +41,11 @@ class Projection(NamedTuple):
     halves: Any  # weight rows for each output: 2 if gated
     split: Any  # gated and not interleaved
     transposed: Any  # `packed` is [E, K, N]
-    rows_format: Any  # "plain", "fp8" or "nvfp4"
+    rows_format: Any  # "plain", "fp8", "nvfp4" or "mxfp4"
     out_format: Any
     all_fp8: Any  # as `heuristics.all_fp8`
     all_fp4: Any  # as `heuristics.all_fp4`
-    fp4_cores: Any  # as `Gpu.fp4`
+    fp4_cores: Any  # `Gpu.fp4` has the rows' format
     tf32x3: Any  # as for `dot`
     saved: Tensor | None = None  # [slots, N or 2N]: where to keep the pre-activation
     scale: float | None = None  # It multiplies the accumulator.
@@ -79,7 +79,7 @@ class Projection(NamedTuple):
         activations = as_bytes(rows.data), as_bytes(out.data), Scales.of(rows, stacked), Scales.of(out, stacked)
         form = (2 if gated else 1, split, transposed, rows.format or "plain", out.format or "plain")
         gpu, _, _, nvidia = target_of(rows.data.device)
-        path = (all_fp8(rows.format, weight), all_fp4(rows.format, weight), gpu.fp4, nvidia)
+        path = (all_fp8(rows.format, weight), all_fp4(rows.format, weight), rows.format in gpu.fp4, nvidia)
         constants = (0, width, *strides, width, rows.columns, alignment, *form, *path)
         return cls(*activations, dense, up_weight, packed, bias, *map(_constant, constants))  # type: ignore[call-arg, arg-type]
 

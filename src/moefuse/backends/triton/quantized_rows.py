@@ -6,14 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats.activation import Rows, empty_rows
+from ...formats.activation import GROUPS, Rows, empty_rows
 from ...formats.scaled import BLOCK
 from ...tensors import as_bytes
 from ..stages import Plan
 from .device import pdl_wait, target_of
-from .formats import Strided, e2m1_over_2_14, e4m3, spread
+from .formats import Strided, e2m1_over_2_14, e4m3, e8m0, spread
 
-FP8_GROUP, FP4_GROUP = tl.constexpr(BLOCK), tl.constexpr(16)
+FP8_GROUP, NVFP4_GROUP, MXFP4_GROUP = (tl.constexpr(GROUPS[format]) for format in ("fp8", "nvfp4", "mxfp4"))
 _PASS_ROWS, _PASS_COLUMNS = tl.constexpr(16), FP8_GROUP  # A program of a pass that only quantizes takes these.
 
 
@@ -23,13 +23,16 @@ class Scales(NamedTuple):
     start: Tensor | None  # None for plain data that is rounded to nvfp4 as it loads
     global_scale: Strided
     swizzled: Any
+    group: Any
 
     @classmethod
     def of(cls, rows: Rows, stacked: bool) -> "Scales | None":
         if rows.format is None:
             return None
         start = None if rows.scale is None else as_bytes(rows.scale)
-        return cls(start, Strided.of(rows.global_scale, stacked), tl.constexpr(rows.swizzled))
+        return cls(
+            start, Strided.of(rows.global_scale, stacked), *map(tl.constexpr, (rows.swizzled, GROUPS[rows.format]))
+        )
 
 
 @triton.jit
@@ -41,13 +44,13 @@ def load_rows(data, scales, expert, row, live, first, K: tl.constexpr, FORMAT: t
         scale = tl.load(scales.start + row * tl.cdiv(K, FP8_GROUP) + first // FP8_GROUP, live, 0.0)
         return e4m3(tl.load(data + row * K + column, live & (column < K), 0), False) * scale
     else:
-        tl.static_assert(FORMAT == "nvfp4")
-        return fp4_values(*load_fp4(data, scales, expert, row, live, first, K, BLOCK_K)) * rows_scale(scales, expert)
+        packed, scale = load_fp4(data, scales, expert, row, live, first, K, BLOCK_K)
+        return fp4_values(packed, scale, FORMAT) * rows_scale(scales, expert)
 
 
 @triton.jit
 def load_fp4(data, scales, expert, row, live, first, K: tl.constexpr, BLOCK_K: tl.constexpr):
-    """Return a tile's packed codes, and its block scales: e4m3 as bytes, or bfloat16 if they are unbounded."""
+    """Return a tile's packed codes, and its block scales: as bytes, or in bfloat16 if they are unbounded."""
     row, live = row.to(tl.int64)[:, None], live[:, None]
     if scales.start is None:
         BOUNDED: tl.constexpr = scales.global_scale.start is not None
@@ -56,17 +59,21 @@ def load_fp4(data, scales, expert, row, live, first, K: tl.constexpr, BLOCK_K: t
         return _to_nvfp4(values, rows_scale(scales, expert), BOUNDED)
     else:
         byte = tl.multiple_of(first // 2, BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
-        GROUPS: tl.constexpr = BLOCK_K // FP4_GROUP
-        group = tl.multiple_of(first // FP4_GROUP, GROUPS) + tl.arange(0, GROUPS)[None, :]
+        COUNT: tl.constexpr = BLOCK_K // scales.group
+        group = tl.multiple_of(first // scales.group, COUNT) + tl.arange(0, COUNT)[None, :]
         packed = tl.load(data + row * (K // 2) + byte, live & (byte < K // 2), 0)
-        return packed, tl.load(_fp4_scale_at(scales, row, group, K), live & (group < K // FP4_GROUP), 0)
+        return packed, tl.load(_fp4_scale_at(scales, row, group, K), live & (group < K // scales.group), 0)
 
 
 @triton.jit
-def fp4_values(packed, scale):
+def fp4_values(packed, scale, FORMAT: tl.constexpr):
     """Return codes times block scales, in float32. They have six significant bits, and so are exact in bfloat16."""
-    wide = e4m3(scale, False) if scale.dtype == tl.uint8 else scale.to(tl.float32)
-    return e2m1_over_2_14(packed) * 2.0**14 * spread(wide, FP4_GROUP)
+    if FORMAT == "mxfp4":
+        return e2m1_over_2_14(packed) * 2.0**14 * spread(e8m0(scale), MXFP4_GROUP)
+    else:
+        tl.static_assert(FORMAT == "nvfp4")
+        wide = e4m3(scale, False) if scale.dtype == tl.uint8 else scale.to(tl.float32)
+        return e2m1_over_2_14(packed) * 2.0**14 * spread(wide, NVFP4_GROUP)
 
 
 @triton.jit
@@ -83,13 +90,15 @@ def store_rows(data, scales, expert, row, live, first, last, values, N: tl.const
         tl.store(data + row * N + column, _e4m3_code(_divided(values, scale, FP8_GROUP)), live & (column < last))
         tl.store(scales.start + row * tl.cdiv(N, FP8_GROUP) + group, scale, live & (group * FP8_GROUP < last))
     else:
-        tl.static_assert(FORMAT == "nvfp4")
-        BOUNDED: tl.constexpr = scales.start.dtype.element_ty == tl.uint8
-        packed, scale = _to_nvfp4(values, rows_scale(scales, expert), BOUNDED)
+        if FORMAT == "mxfp4":
+            packed, scale = _to_mxfp4(values)
+        else:
+            tl.static_assert(FORMAT == "nvfp4")
+            packed, scale = _to_nvfp4(values, rows_scale(scales, expert), scales.start.dtype.element_ty == tl.uint8)
         byte = first // 2 + tl.arange(0, COLUMNS // 2)[None, :]
-        group = first // FP4_GROUP + tl.arange(0, COLUMNS // FP4_GROUP)[None, :]
+        group = first // scales.group + tl.arange(0, COLUMNS // scales.group)[None, :]
         tl.store(data + row * (N // 2) + byte, packed, live & (2 * byte < last))
-        tl.store(_fp4_scale_at(scales, row, group, N), scale, live & (group * FP4_GROUP < last))
+        tl.store(_fp4_scale_at(scales, row, group, N), scale, live & (group * scales.group < last))
 
 
 @triton.jit
@@ -106,7 +115,7 @@ def rows_scale(scales, expert):
 
 @triton.jit
 def _fp4_scale_at(scales, row, group, COLUMNS: tl.constexpr):
-    groups: tl.constexpr = COLUMNS // FP4_GROUP
+    groups: tl.constexpr = COLUMNS // scales.group
     if scales.swizzled:
         tile = row // 128 * (groups // 4) + group // 4
         return scales.start + (tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + group % 4)
@@ -147,18 +156,34 @@ def _e4m3_code(values):
 @triton.jit
 def _to_nvfp4(values, global_scale, BOUNDED: tl.constexpr):
     """Return packed codes and block scales. Those are e4m3 bytes if `BOUNDED`, and else bfloat16."""
-    scale = tl.div_rn(_group_maxima(values, FP4_GROUP), 6.0)
+    scale = tl.div_rn(_group_maxima(values, NVFP4_GROUP), 6.0)
     if BOUNDED:
         scale = tl.div_rn(scale, global_scale.broadcast_to(scale.shape))
         scale = _nearest(tl.where(scale < 2.0**-9, 2.0**-9, tl.where(scale > 448, 448.0, scale)), 3, -6)
     else:
         scale = _nearest(tl.where(scale < 2.0**-120, 2.0**-120, scale), 3, -126)
-    values = _divided(values, scale * global_scale, FP4_GROUP)
+    packed = _e2m1_codes(_divided(values, scale * global_scale, NVFP4_GROUP))
+    return packed, _e4m3_code(scale) if BOUNDED else scale.to(tl.bfloat16)
+
+
+@triton.jit
+def _to_mxfp4(values):
+    """Return packed codes and exponents, as `mxfp4.fit_exponents` chooses them."""
+    maxima = _group_maxima(values, MXFP4_GROUP)
+    exponent = ((maxima.to(tl.int32, bitcast=True) + (1 << 21)) >> 23) - 2
+    exponent = tl.minimum(tl.maximum(exponent, 0), 252)
+    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    return _e2m1_codes(values * spread(inverse, MXFP4_GROUP)), tl.where(maxima == maxima, exponent, 255).to(tl.uint8)
+
+
+@triton.jit
+def _e2m1_codes(values):
+    """Encode with saturation, and pack in pairs."""
     size = _nearest(tl.where(tl.abs(values) < 6, tl.abs(values), 6.0), 1, 0)
     code = (size * 2.0**-14).to(tl.float16).to(tl.int16, bitcast=True) >> 9
     code = (code | values.to(tl.int32, bitcast=True) >> 28 & 8).to(tl.uint8)
     low, high = code.reshape(values.shape[0], values.shape[1] // 2, 2).split()
-    return low | high << 4, _e4m3_code(scale) if BOUNDED else scale.to(tl.bfloat16)
+    return low | high << 4
 
 
 @triton.jit

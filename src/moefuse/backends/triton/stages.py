@@ -41,7 +41,7 @@ def gather_gemm_activation(
     x = quantize_slots(up.x, up.plan, _input_scale(up.gate_up)) if by_slot else _quantized(up.x, format, up.gate_up)
     routed, common = Projection.of(x, up.h, up.gate_up, up.up, up.bias, gated, up.interleaved), None
     if shared is not None:
-        own = x if shared.h.format == "fp8" else _quantized(up.x, shared.h.format, shared.gate_up)
+        own = x if shared.h.format in ("fp8", "mxfp4") else _quantized(up.x, shared.h.format, shared.gate_up)
         common = Projection.of(own, shared.h, shared.gate_up, shared.up, gated=gated)
     if lora is not None:
         routed = routed.plus(_low_rank(Operand(up.x, up.plan.top_k), lora, up.plan, saved and saved.lora_x))
