@@ -18,7 +18,7 @@ import moefuse
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = Path(__file__).with_name("opticks.txt")
 WINDOWS, WINDOW_TOKENS = 2, 1024
-ROWS = ("fp8", "fp8:a8", "int8", "nvfp4", "nvfp4:a4", "mxfp4", "mxfp4:a4", "int4")
+ROWS = ("fp8", "fp8:a8", "int8", "nvfp4", "nvfp4:a8", "nvfp4:a4", "mxfp4", "mxfp4:a8", "mxfp4:a4", "int4", "int4:a8")
 
 
 @torch.no_grad()

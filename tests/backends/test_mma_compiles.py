@@ -48,10 +48,10 @@ def test_every_schedule_fits_and_compiles(name):
 
 
 @pytest.mark.parametrize("target", ["sm_80", *map(slow, ("sm_86", "sm_89", "sm_100a", "sm_120a"))])
-@pytest.mark.parametrize("format", ["nvfp4", *map(slow, (None, "fp8", "int8", "int4", "mxfp4"))])
+@pytest.mark.parametrize("format", ["nvfp4", *map(slow, (None, "fp8", "int8", "int4", "mxfp4", "q4_k"))])
 def test_the_main_loops_do_not_spill(format, target, tmp_path):
     problem = layer_problem(**quantized(layer_case(CPU, hidden=512, width=256), format))
-    loops = loops_around("HMMA", built(problem, sm80.LARGE, target)[0], "experts", tmp_path)
+    loops = loops_around("HMMA", built(problem, schedules(problem, 900)[0], target)[0], "experts", tmp_path)
     assert loops and not [opcode for loop in loops for opcode in loop if opcode.startswith(("LDL", "STL"))]
 
 
