@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.cpu.quantization import quantize
 from ..formats import QuantizedWeight, Weight
 from ..text import printable
 from .checkpoint import Checkpoint
@@ -100,6 +99,8 @@ def _matrices(stack: Tensor, names: tuple[str, ...], block: str, format: str, de
 
 
 def _quantized(weight: Tensor, format: str, name: str) -> QuantizedWeight:
+    from ..backends.cpu.quantization import quantize  # `import moefuse` must load no backend.
+
     try:
         if format == "int4" and weight.shape[-1] % _INT4_GROUP:
             raise ValueError(f"weight has {weight.shape[-1]} columns; expected whole groups of {_INT4_GROUP} for int4")
