@@ -17,16 +17,14 @@ from triton.backends.compiler import GPUTarget
 
 import moefuse
 from moefuse.backends import load
+from moefuse.backends.base import GGUF_FORMATS
 from moefuse.backends.stages import Plan
-from moefuse.formats.base import FORMATS
-from moefuse.formats.blocks import BlockFormat
 from moefuse.functional import layer_problem
 from moefuse.ops.backward import Steps, layer_gradients
 from moefuse.problem import Routed, Saved
 
 SHARED_MEMORY = {"80": 166912, "86": 101376, "90": 232448, "100": 232448, "gfx942": 65536}
 SHARED_MEMORY |= {"89": 101376, "120": 101376, "gfx950": 163840}
-GGUF_FORMATS = [name for name, spec in FORMATS.items() if isinstance(spec, BlockFormat)]
 FP4_PRODUCT = re.compile(r"mma\S*kind::mxf4|v_mfma_scale\S*f8f6f4.* cbsz:4 blgp:4")
 FP8_PRODUCT = re.compile(r"mma\S*(\.e4m3|f8f6f4)|v_mfma\S*fp8")
 

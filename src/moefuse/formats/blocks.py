@@ -85,12 +85,12 @@ class BlockFormat(Format):
         found = [(at, field) for at, field in zip(starts, self.layout, strict=False) if field.name == name]
         return sorted(found, key=lambda own: own[1].shift)
 
-    def level_table(self) -> tuple[int, int] | None:
-        """Return uneven levels plus 128 as the bytes of two signed 64-bit integers, or None if they are a range."""
+    def level_table(self) -> tuple[int, int, int]:
+        """Return a first level, and two signed 64-bit integers whose bytes count from it. A range has 0 for both."""
         if isinstance(self.levels, range):
-            return None
+            return self.levels[0], 0, 0
         low, high = struct.unpack("<2q", bytes(level + 128 for level in self.levels))
-        return low, high
+        return -128, low, high
 
     def dequantize(self, matrix: Packed, dtype: torch.dtype) -> Tensor:
         fields: dict[str, Tensor] = {}

@@ -1,4 +1,4 @@
-"""Checks each kernel variant against the reference at its first use, where such kernels have not run on such a GPU."""
+"""Checks each kernel variant against the reference at its first use, on a kind of GPU that moefuse has not run on."""
 
 import hashlib
 import logging
@@ -28,11 +28,11 @@ _verdicts: dict[Hashable, str] = {}
 _log = logging.getLogger(__name__)
 
 
-def applies(backend: str, problem: Problem) -> bool:
-    """Return whether the backend's kernels for this problem are checked at their first use."""
+def applies(backend: str, device: torch.device) -> bool:
+    """Return whether the backend's kernels are checked at their first use on this device."""
     if (setting := os.environ.get(VARIABLE) or "auto") not in ("auto", "0", "1"):
         raise ValueError(f"{VARIABLE} is {setting!r}; expected auto, 0 or 1")
-    return backend != "reference" and (is_untried(problem.x.device) if setting == "auto" else setting == "1")
+    return backend != "reference" and (is_untried(device) if setting == "auto" else setting == "1")
 
 
 @cache

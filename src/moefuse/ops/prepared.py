@@ -70,7 +70,7 @@ def _prepare_anew(problem: Problem, saving: bool) -> tuple[Forward, bool]:
         return in_chunks, True
     with made_current(device):  # The autotuner's tables are of layers without adapters.
         schedule, keep = (None, True) if problem.adapted else autotuning.schedule_for(autotuning.Layer(name, problem))
-        fault = first_use.fault_of(name, problem, schedule, saving) if first_use.applies(name, problem) else ""
+        fault = first_use.fault_of(name, problem, schedule, saving) if first_use.applies(name, device) else ""
         if fault:
             backends.withdraw(name, device, fault)
             _prepared.clear()

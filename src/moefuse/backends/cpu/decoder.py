@@ -57,7 +57,7 @@ class DecoderLayer:
         experts = None if block is None else _record_of(block)
         self.runs_block = experts is not None
         sizes = batch, qkv.linear.in_features, output.linear.in_features // size, key_heads, size
-        element = module.Type[str(dtype).removeprefix("torch.")]
+        element = records.type_of(dtype)
         self._run = module.DecoderLayer(
             element, *sizes, *described, *projections, *scales, experts or module.Layer()
         ).run

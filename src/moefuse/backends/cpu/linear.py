@@ -61,7 +61,7 @@ class Linear:
         gemv_rows = 0 if batch_invariant else heuristics.GEMV_ROWS
         self.record = native.Linear(projections, False, gemv_rows, *heuristics.LINEAR_TASK)
         self._run, self._kernels = self.record.run_dense, extension.kernels()
-        self._types = {dtype: native.Type[str(dtype).removeprefix("torch.")] for dtype in _DTYPES}
+        self._types = {dtype: records.type_of(dtype) for dtype in _DTYPES}
 
     def __call__(self, x: Tensor) -> Tensor:
         """Return `[..., out_features]` in x's dtype. `y.split(self.sizes, -1)` has each matrix's part."""

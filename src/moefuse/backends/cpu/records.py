@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...formats import QuantizedWeight, Weight
@@ -30,6 +31,11 @@ VALUE_TYPES = {"fp8": "e4m3", "int8": "int8", "nvfp4": "e2m1", "mxfp4": "e2m1", 
     name: name for name in GGUF_TYPES
 }
 _SCALE_TYPES = {"nvfp4": "e4m3", "mxfp4": "e8m0"}  # Any other scale has its dtype's name.
+
+
+def type_of(dtype: torch.dtype) -> Any:
+    """Return the kernels' `Type` for a dtype."""
+    return extension.module().Type[str(dtype).removeprefix("torch.")]
 
 
 def runs_along(tensor: Tensor, dimension: int) -> bool:
@@ -65,7 +71,7 @@ def array_of(tensor: Tensor | None, type: str | None = None, stacked: bool | Non
         tensor.itemsize * (1 if size == 1 else step) for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     ]
     strides = [0, 0, *strides][-3:] if stacked is None else [*[0] * (not stacked), *strides, 0, 0][:3]
-    element = native.Type[type or str(tensor.dtype).removeprefix("torch.")]
+    element = native.Type[type] if type else type_of(tensor.dtype)
     return native.Array(argument, element, *strides, span_bytes(tensor), tensor.data_ptr())
 
 

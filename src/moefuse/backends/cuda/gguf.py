@@ -36,7 +36,5 @@ def type_of(format: str) -> str:
 
     sizes = spec.block_bytes, spec.block_columns, spec.group
     places = *fields("d", 1), *fields("dmin", 1), *fields("codes", 2), *fields("factors", 2)
-    table = spec.level_table()
-    levels = (spec.levels[0], 0, 0) if table is None else (-128, *table)
     first_factor = 0 if spec.scale_levels is None else spec.scale_levels.start
-    return f"Gguf<{', '.join(map(str, (*sizes, *places, first_factor, *levels)))}>"
+    return f"Gguf<{', '.join(map(str, (*sizes, *places, first_factor, *spec.level_table())))}>"

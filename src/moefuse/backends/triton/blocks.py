@@ -55,8 +55,8 @@ def layout_of(format: str) -> Layout:
     spec = FORMATS[format]
     assert isinstance(spec, BlockFormat)
     places = ("d", 0), ("dmin", 0), ("codes", 0), ("codes", 1), ("factors", 0), ("factors", 1)
-    table = spec.level_table()
-    levels = (spec.levels[0], False, 0, 0) if table is None else (-128, True, *table)
+    first_level, low_levels, high_levels = spec.level_table()
+    levels = first_level, low_levels != 0, low_levels, high_levels
     sizes = spec.block_bytes, spec.block_columns, spec.group, spec.scale_levels and spec.scale_levels.start
     return Layout._make([*(Bits.of(spec, *place) for place in places), *map(tl.constexpr, (*sizes, *levels))])
 
