@@ -2,7 +2,8 @@
 
 Accumulators are float32 (float64 if x is), and weights are dequantized to that, one expert at a time.
 Between the two GEMMs the activation is rounded to x's dtype.
-Under a8 and a4 each GEMM's input is quantized instead, the activation straight from float32.
+Under a8 and a4 each GEMM's input is quantized instead, the activation straight from float32. W4A8 alone rounds it to
+x's dtype first, and rounds the weights too.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .formats.activation import fake_quantize
+from .formats.folding import folded, folds
 from .formats.weight import Weight, dequantized
 from .problem import LoRA, Problem, Routed, Saved, present
 from .routing import choose
@@ -33,7 +35,14 @@ def router_logits(x: Tensor, router: Tensor, bias: Tensor | None) -> Tensor:
 
 def gemm_input(rows: Tensor, weight: Weight, format: str | None, dtype: torch.dtype) -> Tensor:
     """Round rows as the GEMM with one matrix takes them: to `format`, or without one to `dtype`."""
-    return rows.to(dtype) if format is None else fake_quantize(rows, format, weight)
+    if format is None:
+        return rows.to(dtype)
+    return fake_quantize(rows.to(dtype).to(rows.dtype) if format == "fp8" and folds(weight) else rows, format, weight)
+
+
+def gemm_weight(weight: Weight, format: str | None) -> Weight:
+    """Return one matrix as a GEMM takes it whose input is in `format`."""
+    return folded(weight) if format == "fp8" else weight
 
 
 def in_whole_tiles(rows: Tensor) -> Tensor:
@@ -57,13 +66,12 @@ def slots_by_expert(ids: Tensor) -> Iterator[tuple[int, Tensor]]:
     return ((expert, own) for expert, own in groups if expert >= 0)
 
 
-def gate_up_of(p: Problem, expert: int) -> Weight:
+def gate_up_of(p: Problem, expert: int, format: str | None = None) -> Weight:
     """Return one expert's first matrix, joined if the problem has it in halves."""
     if p.up is None:
-        return p.gate_up[expert]
-    return torch.cat(
-        [dequantized(half[expert], torch.promote_types(p.x.dtype, torch.float32)) for half in (p.gate_up, p.up)]
-    )
+        return gemm_weight(p.gate_up[expert], format)
+    wide = torch.promote_types(p.x.dtype, torch.float32)
+    return torch.cat([dequantized(gemm_weight(half[expert], format), wide) for half in (p.gate_up, p.up)])
 
 
 def routed_experts(p: Problem, weights: Tensor, ids: Tensor, saved: Saved | None = None) -> Tensor:
@@ -73,7 +81,7 @@ def routed_experts(p: Problem, weights: Tensor, ids: Tensor, saved: Saved | None
     parts = p.x.new_zeros(tokens * top_k, p.x.shape[1], dtype=wide)
     format = p.activation_formats[0]
     for expert, slots in slots_by_expert(ids):
-        gate_up, down = gate_up_of(p, expert), p.down[expert]
+        gate_up, down = gate_up_of(p, expert, format), p.down[expert]
         x = gemm_input(p.x[slots // top_k], p.gate_up[expert], format, p.x.dtype)
         preact = _adapted(x, gate_up, p.gate_up_lora, expert, slots, saved and saved.lora_x)
         if p.weight_on_input:
@@ -83,7 +91,7 @@ def routed_experts(p: Problem, weights: Tensor, ids: Tensor, saved: Saved | None
         if saved is not None:
             saved.preact[slots] = preact.to(p.x.dtype)
         h = gemm_input(p.activation(preact, p.interleaved), down, format, p.x.dtype)
-        part = _adapted(h, down, p.down_lora, expert, slots, saved and saved.lora_h)
+        part = _adapted(h, gemm_weight(down, format), p.down_lora, expert, slots, saved and saved.lora_h)
         if p.down_bias is not None:
             part = part + p.down_bias[expert]
         parts[slots] = part if p.weight_on_input else part * weights[slots]
@@ -127,8 +135,9 @@ def _shared_expert(p: Problem, matmul: Linear, saved: Saved | None) -> Tensor:
     gate_up, down = present(p.shared_gate_up), present(p.shared_down)
     format = p.activation_formats[1]
     x = gemm_input(p.x, gate_up, format, p.x.dtype)
-    preact = torch.cat([matmul(x, half) for half in (gate_up, p.shared_up) if half is not None], -1)
+    halves = (gemm_weight(half, format) for half in (gate_up, p.shared_up) if half is not None)
+    preact = torch.cat([matmul(x, half) for half in halves], -1)
     if saved is not None:
         saved.shared.copy_(preact)
-    y = matmul(gemm_input(p.activation(preact), down, format, p.x.dtype), down)
+    y = matmul(gemm_input(p.activation(preact), down, format, p.x.dtype), gemm_weight(down, format))
     return y if p.shared_gate is None else y * linear(p.x, p.shared_gate[None]).sigmoid()

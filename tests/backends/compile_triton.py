@@ -98,7 +98,7 @@ def launch_every_kernel():
     routing = moefuse.Routing(3, scoring="sigmoid", groups=4, top_groups=2, renormalize=True)
     options = {"shared_width": 320, "shared_gate": True, "selection_bias": True, "bias": True}
     layer = moefuse.MoE(1088, 192, 16, routing=routing, dtype=torch.bfloat16, **options)
-    for tokens in (1, 16, 4096):
+    for tokens in (1, 8, 16, 4096):
         launch(layer, tokens)
     activation = moefuse.Activation("geglu", limit=7.0, up_offset=1.0)
     launch(moefuse.MoE(47, 47, 3, routing=moefuse.Routing(2), activation=activation, interleaved=True), 20)
@@ -143,8 +143,9 @@ def launch_every_precision():
 
     with moefuse.options(precision="a8"):
         launch(layer_in("fp8", "shared_gate_up", "shared_down"), 4096)
+        launch(layer_in("nvfp4"), 100)
         with moefuse.options(partitions=2):
-            launch(layer_in("fp8"), 16)
+            launch(layer_in("fp8"), 100)
     with moefuse.options(precision="a4"):
         launch(layer := layer_in("nvfp4"), 100)
     with moefuse.options(backend="triton"), torch.no_grad():

@@ -15,6 +15,7 @@ from support import (
     experts_case,
     layer_case,
     normal,
+    poison,
     quantized,
     random_blocks,
     run,
@@ -118,6 +119,23 @@ GGUF_LAYERS = {
     "q5_k and iq4_xs": ggufs("q5_k", "iq4_xs", dtype=torch.float16),
     "gguf_mxfp4": ggufs("gguf_mxfp4", "gguf_mxfp4", hidden=576, width=320, activation=GPT_OSS, bias=True),
 }
+
+
+def w4a8_shared_expert(target, tokens):
+    """Its rows are so long that they are quantized in two passes, and its scales span ten binades."""
+    case = layer_case(target, tokens, hidden=4256, width=96, experts=3, shared_width=4128, weight_on_input=True)
+    case["gate_up"][:, ::3] *= torch.logspace(-3, 0, 4256).to(case["x"])
+    case["x"][::2] *= 64
+    return quantized(case, gate_up="mxfp4", down="int4", shared_gate_up="int4", shared_down="mxfp4")
+
+
+def w4a8_long_groups(target, tokens):
+    case = experts_case(target, tokens, **SIZES)
+    case["ids"][0, 1] = -1
+    up, down = quantize(case["gate_up"], "int4", group_size=128), quantize(case["down"], "int4", group_size=352)
+    return {**case, "gate_up": up, "down": down}
+
+
 FP8_LAYERS = {make.__name__: make for make in (fp8_blocks, fp8_rows_ungated)}
 LAYERS = {
     make.__name__: make
@@ -132,6 +150,33 @@ LAYERS = {
         *FP8_LAYERS.values(),
     )
 }
+W4A8_LAYERS = {
+    make.__name__: make
+    for make in (
+        nvfp4_beside_a_dense_shared_expert,
+        mxfp4_as_gpt_oss,
+        zero_points_in_float16,
+        aligned_scales,
+        floats_in_float16,
+        w4a8_shared_expert,
+        w4a8_long_groups,
+    )
+}
+
+
+def assert_rounds_as_specified(case):
+    """A last bit may flip a code, so the measure is the rounding's own effect: leaving out x's or h's costs half.
+
+    One flip can exceed the mean's bound in its own token.
+    """
+    poison("cuda")
+    with moefuse.options(precision="a8"):
+        y = run(case).double().cpu()
+    with moefuse.options(precision="a8", backend="reference"):
+        expected = run(case).double().cpu()
+    effect = (expected - exact(case)).norm() / expected.norm()
+    assert effect > 0.01 and (y - expected).norm() < effect / 4 * expected.norm()
+    assert_close(y, expected, effect / 2)
 
 
 if __name__ == "__main__":
@@ -140,3 +185,5 @@ if __name__ == "__main__":
     for tokens in (1, 9, 70):
         case = (LAYERS | GGUF_LAYERS)[name](Target(backend, "cuda"), tokens)
         assert_close(run(case), exact(case), 0.06 if name in FP8_LAYERS else allowance(case["x"].dtype))
+    if backend == "hopper" and name in W4A8_LAYERS:
+        assert_rounds_as_specified(case)

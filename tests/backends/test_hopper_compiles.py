@@ -34,7 +34,7 @@ LAYERS = {
 def problem_of(name):
     if name == "given ids":
         return Problem(**experts_case(CPU), expert_map=torch.arange(9))
-    if make := (packed_layers.LAYERS | packed_layers.GGUF_LAYERS).get(name):
+    if make := (packed_layers.LAYERS | packed_layers.GGUF_LAYERS | packed_layers.W4A8_LAYERS).get(name):
         case = make(CPU, 4)
         return layer_problem(**case) if "router" in case else Problem(**case)
     return layer_problem(**layer_case(CPU, **LAYERS[name]))
@@ -109,6 +109,14 @@ def test_ggufs_formats_compile(name, schedule):
 )
 def test_wide_tiles_of_packed_weights_compile(name, schedule):
     assert_compiles_with_a_pipelined_main_loop(problem_of(name), getattr(sm90, schedule))
+
+
+@pytest.mark.parametrize("name", packed_layers.W4A8_LAYERS)
+@pytest.mark.parametrize("schedule", ["W4A8_BATCH", pytest.param("W4A8_PREFILL", marks=pytest.mark.slow)])
+def test_w4a8_compiles(name, schedule):
+    problem = problem_of(name).replace(options=Options(precision="a8"))
+    assert variant(problem, getattr(sm90, schedule)).layouts[0].folded
+    assert_compiles_with_a_pipelined_main_loop(problem, getattr(sm90, schedule))
 
 
 @pytest.mark.parametrize(
@@ -250,6 +258,7 @@ def test_token_counts_share_a_few_variants():
     assert default_schedules(fp8) == [sm90.GEMV, sm90.DECODE, sm90.FP8_MMA]
     assert default_schedules(fp8, batch_invariant=True) == [sm90.FP8_MMA]
     assert sm90.FP8_MMA not in default_schedules(fp8, precision="a16")
+    assert default_schedules(nvfp4, precision="a8") == list(sm90.W4A8_LADDER)
     assert sm90.FP8_MMA not in default_schedules(with_adapters(fp8, down=8))
     longer = dense.replace(x=dense.x[:1].expand(999, -1))
     assert variant(longer, sm90.BATCH) == variant(dense, sm90.BATCH)
@@ -297,6 +306,8 @@ def test_declines_packed_weights_that_it_cannot_read():
     ragged_blocks = layer_problem(**quantized(layer_case(CPU, hidden=256, width=96), "fp8"))
     assert hopper.declines(ragged_blocks) is None
     assert "multiple of 64" in hopper.declines(ragged_blocks.replace(options=Options(precision="a8")))
+    mixed = layer_problem(**quantized(layer_case(CPU), "fp8", down="int4"))
+    assert "both matrices in 4 bits" in hopper.declines(mixed.replace(options=Options(precision="a8")))
 
 
 def test_a_packed_pair_is_taken_only_in_ggufs_formats():

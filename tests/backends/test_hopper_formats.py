@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from packed_layers import FP8_LAYERS, LAYERS, TOKENS
+from packed_layers import FP8_LAYERS, LAYERS, TOKENS, W4A8_LAYERS, assert_rounds_as_specified
 from support import (
     Target,
     adapted,
@@ -11,7 +11,6 @@ from support import (
     assert_right,
     assert_right_gradients,
     assert_same_bits,
-    exact,
     for_tokens,
     layer_case,
     module_of,
@@ -82,19 +81,41 @@ def test_the_backward_sort_is_stable(target, tokens, experts):
 @pytest.mark.parametrize("name", FP8_LAYERS)
 @pytest.mark.parametrize("tokens", [70, 900])
 def test_fp8_mma_rounds_as_specified(target, name, tokens):
-    """A last bit may flip a code, so the measure is the rounding's own effect: leaving out x's or h's costs half.
+    assert_rounds_as_specified(FP8_LAYERS[name](target, tokens))
 
-    One flip can exceed the mean's bound in its own token. A token alone is held to its bits in a batch, below.
-    """
-    case = FP8_LAYERS[name](target, tokens)
-    poison("cuda")
+
+@pytest.mark.parametrize("name", W4A8_LAYERS)
+@pytest.mark.parametrize("tokens", [13, 900])
+def test_w4a8_rounds_as_specified(target, name, tokens):
+    assert_rounds_as_specified(W4A8_LAYERS[name](target, tokens))
+
+
+@pytest.mark.parametrize("name", ["nvfp4_beside_a_dense_shared_expert", "w4a8_long_groups"])
+def test_w4a8_keeps_a_tokens_bits_beside_any_others(target, name):
+    case = W4A8_LAYERS[name](target, 3000)
+    case["x"][-2], case["x"][-3] = torch.nan, 1e4 * case["x"][-3]
+    with moefuse.options(precision="a8", batch_invariant=True):
+        whole = run(case)
+        assert whole[:-2].isfinite().all() and whole[-2].isnan().all()
+        for tokens in (1, 17):
+            assert_same_bits(run(for_tokens(case, slice(-tokens, None))), whole[-tokens:])
+        with moefuse.options(partitions=3):
+            assert_same_bits(run(case), whole)
+
+
+def test_w4a8_sees_scales_that_change_in_place(target):
+    case = W4A8_LAYERS["w4a8_long_groups"](target, 13)
     with moefuse.options(precision="a8"):
-        y = run(case).double().cpu()
-    with moefuse.options(precision="a8", backend="reference"):
-        expected = run(case).double().cpu()
-    effect = (expected - exact(case)).norm() / expected.norm()
-    assert effect > 0.01 and (y - expected).norm() < effect / 4 * expected.norm()
-    assert_close(y, expected, effect / 2)
+        before = run(case)
+        case["down"].scale.mul_(2**12)
+        assert_same_bits(run(case), 2**12 * before)
+
+
+def test_fp8_mma_takes_scales_of_zero_and_of_either_sign(target):
+    case = FP8_LAYERS["fp8_blocks"](target, 70)
+    case["gate_up"].scale[..., 1], case["x"][:, 256:384] = 0, 0
+    case["down"].scale[..., 1:] *= -1
+    assert_rounds_as_specified(case)
 
 
 def test_auto_takes_fp8_mma_only_for_many_rows(target):

@@ -6,7 +6,7 @@ import packed_layers
 import pytest
 import torch
 from machine_code import loops_around
-from support import CPU, layer_case, quantized
+from support import CPU, GGUF_FORMATS, layer_case, quantized
 from test_hopper_compiles import LAYERS, problem_of, with_adapters
 
 from moefuse import backends
@@ -32,8 +32,9 @@ def built(problem, schedule, target="sm_80", role=Role.INFERENCE):
     return binary, report
 
 
-def schedules(problem, tokens, gpu=A100, **options):
-    return sm80.schedules(problem.replace(x=problem.x[:1].expand(tokens, -1), options=Options(**options)), gpu)
+def schedules(problem, tokens, gpu=A100, fp8_cores=False, **options):
+    batch = problem.replace(x=problem.x[:1].expand(tokens, -1), options=Options(**options))
+    return sm80.schedules(batch, gpu, fp8_cores)
 
 
 @pytest.mark.parametrize(
@@ -48,10 +49,21 @@ def test_every_schedule_fits_and_compiles(name):
 
 
 @pytest.mark.parametrize("target", ["sm_80", *map(slow, ("sm_86", "sm_89", "sm_100a", "sm_120a"))])
-@pytest.mark.parametrize("format", ["nvfp4", *map(slow, (None, "fp8", "int8", "int4", "mxfp4", "q4_k"))])
+@pytest.mark.parametrize("format", ["nvfp4", *map(slow, (None, "fp8", "int8", "int4", "mxfp4", *GGUF_FORMATS))])
 def test_the_main_loops_do_not_spill(format, target, tmp_path):
     problem = layer_problem(**quantized(layer_case(CPU, hidden=512, width=256), format))
-    loops = loops_around("HMMA", built(problem, schedules(problem, 900)[0], target)[0], "experts", tmp_path)
+    assert_no_spills("HMMA", built(problem, schedules(problem, 900)[0], target)[0], tmp_path)
+
+
+@pytest.mark.parametrize("target", ["sm_89", slow("sm_120a")])
+@pytest.mark.parametrize("name", packed_layers.FP8_LAYERS)
+def test_fp8_mma_takes_the_fp8_cores_and_does_not_spill(name, target, tmp_path):
+    for schedule in schedules(problem := problem_of(name), 900, fp8_cores=True):
+        assert_no_spills("QMMA", built(problem, schedule, target)[0], tmp_path)
+
+
+def assert_no_spills(opcode, binary, folder):
+    loops = loops_around(opcode, binary, "experts", folder)
     assert loops and not [opcode for loop in loops for opcode in loop if opcode.startswith(("LDL", "STL"))]
 
 
@@ -80,10 +92,18 @@ def test_schedules_follow_the_device_and_the_options():
     assert all(own.tiled_logits and not own.gemv for own in schedules(problem, 1, batch_invariant=True))
 
 
-def test_it_declines_fp8_activations():
-    problem = problem_of("fp8_blocks").replace(options=Options(precision="a8"))
-    assert "precision='a8'" in backends.load("mma").lacks(Needs.of(problem))
-    assert "not on a GPU" in backends.load("mma").unavailable(torch.device("cpu"))
+def test_fp8_mma_is_for_fp8_weights_on_many_rows_from_sm_89(monkeypatch):
+    problem, mma = problem_of("fp8_blocks"), backends.load("mma")
+    taken = [schedules(problem, tokens, fp8_cores=True)[0].fp8_mma for tokens in (9, 20, 900)]
+    assert taken == [False, False, True] and not schedules(problem, 900)[0].fp8_mma
+    assert not schedules(problem, 900, fp8_cores=True, batch_invariant=True)[0].fp8_mma
+    assert schedules(problem, 1, fp8_cores=True, precision="a8")[0].fp8_mma
+    a8 = Options(precision="a8")
+    assert "precision='a8' with mxfp4" in mma.lacks(Needs.of(problem_of("mxfp4_as_gpt_oss").replace(options=a8)))
+    for target, reason in {"sm_86": "precision='a8' needs compute capability 8.9", "sm_89": None}.items():
+        monkeypatch.setattr(mma, "architecture", lambda device, target=target: sm80.built_for(target))
+        assert mma.declines(problem.replace(options=a8)) == reason
+    assert "not on a GPU" in mma.unavailable(torch.device("cpu"))
 
 
 def test_auto_leaves_long_batches_of_dense_weights_to_triton_without_a_warning(monkeypatch, caplog):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from packed_layers import LAYERS, TOKENS
+from packed_layers import FP8_LAYERS, LAYERS, TOKENS, assert_rounds_as_specified
 from ragged_layers import ragged_case
 from support import Target, assert_right, assert_same_bits, for_tokens, poison, run
 
@@ -21,7 +21,15 @@ pytestmark = [
 def test_dequantized_weights(target, name, tokens):
     case = LAYERS[name](target, tokens)
     poison("cuda")
-    assert_right(target, case)
+    with moefuse.options(precision="a16"):
+        assert_right(target, case)
+
+
+@pytest.mark.declines("needs compute capability 8.9")
+@pytest.mark.parametrize("name", FP8_LAYERS)
+@pytest.mark.parametrize("tokens", [20, 900])
+def test_fp8_mma_rounds_as_specified(target, name, tokens):
+    assert_rounds_as_specified(FP8_LAYERS[name](target, tokens))
 
 
 @pytest.mark.parametrize("tokens", [1, 9, 900])

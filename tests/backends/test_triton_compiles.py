@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("triton")
 from compile_triton import SHARED_MEMORY
 
-KERNELS = {"logits", "select", "up", "down", "count", "sort", "gemm", "sum"}
+KERNELS = {"logits", "select", "up", "down", "count", "sort", "place", "gemm", "sum"}
 TARGETS = [("cuda", "80"), pytest.param("cuda", "86", marks=pytest.mark.slow), ("cuda", "90"), ("cuda", "100")]
 
 

@@ -5,6 +5,7 @@ import torch
 from support import (
     CPU,
     GPT_OSS,
+    Target,
     assert_close,
     assert_same_bits,
     exact,
@@ -91,6 +92,26 @@ def test_the_reference_rounds_x_and_float32_h(shared_format):
     assert_close(run_in("a8", case, backend="reference"), expected, 2**-8)
 
 
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
+def test_w4a8_has_one_scale_for_a_token_and_fp8_weights(format):
+    def rounded(rows):
+        scale = rows.abs().amax(1, keepdim=True) / 448
+        return (rows / scale).to(torch.float8_e4m3fn).float() * scale
+
+    def in_fp8(weight):
+        whole = 1 if weight.global_scale is None else weight.global_scale
+        values = QuantizedWeight(format, weight.data, weight.scale, None if format != "nvfp4" else whole / whole)
+        gain = 2 ** (7 - (values := values.dequantize(torch.float32)).abs().max().log2().floor())
+        return (values * gain).to(torch.float8_e4m3fn).float() / gain * whole
+
+    case = quantized(layer_case(CPU, hidden=256, width=256, experts=1, routing=moefuse.Routing(1)), format)
+    h = Activation("swiglu")(rounded(case["x"].float()) @ in_fp8(case["gate_up"][0]).T)
+    expected = rounded(h.bfloat16().float()) @ in_fp8(case["down"][0]).T
+    assert_close(run_in("a8", case, backend="reference"), expected, 2**-8)
+    if format == "mxfp4":
+        assert torch.equal(in_fp8(case["down"][0]), case["down"][0].dequantize(torch.float32))
+
+
 @pytest.mark.sample("few-a8")
 @both_precisions
 @pytest.mark.parametrize("tokens", [1, 4, 300], ids=["one", "few", "many"])
@@ -132,7 +153,30 @@ def test_stages_round_a_plain_h_to_mxfp4(target):
 @pytest.mark.sample("int4")
 @pytest.mark.parametrize("format", ["int8", "int4", "mxfp4", "nvfp4"])
 def test_fp8_activations_meet_weights_of_any_format(target, format):
-    assert_rounds_as_specified("a8", quantized(layer_case(target, shared_width=128), format))
+    assert_rounds_as_specified("a8", quantized(layer_case(target, hidden=160, width=160, shared_width=160), format))
+
+
+@pytest.mark.parametrize("formats", [("fp8", "int4"), ("nvfp4", "fp8")], ids="-".join)
+def test_fp8_activations_meet_8_and_4_bits_in_one_expert(target, formats):
+    case = layer_case(target, hidden=160, width=160, shared_width=160)
+    case = quantized(case, "fp8", gate_up=formats[0], down=formats[1], shared_down=formats[1])
+    assert_rounds_as_specified("a8", case)
+
+
+@pytest.mark.sample
+def test_fp8_blocks_take_scales_of_zero_and_of_either_sign(target):
+    case = quantized(layer_case(target, hidden=416, width=256), "fp8")
+    case["gate_up"].scale[..., 1], case["x"][:, 256:384] = 0, 0
+    case["down"].scale[..., 1:] *= -1
+    assert_rounds_as_specified("a8", case)
+
+
+def test_stages_round_for_w4a8_as_the_layer_does(target):
+    case = quantized(experts_case(target, hidden=160, width=160), "nvfp4")
+    with moefuse.options(precision="a8"):
+        plan = stages.plan(case["ids"], 4)
+        h = stages.gather_gemm_activation(case["x"], case["gate_up"], plan)
+        assert_close(stages.gemm_finalize(h, case["down"], plan, case["weights"]), run(case).cpu(), 2**-8)
 
 
 @pytest.mark.sample("a8")
@@ -222,6 +266,16 @@ def test_gradients_pass_straight_through(precision):
 def test_auto_keeps_xs_dtype(target):
     case = quantized(experts_case(target, hidden=160, width=96), "fp8")
     assert_same_bits(run_in("auto", case), run_in("a16", case))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", [Target("triton", "cuda")], ids=["triton"], indirect=True)
+def test_auto_takes_tritons_fp8_mma_for_many_rows(target):
+    if torch.version.hip or torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs NVIDIA's FP8 tensor cores")
+    case = quantized(layer_case(target, 300, **RAGGED, shared_width=48), gate_up="fp8", down="fp8")
+    assert_same_bits(run_in("auto", case), run_in("a8", case))
+    assert_rounds_as_specified("a8", case)
 
 
 def test_a_precision_needs_weights_in_its_format():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import backends, reference
 from ..backends.stages import ALIGNMENT, Down, Plan, Up, token_tile
-from ..backends.torch.stages import gemm_input, rows_at
+from ..backends.torch.stages import gemm_operands, rows_at
 from ..formats.activation import Rows, empty_rows, to_fp8, to_nvfp4, values_of
 from ..problem import QUANTIZABLE, Problem, present
 
@@ -134,7 +134,8 @@ class Stage:
         parts = rows.new_zeros(len(rows), s.h.columns if isinstance(s, Up) else s.out.shape[1], dtype=torch.float32)
         for expert, slots in reference.slots_by_expert(experts):
             given = Rows(s.x[tokens[slots // s.plan.top_k]]) if isinstance(s, Up) else rows_at(s.h, expert, rows[slots])
-            acc = reference.linear(_for_reference(gemm_input(given, stack[expert], s.options)), stack[expert])
+            values, matrix = gemm_operands(given, stack[expert], s.options)
+            acc = reference.linear(_for_reference(values), matrix)
             parts[slots] = (s.activation(acc, s.interleaved) if isinstance(s, Up) else acc).float()
         parts = parts.unflatten(0, (len(tokens), -1))
         return parts.flatten(1) if isinstance(s, Up) else (parts * present(s.weights)[tokens, :, None]).sum(1)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import e2m1, fp8, mxfp4
 from .base import FORMATS
+from .folding import folds, four_significant_bits
 from .scaled import BLOCK, divide, expand_groups, group_maxima
 from .weight import QuantizedWeight, Weight
 
@@ -63,8 +64,10 @@ def shared_activation_format(precision: str, routed: tuple[Weight, ...], *shared
     return activation_format(precision, *shared) if all(getattr(w, "format", None) in held for w in shared) else None
 
 
-def to_fp8(rows: Tensor) -> Rows:
-    scale = divide(group_maxima(rows, BLOCK).clamp(min=1e-10), fp8.LARGEST)
+def to_fp8(rows: Tensor, by_row: bool = False) -> Rows:
+    """Quantize with a scale for each group. `by_row` gives all groups of a row the same."""
+    maxima = group_maxima(rows, BLOCK).clamp(min=1e-10)
+    scale = divide(maxima.amax(1, keepdim=True).expand_as(maxima) if by_row else maxima, fp8.LARGEST)
     data = (rows / expand_groups(scale, BLOCK, rows.shape[1])).clamp(-fp8.LARGEST, fp8.LARGEST)
     return Rows(data.to(torch.float8_e4m3fn), scale, "fp8")
 
@@ -85,8 +88,7 @@ def to_nvfp4(rows: Tensor, global_scale: Tensor | None) -> Rows:
     scale = divide(group_maxima(rows, GROUPS["nvfp4"]), e2m1.LARGEST)
     scale = scale.masked_fill(scale.isinf(), torch.nan)  # e2m1 has no code for what is not finite
     if global_scale is None:
-        mantissa, exponent = scale.clamp(min=2.0**-120).frexp()
-        scale = ((mantissa * 16).round() / 16).ldexp(exponent).bfloat16()
+        scale = four_significant_bits(scale.clamp(min=2.0**-120)).bfloat16()
     else:
         scale = (scale / _factor(global_scale)).clamp(2**-9, fp8.LARGEST).to(torch.float8_e4m3fn)
     steps = expand_groups(scale.float() * _factor(global_scale), GROUPS["nvfp4"], rows.shape[1])
@@ -119,7 +121,8 @@ def values_of(rows: Rows) -> Tensor:
 
 def fake_quantize(rows: Tensor, format: str, weight: Weight) -> Tensor:
     """Round one matrix's input to `format`, in float32 or wider. The gradient passes straight through."""
-    quantized = quantize_rows(rows.detach().float(), format, getattr(weight, "input_scale", None))
+    wide, global_scale = rows.detach().float(), getattr(weight, "input_scale", None)
+    quantized = to_fp8(wide, folds(weight)) if format == "fp8" else quantize_rows(wide, format, global_scale)
     return values_of(quantized) + (rows - rows.detach())
 
 

@@ -53,6 +53,7 @@ class Format(ABC):
     block_columns = 1  # A row stores this many weights
     block_bytes = 1  # in this many bytes of `data`.
     activation_formats: tuple[str, ...] = ("fp8",)  # These may multiply it, besides x's own dtype.
+    folds_scales = False  # Under "a8" its scales are folded into FP8 values, and a row of activations has one scale.
 
     @abstractmethod
     def quantize(self, matrix: Tensor, group_size: int, source: torch.dtype) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ class Int4(ScaledFormat):
     scale_dtypes = (torch.bfloat16, torch.float16)
     block_columns = 2
     default_zero = 8
+    folds_scales = True
 
     def default_group(self, columns: int) -> int:
         return 32

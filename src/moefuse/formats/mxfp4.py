@@ -25,6 +25,7 @@ class Mxfp4(ScaledFormat):
     block_columns = 2
     fixed_group = 32
     activation_formats = ("fp8", "mxfp4")
+    folds_scales = True
 
     def quantize(self, matrix: Tensor, group_size: int, source: torch.dtype) -> dict[str, Tensor]:
         scale = fit_exponents(group_maxima(matrix, group_size))

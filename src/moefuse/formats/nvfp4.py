@@ -16,6 +16,7 @@ class Nvfp4(ScaledFormat):
     block_columns = 2
     fixed_group = 16
     activation_formats = ("fp8", "nvfp4")
+    folds_scales = True
 
     def quantize(self, matrix: Tensor, group_size: int, source: torch.dtype) -> dict[str, Tensor]:
         maxima = group_maxima(matrix, group_size)

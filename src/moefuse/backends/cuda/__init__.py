@@ -34,7 +34,7 @@ class CudaBackend(Backend, Architecture):
         formats=SCALED_FORMATS + GGUF_FORMATS,
         functions=("silu", "gelu", "gelu_tanh", "relu", "relu2"),
         scorings=("softmax", "sigmoid", "sqrt_softplus"),
-        precisions={"a8": ("fp8",)},
+        precisions={"a8": ("fp8", "nvfp4", "mxfp4", "int4")},
         features=("up", "replayed_ids", "bias_on", "limit_after", "gate_softcap", "up_softcap"),
     )
 
@@ -89,7 +89,8 @@ class CudaBackend(Backend, Architecture):
         experts = Kernel("experts", self.pipeline_bytes(schedule), self.carveout)
         last = Kernel("gemv", carveout=28) if schedule.gemv else experts
         row_bytes = formats.activation_bytes(p, variant.layouts, schedule.gemv)
-        copies = row_bytes["routed_x"] or row_bytes["shared_x"]
+        folded = variant.layouts[0].folded
+        copies = (row_bytes["routed_x"] and not folded) or row_bytes["shared_x"]
         copying = -(-tokens * -(-hidden // formats.INPUT_GROUP) // 64) if copies else 0  # Blocks run `copy_tokens`.
         if variant.role.dgrad:
             found = {Kernel("adopt_plan"): (1, 1, 1, THREADS)}
@@ -99,10 +100,15 @@ class CudaBackend(Backend, Architecture):
             found = {Kernel("few_logits", 0, last.carveout): (-(-logits // 8) + -(-copying // splits), splits, 1, 256)}
         else:
             found = {self.logits: (*self._router_grid(p), splits, 256)}
+        if folded:
+            found[Kernel("quantize_tokens")] = min(-(-tokens // 4), 8 * device_sms), 1, 1, 128
         if not (schedule.few_tokens or variant.role.dgrad):
             warps = max(4, min(16, -(-tokens // device_sms)))  # A warp takes a token, and few spread over all SMs.
             found[Kernel("select")] = -(-tokens // warps), 1, 1, 32 * warps
             found[Kernel("sort")] = -(-tokens * p.top_k // THREADS), 1, 1, THREADS
+        if folded:
+            blocks = min(-(-max(hidden, 2 * p.width) // 64), -(-8 * device_sms // min(p.experts, tokens * p.top_k)))
+            found[Kernel("row_gains")] = blocks, p.experts + variant.layouts[2].folded * (p.shared_width > 0), 1, 256
         return found | {last: (variant.sms // schedule.cluster * schedule.cluster, 1, 1, THREADS)}
 
     def route(self, problem: RouterProblem, routed: Routed) -> None:

@@ -89,6 +89,7 @@ ARGUMENTS = Struct(
     ("int*", "ranks slots group_count"),  # [slots], each one's place among its expert's rows; [rows]; and one
     ("Group*", "groups"),
     ("Element*", "routed_x shared_x h shared_h"),  # They are laid out as inputs.cuh says; only h is by row.
+    ("float*", "row_scales"),  # W4A8 has a gain for each weight row, and the factor that undoes it.
     ("Element*", "parts"),  # [slots, HIDDEN]
     (LORA, "loras[2]"),  # Each GEMM has one.
     ("float", "lora_scales[2]"),

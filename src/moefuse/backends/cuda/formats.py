@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ...formats import QuantizedWeight, Weight
+from ...formats.activation import shared_activation_format
 from ...formats.base import FORMATS
+from ...formats.folding import folds
 from ...formats.scaled import has_two_global_scales, rows_per_scale
 from ...problem import Problem
 from . import gguf
@@ -44,17 +46,22 @@ class WeightLayout(NamedTuple):
     strides: tuple[ParamStrides, ...] = (ParamStrides(), ParamStrides(), ParamStrides())
     transposed_bits: int = 0  # A dgrad multiplies by the transpose of weights of so many bits.
     gathered: bool = False  # The weights are loaded with the activations, and have no tensor map.
+    folded: bool = False  # They are 4-bit weights that FP8 MMA takes, with their scales folded in (W4A8).
 
     def input_row_bytes(self, k: int) -> int:
         """Return the bytes of a row of activations, as inputs.cuh lays it out."""
+        if self.folded:
+            return -(-max(k, 128) // 64) * 128
         groups = -(-k // INPUT_GROUP)
         return 2 * k if self.input_bits else 128 * (groups + -(-4 * groups // 128))
 
 
 def layouts_of(weights: Sequence[Weight], fp8_mma: bool, dgrad: bool = False) -> tuple[WeightLayout, ...]:
     """Return the layouts of the four weight tensors. Without a shared expert, the routed experts' stand twice."""
-    pairs = [weights[:2], weights[-2:]]
-    return tuple(_layout(weight, fp8_mma and has_fp8_mma(*pair), dgrad) for pair in pairs for weight in pair)
+    routed, shared = weights[:2], weights[-2:]
+    rounded = shared_activation_format("a8", tuple(routed), *shared) is not None and has_fp8_mma(*shared)
+    pairs = (routed, fp8_mma and has_fp8_mma(*routed)), (shared, fp8_mma and rounded)
+    return tuple(_layout(weight, own, dgrad) for pair, own in pairs for weight in pair)
 
 
 def activation_bytes(p: Problem, layouts: tuple[WeightLayout, ...], gemv: bool) -> dict[str, int]:
@@ -71,18 +78,19 @@ def activation_bytes(p: Problem, layouts: tuple[WeightLayout, ...], gemv: bool) 
 
 
 def allows_fp8_mma(p: Problem) -> bool:
-    return p.options.precision != "a16" and not p.adapted
+    """Return whether the precision allows FP8 MMA. On 4-bit weights it must be asked for."""
+    return p.options.precision == "a8" or (p.options.precision == "auto" and not (p.adapted or folds(p.gate_up)))
 
 
 def has_fp8_mma(gate_up: Weight, down: Weight) -> bool:
-    """Return whether FP8 MMA can take an expert: its scales are by row, or by blocks that tiles do not straddle."""
+    """Return whether FP8 MMA can take an expert: in 4 bits, or in FP8 by rows or by blocks that no tile straddles."""
 
     def fits(w: Weight, whole_blocks: bool) -> bool:
         if not isinstance(w, QuantizedWeight) or w.format != "fp8":
             return False
         return _group(w) == 0 or (rows_per_scale(w) == INPUT_GROUP and whole_blocks)
 
-    return fits(gate_up, down.shape[-1] % 64 == 0) and fits(down, True)
+    return (folds(gate_up) and folds(down)) or (fits(gate_up, down.shape[-1] % 64 == 0) and fits(down, True))
 
 
 def unreadable(w: QuantizedWeight) -> str | None:
@@ -98,14 +106,14 @@ def unreadable(w: QuantizedWeight) -> str | None:
     return None
 
 
-def _group(w: QuantizedWeight, dgrad: bool = False) -> int:
+def _group(w: QuantizedWeight, in_loop: bool = False) -> int:
     """Return the group size, or 0 if a row's one scale can be applied to its accumulator.
 
-    A zero point cannot, and nor can a scale in a dgrad, whose accumulators add up many rows.
+    A zero point cannot. Nor can a scale that is wanted `in_loop`: by W4A8, or by a dgrad, which adds up many rows.
     """
     if w.group_size < w.shape[-1] or FORMATS[w.format].fixed_group:
         return w.group_size
-    return 0 if w.zero is None and not dgrad else max(SIZE_STEP, 1 << (w.shape[-1] - 1).bit_length())
+    return 0 if w.zero is None and not in_loop else max(SIZE_STEP, 1 << (w.shape[-1] - 1).bit_length())
 
 
 def _layout(w: Weight, fp8_mma: bool, dgrad: bool = False) -> WeightLayout:
@@ -113,7 +121,8 @@ def _layout(w: Weight, fp8_mma: bool, dgrad: bool = False) -> WeightLayout:
         return WeightLayout()
     if gguf.holds(w):
         return WeightLayout(gguf.type_of(w.format), 8, gathered=True)
-    group, scale, rows = _group(w, dgrad), C_TYPES.get(w.scale.dtype), w.shape[-2]
+    folded = fp8_mma and folds(w)
+    group, scale, rows = _group(w, dgrad or folded), C_TYPES.get(w.scale.dtype), w.shape[-2]
     format = {
         "fp8": f"NativeFp8<{int(group > 0)}>" if fp8_mma else f"Fp8<{group}>",
         "int8": f"Int8<{group}, {scale}>",
@@ -131,6 +140,8 @@ def _layout(w: Weight, fp8_mma: bool, dgrad: bool = False) -> WeightLayout:
     bits = 8 // FORMATS[w.format].block_columns
     if dgrad:
         return WeightLayout(f"Transposed<{format}, {int(has_two_global_scales(w))}>", 16, params, tuple(strides), bits)
+    if folded:
+        return WeightLayout(f"Folded<{format}>", 0, params, tuple(strides), folded=True)
     return WeightLayout(format, 0 if fp8_mma else bits, params, tuple(strides))
 
 

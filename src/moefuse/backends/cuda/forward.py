@@ -1,5 +1,6 @@
 """Turns a forward problem into the kernels' scratch and arguments."""
 
+import math
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -41,6 +42,8 @@ class Call:
         words |= dict.fromkeys(("experts", "weights", "ranks", "slots"), slots)
         sizes = {name: 4 * words[name] for name in sorted(words, key=ARGUMENTS.offsets.__getitem__)}
         sizes |= {name: tokens * size for name, size in activation_bytes(p, variant.layouts, schedule.gemv).items()}
+        if variant.layouts[0].folded:
+            sizes["row_scales"] = 8 * sum(math.prod(weight.shape[:-1]) for weight in gemms.weights(p))
         if schedule.gemv:
             sizes["parts"] = lora.partial_sum_bytes(p)
         *self.scratch_offsets, total = offsets_of(sizes.values())

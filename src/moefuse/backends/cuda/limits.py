@@ -16,7 +16,10 @@ MAX_ELEMENTS = 8 * 2**31  # The kernels count a buffer's vectors of 8 elements i
 def unsupported(p: Problem, gemms: Gemms) -> str | None:
     forward, matrices, weights = not gemms.role.dgrad, gemms.matrices, gemms.weights(p)
     if forward and p.options.precision == "a8" and not formats.has_fp8_mma(p.gate_up, p.down):
-        return "precision='a8' needs one scale for each row, or 128 x 128 blocks and a width that is a multiple of 64"
+        return (
+            "precision='a8' needs both matrices in 4 bits, or both in FP8 with one scale for each row, "
+            "or with 128 x 128 blocks and a width that is a multiple of 64"
+        )
     if p.x.dtype == torch.float32:
         return "x is float32, not bfloat16 or float16"
     step = formats.SIZE_STEP if any(isinstance(weight, QuantizedWeight) for weight in weights) else 8

@@ -9,7 +9,7 @@ import torch
 
 from ...problem import Problem
 from ..backward import Backward
-from . import FEW_TOKENS, CudaBackend, average_rows, gguf, missing_nvrtc, portable, weight_bits
+from . import FEW_TOKENS, CudaBackend, average_rows, formats, gguf, missing_nvrtc, portable, weight_bits
 from .matrices import Gemms
 from .variant import Kernel, Schedule, Variant, declared
 
@@ -24,6 +24,7 @@ DECODE = Schedule(few_tokens=True, k_slices=1, max_stages=8, lead_steps=2)
 SMALL = DECODE._replace(few_tokens=False, consumers=2, tile_tokens=32, packed_bytes=64)
 # With more tokens the accumulators would spill: before sm_90 no warp can have more than 128 registers.
 LARGE = SMALL._replace(tile_tokens=64, lead_steps=3, group_tiles=16)
+FP8_SMALL, FP8_LARGE = (schedule._replace(fp8_mma=True) for schedule in (SMALL, LARGE))
 SMALL_ROWS = 20  # `SMALL` is the default up to so many rows of an average expert.
 DENSE_ROWS = 48  # With more, Triton's wider tiles read 16-bit weights less often.
 
@@ -44,10 +45,11 @@ class MmaBackend(CudaBackend):
 
     folder, logits, router_tile = "sm80", Kernel("logits", 4 * 2 * 64 * 128), 64
     carveout = 44  # The driver raises it until a block fits. What is left of L1 keeps the lines of scales.
-    capabilities = CudaBackend.capabilities._replace(precisions={})
+    capabilities = CudaBackend.capabilities._replace(precisions={"a8": ("fp8",)})
 
     def __init__(self, target: str) -> None:
-        self.target, self.pdl = target, int(target.partition("_")[2].rstrip("a")) >= 90
+        number = int(target.partition("_")[2].rstrip("a"))
+        self.target, self.pdl, self.fp8_cores = target, number >= 90, number >= 89
 
     @staticmethod
     @cache
@@ -69,6 +71,11 @@ class MmaBackend(CudaBackend):
     def backward(self, device: torch.device) -> Backward:
         return portable(device).backward(device)
 
+    def declines(self, problem: Problem) -> str | None:
+        if problem.options.precision == "a8" and not self.architecture(problem.x.device).fp8_cores:
+            return "precision='a8' needs compute capability 8.9"
+        return super().declines(problem)
+
     def slower_than_triton(self, problem: Problem) -> str | None:
         if weight_bits(problem) < 16:
             return None
@@ -81,7 +88,7 @@ class MmaBackend(CudaBackend):
         return min(super().tokens_per_call(problem), MAX_GRID_Y * self.router_tile)
 
     def schedules(self, p: Problem) -> Sequence[Schedule]:
-        return schedules(p, Gpu.of(p.x.device))
+        return schedules(p, Gpu.of(p.x.device), self.architecture(p.x.device).fp8_cores)
 
     def pipeline_bytes(self, schedule: Schedule) -> int:
         return SHARED_BYTES - SHORTLIST_BYTES * schedule.few_tokens
@@ -102,13 +109,17 @@ def target_of(number: int) -> str:
     return target or f"sm_{number}{'a' if number >= 90 else ''}"
 
 
-def schedules(p: Problem, gpu: Gpu) -> list[Schedule]:
+def schedules(p: Problem, gpu: Gpu, fp8_cores: bool = False) -> list[Schedule]:
     """Return the default, then others worth timing.
 
-    All but `gemv` give a token the same bits, and all with tiled logits the same routing.
+    All but `gemv` and `fp8_mma` give a token the same bits, and all with tiled logits the same routing.
     """
     tokens, options = p.x.shape[0], p.options
-    if tokens <= FEW_TOKENS and p.top_k <= FEW_CHOICES and options.partitions == 1:
+    busy = not options.batch_invariant and tokens > FEW_TOKENS and average_rows(p, 8) > SMALL_ROWS
+    fp8_mma = fp8_cores and formats.has_fp8_mma(p.gate_up, p.down) and formats.allows_fp8_mma(p)
+    if fp8_mma and (busy or options.precision == "a8"):
+        found = [FP8_LARGE, FP8_SMALL] if busy else [FP8_SMALL, FP8_LARGE]
+    elif tokens <= FEW_TOKENS and p.top_k <= FEW_CHOICES and options.partitions == 1:
         best = DECODE._replace(tiled_logits=options.batch_invariant and p.routing is not None)
         found = [best, best._replace(consumers=2, packed_bytes=64)]
         if tokens == 1 and not (options.batch_invariant or Gemms.forward(p).transposed_mask):

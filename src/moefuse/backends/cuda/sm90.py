@@ -1,6 +1,6 @@
 """The `hopper` backend (H100, H200): its schedules and launches. By default a layer meets at most six schedules."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
 import torch
@@ -30,10 +30,14 @@ PACKED_MEDIUM = PREFILL._replace(cluster=1, lead_steps=2)
 PACKED_PREFILL = PACKED_MEDIUM._replace(cluster=2)
 FP8_MMA = PREFILL._replace(prefetch_mib=24, cluster=1, tile_tokens=128, fp8_mma=True, lead_steps=2)
 FP8_PREFILL = FP8_MMA._replace(cluster=2, group_tiles=16)  # Multicast spares L2, which is as busy as the MMAs.
+W4A8_PREFILL = PACKED_PREFILL._replace(fp8_mma=True, max_stages=5, lead_steps=3)
+W4A8_MEDIUM = W4A8_PREFILL._replace(cluster=1)
+W4A8_BATCH = W4A8_MEDIUM._replace(tile_tokens=64, max_stages=8)
 
 # Each schedule is the default up to so many rows of an average expert.
 DENSE_LADDER = {BATCH: 136, PREFILL: float("inf")}
 PACKED_LADDER = {PACKED_SMALL: 12, PACKED_BATCH: 40, PACKED_MEDIUM: 144, PACKED_PREFILL: float("inf")}
+W4A8_LADDER = {W4A8_BATCH: 40, W4A8_MEDIUM: 144, W4A8_PREFILL: float("inf")}
 FP8_ROWS = 2  # Up to here FP8 MMA gains nothing, so "auto" keeps the activations' 16 bits.
 
 
@@ -67,7 +71,9 @@ class HopperBackend(CudaBackend):
         fp8_mma = formats.has_fp8_mma(p.gate_up, p.down) and formats.allows_fp8_mma(p)
         busy = invariant or (tokens > FEW_TOKENS and rows > FP8_ROWS)
 
-        if fp8_mma and (precision == "a8" or (precision == "auto" and busy)):
+        if fp8_mma and bits == 4:
+            found = _climbed(W4A8_LADDER, rows)
+        elif fp8_mma and (precision == "a8" or (precision == "auto" and busy)):
             found = [FP8_PREFILL, FP8_MMA] if rows > 128 and tokens > 2048 else [FP8_MMA, FP8_PREFILL]
         elif tokens <= FEW_TOKENS and p.options.partitions == 1:
             found = [PACKED_DECODE, DECODE] if bits == 4 else [DECODE, PACKED_DECODE]
@@ -100,7 +106,9 @@ class HopperBackend(CudaBackend):
     def tma_box_widths(self, variant: Variant) -> Sequence[int]:
         packed = min(128, variant.schedule.packed_bytes)
         layouts = [variant.layouts[tensor] for tensor in (0, 0, 1, 2, 2, 3)]
-        widths = [16 * own.transposed_bits or (packed if own.input_bits in (4, 8) else 128) for own in layouts]
+        widths = [
+            16 * own.transposed_bits or (packed if own.folded or own.input_bits in (4, 8) else 128) for own in layouts
+        ]
         widths = [0 if own.gathered else width for own, width in zip(layouts, widths, strict=True)]
         return () if variant.schedule.gemv else widths
 
@@ -111,7 +119,10 @@ class HopperBackend(CudaBackend):
 
 
 def _for_many_tokens(bits: int, rows: float) -> list[Schedule]:
-    ladder = DENSE_LADDER if bits == 16 else PACKED_LADDER
+    return _climbed(DENSE_LADDER if bits == 16 else PACKED_LADDER, rows)
+
+
+def _climbed(ladder: Mapping[Schedule, float], rows: float) -> list[Schedule]:
     found = sorted(ladder, key=lambda schedule: rows > ladder[schedule])
     return [*found, found[0]._replace(cluster=3 - found[0].cluster)]
 

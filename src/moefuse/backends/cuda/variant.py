@@ -141,6 +141,7 @@ def variant_of(architecture: Architecture, p: Problem, gemms: Gemms, schedule: S
     }
     macros = {
         **{name.upper(): int(constants.pop(name)) for name in ("few_tokens", "tiled_logits", "gemv", "cluster")},
+        "W4A8": int(layouts[0].folded),
         "ROUTES": int(p.routing is not None),
         "GATE_UP_STRIDE": matrices[0].strides[0],
         "DOWN_STRIDE": matrices[2].strides[0],

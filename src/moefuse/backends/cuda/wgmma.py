@@ -5,18 +5,21 @@ from collections.abc import Iterator, Sequence
 import torch
 
 PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+_FP8 = "k32.f32.e4m3.e4m3"
 _FROM_MEMORY = '"l"(a)'
 _FROM_REGISTERS = ", ".join(f'"r"(a.{field})' for field in "xyzw")
 
 
 def wrappers(widths: Sequence[int], dtype: torch.dtype) -> Iterator[str]:
     """Yield wrappers of `acc[64 x N] = a · b (+ acc, if `adds`)`, over 32 bytes of K. `TRANSPOSE_*` means MN-major."""
-    yield from (f"template <int N> struct {name};" for name in ("Wgmma", "WgmmaFromRegisters", "WgmmaFp8"))
+    for name in ("Wgmma", "WgmmaFromRegisters", "WgmmaFp8", "WgmmaFp8FromRegisters"):
+        yield f"template <int N> struct {name};"
     halves = f"k16.f32.{PTX_TYPES[dtype]}.{PTX_TYPES[dtype]}"
     for width in widths:
         yield _struct("Wgmma", width, halves, _FROM_MEMORY, ", %{0}, %{1}")
         yield _struct("WgmmaFromRegisters", width, halves, _FROM_REGISTERS, ", %{1}")
-    yield _struct("WgmmaFp8", 128, "k32.f32.e4m3.e4m3", _FROM_MEMORY, "")
+        yield _struct("WgmmaFp8FromRegisters", width, _FP8, _FROM_REGISTERS, "")
+    yield _struct("WgmmaFp8", 128, _FP8, _FROM_MEMORY, "")
 
 
 def _struct(name: str, width: int, types: str, a: str, transposes: str) -> str:

@@ -27,8 +27,7 @@ from ..stages import Down, Partition, Plan, Stages, Up, fill_plan, partition_col
 def gather_gemm_activation(up: Up, schedule: None = None) -> None:
     width, top_k = up.h.columns, up.plan.top_k
     for expert, rows, slots in _groups(up.plan, up.options):
-        matrix = up.gate_up[expert]
-        x = gemm_input(Rows(up.x[slots // top_k]), matrix, up.options)
+        x, matrix = gemm_operands(Rows(up.x[slots // top_k]), up.gate_up[expert], up.options)
         for block, owned in _blocks(up.partitions, width, up.h.format):
             index = list(block)
             if up.activation.gated:
@@ -46,8 +45,7 @@ def gemm_finalize(down: Down, schedule: None = None) -> None:
     (tokens, top_k), hidden = down.plan.row_of.shape, down.out.shape[1]
     parts = down.out.new_zeros(tokens * top_k, hidden, dtype=torch.float32)
     for expert, rows, slots in _groups(down.plan, down.options):
-        matrix = down.down[expert]
-        h = gemm_input(rows_at(down.h, expert, rows), matrix, down.options)
+        h, matrix = gemm_operands(rows_at(down.h, expert, rows), down.down[expert], down.options)
         for block, owned in _blocks(down.partitions, hidden):
             part = _linear(h, matrix, list(block))
             if down.bias is not None:
@@ -83,11 +81,13 @@ def _within(values: Tensor, block: range, owned: range) -> Tensor:
     return values[:, owned.start - block.start : owned.stop - block.start]
 
 
-def gemm_input(rows: Rows, matrix: Weight, options: Options) -> Tensor:
-    if rows.format is not None:
-        return values_of(rows)
+def gemm_operands(rows: Rows, matrix: Weight, options: Options) -> tuple[Tensor, Weight]:
+    """Return rows and a matrix as the precision rounds them. Rows that come quantized stay as they are."""
     format = activation_format(options.precision, matrix)
-    return rows.data if format is None else fake_quantize(rows.data, format, matrix)
+    values = rows.data if rows.format is None else values_of(rows)
+    if rows.format is None and format is not None:
+        values = fake_quantize(values, format, matrix)
+    return values, reference.gemm_weight(matrix, format) if rows.format in (None, format) else matrix
 
 
 def _linear(rows: Tensor, matrix: Weight, index: list[int]) -> Tensor:

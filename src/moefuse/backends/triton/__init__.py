@@ -12,7 +12,7 @@ from ...problem import Problem, Routed, RouterProblem
 from ..backward import Backward
 from ..base import GGUF_FORMATS, SCALED_FORMATS, Backend, Capabilities, Forward
 from ..stages import Stages
-from .heuristics import Schedule, schedules
+from .heuristics import Schedule, gains_from_fp8, schedules
 
 
 class TritonBackend(Backend):
@@ -65,7 +65,10 @@ class TritonBackend(Backend):
 
     def saves(self, problem: Problem) -> bool:
         """Save nothing under a8 and a4: gradients pass straight through, and need the unquantized pre-activation."""
-        return problem.options.precision not in ACTIVATION_FORMATS
+        from .device import target_of
+
+        in_fp8 = gains_from_fp8(problem, target_of(problem.x.device).gpu)
+        return not in_fp8 and problem.options.precision not in ACTIVATION_FORMATS
 
     def backward(self, device: torch.device) -> Backward:
         from .backward import BACKWARD

@@ -32,14 +32,14 @@ class Target(NamedTuple):
 @cache
 def target_of(device: torch.device) -> Target:
     if INTERPRETED:
-        return Target(Gpu(2**18, "none", tma=True), sms=4, pdl=False, nvidia=False)
+        return Target(Gpu(2**18, "none", tma=True, ptx=True), sms=4, pdl=False, nvidia=False)
     driver = triton.runtime.driver.active
     target = driver.get_current_target()
     nvidia = target.backend == "cuda"
     properties = driver.utils.get_device_properties(device.index)
     fp8 = "fn" if nvidia and target.arch >= 89 else "fnuz" if target.arch == "gfx942" else "none"
     fp4 = ("nvfp4", "mxfp4") if nvidia and target.arch >= 100 else ("mxfp4",) if target.arch == "gfx950" else ()
-    gpu = Gpu(properties["max_shared_mem"], fp8, tma=nvidia and target.arch >= 90, fp4=fp4)
+    gpu = Gpu(properties["max_shared_mem"], fp8, tma=nvidia and target.arch >= 90, fp4=fp4, ptx=nvidia)
     return Target(gpu, properties["multiprocessor_count"], nvidia and target.arch >= 90, nvidia)
 
 

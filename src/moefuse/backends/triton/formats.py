@@ -14,6 +14,8 @@ from ...tensors import as_bytes
 from .blocks import Layout, layout_of, load_blocks, row_alignment
 from .device import as_float, plus_2_23, target_of
 
+MOST_THREADS = tl.constexpr(256)  # in a program of a GEMM
+
 
 class Strided(NamedTuple):
     """Holds a pointer and its strides by expert, row and column. `Any` marks a constexpr."""
@@ -47,6 +49,7 @@ class Packed(NamedTuple):
     rows_per_scale: Any
     rows_per_global_scale: Any
     fp8: Any  # as in `Gpu`
+    in_words: Any  # `load_groups` may read the aligned words that hold its entries.
     layout: Layout | None = None  # Only GGUF's formats have this and the rest.
     up: Strided | None = None  # It holds the rows from `rows` on, if it has a start.
     alignment: Any = None  # bytes, of every row of a pair
@@ -63,8 +66,17 @@ class Packed(NamedTuple):
             blocks: list[Any] = [layout_of(w.format), second, tl.constexpr(1 if up is None else row_alignment(*halves))]
         else:
             sharing, blocks = (w.group_size, rows_per_scale(w), rows // 2 if has_two_global_scales(w) else rows), []
-        constants = (w.format, spec.block_columns, rows, columns, *sharing, target_of(w.device).gpu.fp8)
+        target, entries = target_of(w.device), (part for part in (w.scale, w.zero) if part is not None)
+        in_words = target.gpu.ptx and all(_lies_in_words(part, stack) for part in entries)
+        constants = (w.format, spec.block_columns, rows, columns, *sharing, target.gpu.fp8, in_words)
         return cls(*parts, *map(tl.constexpr, constants), *blocks)
+
+
+def _lies_in_words(part: Tensor, stack: list[int]) -> bool:
+    """Return whether a part starts on a word, its storage ends on one, and offsets within a matrix fit in 32 bits."""
+    sizes = zip(part.shape[len(stack) :], part.stride()[len(stack) :], strict=True)
+    aligned = part.data_ptr() % 4 == part.untyped_storage().nbytes() % 4 == 0
+    return aligned and sum(size * stride for size, stride in sizes) < 2**30
 
 
 @triton.jit
@@ -77,16 +89,41 @@ def load_data(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
 
 
 @triton.jit
-def load_groups(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
-    """Return a scale and any zero point for each run of a tile's columns that lies within one group."""
+def load_groups(w, expert, row, exists, first, BLOCK_K: tl.constexpr, AHEAD: tl.constexpr = False):
+    """Return a scale and any zero point for each run of a tile's columns that lies within one group.
+
+    `AHEAD` suits a loop that Triton pipelines.
+    """
     # `x & -x` is the largest power of two that divides x.
-    RUN: tl.constexpr = BLOCK_K if w.group >= w.columns else (w.group | BLOCK_K) & -(w.group | BLOCK_K)
+    LONGEST: tl.constexpr = BLOCK_K if w.group >= w.columns else (w.group | BLOCK_K) & -(w.group | BLOCK_K)
+    # With fewer entries than a program has threads, Triton makes each thread copy many of the same.
+    RUN: tl.constexpr = min(LONGEST, max(2, BLOCK_K * row.shape[0] // MOST_THREADS)) if AHEAD else LONGEST
     row, mask, run = row[:, None], exists[:, None], first // RUN + tl.arange(0, BLOCK_K // RUN)[None, :]
     if w.columns % BLOCK_K != 0:
         mask &= run < (w.columns + RUN - 1) // RUN
     group = run * 0 if w.group >= w.columns else run // (w.group // RUN)
-    scale = load_at(w.scale, expert, row // w.rows_per_scale, group, mask)
-    return scale, 8 if w.zero.start is None else load_at(w.zero, expert, row, group, mask)
+    DENSE: tl.constexpr = w.group == RUN and w.group < w.columns
+    scale = _load_entries(w.scale, expert, row // w.rows_per_scale, group, mask, w.in_words and AHEAD, DENSE)
+    if w.zero.start is None:
+        return scale, 8
+    else:
+        return scale, _load_entries(w.zero, expert, row, group, mask, w.in_words and AHEAD, DENSE)
+
+
+@triton.jit
+def _load_entries(tensor, expert, row, column, mask, IN_WORDS: tl.constexpr, DENSE: tl.constexpr):
+    """Load scales or zero points. A loop fetches ahead only what cp.async can copy, which is four bytes or more."""
+    BITS: tl.constexpr = tensor.start.dtype.element_ty.primitive_bitwidth
+    EACH: tl.constexpr = 32 // BITS
+    WHOLE: tl.constexpr = (column.shape[1] | tensor.stride_e | tensor.stride_n) % EACH == 0 and tensor.stride_k == 1
+    if not IN_WORDS or EACH == 1 or (DENSE and WHOLE):
+        return load_at(tensor, expert, row, column, mask)
+    else:
+        first = expert.to(tl.int64) * tensor.stride_e
+        own = (first % EACH).to(tl.uint32) + (row * tensor.stride_n + column * tensor.stride_k).to(tl.uint32)
+        word = tl.load(tensor.start.to(tl.pointer_type(tl.uint32)) + first // EACH + own // EACH, mask, 0)
+        entry = (word >> own % EACH * BITS).to(tl.uint8 if BITS == 8 else tl.uint16)
+        return entry.to(tensor.start.dtype.element_ty, bitcast=True)
 
 
 @triton.jit
@@ -95,12 +132,13 @@ def global_scale_of(w, expert, row, exists):
 
 
 @triton.jit
-def load_tile(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
+def load_tile(w, expert, row, exists, first, BLOCK_K: tl.constexpr, AHEAD: tl.constexpr = False):
     """Return float32 `[rows, BLOCK_K]` from column `first`, a multiple of BLOCK_K. What is masked is finite."""
     if w.scale.start is None:
         return load_blocks(_row_starts(w, expert, row), exists, first, w.layout, w.data.stride_k, w.columns, BLOCK_K)
     else:
-        return _load_scaled(w, expert, row, exists, first, BLOCK_K)
+        whole = 1.0 if w.global_scale.start is None else global_scale_of(w, expert, row, exists)
+        return load_scaled(w, expert, row, exists, first, whole, BLOCK_K, AHEAD)
 
 
 @triton.jit
@@ -114,9 +152,9 @@ def _row_starts(w, expert, row):
 
 
 @triton.jit
-def _load_scaled(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
+def load_scaled(w, expert, row, exists, first, global_scale, BLOCK_K: tl.constexpr, AHEAD: tl.constexpr):
     data = load_data(w, expert, row, exists, first, BLOCK_K)
-    scale, zero = load_groups(w, expert, row, exists, first, BLOCK_K)
+    scale, zero = load_groups(w, expert, row, exists, first, BLOCK_K, AHEAD)
     RUN: tl.constexpr = BLOCK_K // scale.shape[1]
     if w.format == "fp8":
         values = e4m3(data, w.fp8 == "fn")
@@ -126,8 +164,7 @@ def _load_scaled(w, expert, row, exists, first, BLOCK_K: tl.constexpr):
         zero = 2.0**23 + 8 if w.zero.start is None else spread(plus_2_23(zero), RUN)
         values = tl.interleave(plus_2_23(data & 15), plus_2_23(data >> 4)) - zero
     elif w.format == "nvfp4":
-        whole = global_scale_of(w, expert, row, exists)
-        values, scale = e2m1_over_2_14(data), e4m3(scale, w.fp8 == "fn") * (whole * 2.0**14)
+        values, scale = e2m1_over_2_14(data), e4m3(scale, w.fp8 == "fn") * (global_scale * 2.0**14)
     else:
         tl.static_assert(w.format == "mxfp4")
         values, scale = e2m1_over_2_14(data), e8m0(scale) * 2.0**14

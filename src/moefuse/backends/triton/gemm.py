@@ -8,7 +8,7 @@ from ...activations import Activation
 from ..stages import Plan
 from .activations import activate
 from .device import Target, pdl_wait, store_rounded
-from .heuristics import Tile
+from .heuristics import Tile, shared_tile
 from .main_loops import lora_expand, main_loop
 from .projection import Projection, bias_of, save, weight_row_indices, window
 from .quantized_rows import store_rows
@@ -92,7 +92,8 @@ def _routed_tile(
 def _gemm_kernel(
     routed, shared, plan, before_bias, after_bias, tokens, most_tiles,
     EXPERTS: tl.constexpr, SUBTILES: tl.constexpr, SLOTS_PER_ROW: tl.constexpr, SCATTER: tl.constexpr,
-    SHARED: tl.constexpr, CAPPED: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    SHARED: tl.constexpr, CAPPED: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr,
+    SHARED_TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Compute the shared expert's tiles, then the plan's. Each has a program, unless the grid is `CAPPED`."""
     program, programs = tl.program_id(0), tl.num_programs(0)
@@ -101,11 +102,11 @@ def _gemm_kernel(
         shared_tiles = tl.cdiv(tokens, TILE.rows) * _column_tiles(shared, TILE)
         if CAPPED:
             for turn in range(program, shared_tiles, programs):
-                _shared_tile(turn, shared, tokens, ACTIVATION, TILE)
+                _shared_tile(turn, shared, tokens, ACTIVATION, SHARED_TILE)
             program = (program + programs - shared_tiles % programs) % programs
         else:
             if program < shared_tiles:
-                _shared_tile(program, shared, tokens, ACTIVATION, TILE)
+                _shared_tile(program, shared, tokens, ACTIVATION, SHARED_TILE)
                 return
             program -= shared_tiles
     if CAPPED:
@@ -164,12 +165,15 @@ def grouped_gemm(
     """
     tokens, most_tiles, subtiles = len(plan.row_of), len(plan.tiles), -(-plan.tile_rows // tile.rows)
     programs = most_tiles * subtiles * routed.column_tiles(tile.columns)
+    own = tile
     if shared is not None:
+        if routed.all_fp8.value and shared.weight is not None:
+            own = shared_tile(tile, shared.weight.itemsize)
         programs += triton.cdiv(tokens, tile.rows) * shared.column_tiles(tile.columns)
     if programs:
         _gemm_kernel[(min(programs, most_programs or programs),)](
             *(routed, shared, plan, before_bias, after_bias, tokens, most_tiles, plan.experts, subtiles),
-            *(slots_per_row, scatter, shared is not None, most_programs is not None, activation, tile),
+            *(slots_per_row, scatter, shared is not None, most_programs is not None, activation, tile, own),
             **target.launch(tile.warps, tile.stages),
         )
 

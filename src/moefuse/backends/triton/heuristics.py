@@ -4,11 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
+
 from ...formats import QuantizedWeight, Weight
 from ...formats.activation import ACTIVATION_FORMATS, GROUPS
 from ...formats.scaled import BLOCK
 from ...problem import Problem, RouterProblem, present
 from ..stages import INVARIANT_ROWS, token_tile
+
+FP8_ROWS = 2  # Up to so many rows of an average expert FP8 tensor cores gain nothing, so "auto" keeps 16 bits.
+_OTHER_HEIGHTS = {16: (32, 64), 64: (32, 128), 128: (64,)}
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Tile:
 class Schedule(NamedTuple):
     up: Tile
     down: Tile
+    fp8_mma: bool = False  # The precision "auto" then means "a8".
 
     @property
     def sorts(self) -> bool:
@@ -39,6 +45,7 @@ class Gpu(NamedTuple):
     fp8: str  # the e4m3 that its tensor cores take: "fn", AMD's "fnuz", or "none"
     tma: bool = False
     fp4: tuple[str, ...] = ()  # the four-bit formats that its tensor cores take
+    ptx: bool = False  # Kernels take the paths that are made for NVIDIA's instructions, which the interpreter imitates.
 
 
 class Gemm(NamedTuple):
@@ -49,6 +56,12 @@ class Gemm(NamedTuple):
     dequantizes: bool  # whether to leave registers for dequantized weights
     out_format: str | None = None
     gated: bool = False
+    dtype: torch.dtype | None = None  # It is that of plain rows, if the weights are not transposed.
+
+    def in_pairs(self, gpu: Gpu) -> bool:
+        """Return whether all quantized weights take the dequantization that needs the fewest registers."""
+        packed = [weight for _, weight in self.operands if isinstance(weight, QuantizedWeight)]
+        return gpu.ptx and bool(packed) and not self.scales_rows and all(in_pairs(w, self.dtype) for w in packed)
 
     @property
     def least_columns(self) -> int:
@@ -79,30 +92,60 @@ def all_fp4(format: str | None, weight: Weight) -> bool:
     return format in ACTIVATION_FORMATS["a4"] and isinstance(weight, QuantizedWeight) and weight.format == format
 
 
+def in_pairs(weight: Weight, dtype: torch.dtype | None) -> bool:
+    """Return whether `load_pairs` can read a weight for rows of that dtype. Its scales must be exact in bfloat16."""
+    if not isinstance(weight, QuantizedWeight) or dtype != torch.bfloat16:
+        return False
+    exact = weight.format in ("nvfp4", "mxfp4") or (weight.format == "int4" and weight.scale.dtype == dtype)
+    *outer, inner = weight.data.stride()
+    in_words = inner == 1 and not any(size % 4 for size in (*outer, weight.data.shape[-1], weight.data.data_ptr()))
+    return exact and in_words and weight.group_size % 2 == 0
+
+
 def schedules(problem: Problem, gpu: Gpu) -> Iterator[Schedule]:
-    """Yield the heuristics' choice, then its neighbors. Some may come twice."""
+    """Yield the heuristics' choice, then its neighbors. Some may come twice. Tuning caches may name any of them."""
     p, tokens, options, gemms = problem, problem.x.shape[0], problem.options, _gemms_of(problem)
     whole_gpu = options.partitions == 1 and options.max_sms is None
     if tokens == 1 and whole_gpu and not (options.batch_invariant or gemms[0].scales_rows):
         tiles = (_gemv_tile(p.gate_up), _gemv_tile(p.down))
         for n, k in ((1, 1), (2, 1), (0.5, 1), (2, 0.5), (0.5, 2)):
-            yield Schedule(*(replace(t, columns=int(t.columns * n), block_k=int(t.block_k * k)) for t in tiles))
-        yield Schedule(*(stage_tile(16, gemm, gpu) for gemm in gemms))
-    else:
-        rows = token_tile(tokens, p.top_k, p.global_experts)
-        yield from map(Schedule, *(stage_tiles(rows, gemm, gpu, options.batch_invariant) for gemm in gemms))
+            first, second = (replace(t, columns=int(t.columns * n), block_k=int(t.block_k * k)) for t in tiles)
+            yield Schedule(first, second)
+        yield Schedule(stage_tile(16, gemms[0], gpu), stage_tile(16, gemms[1], gpu))
+        return
+    rows = token_tile(tokens, p.top_k, p.global_experts)
+    short = tokens * p.top_k <= 16 * p.global_experts and not options.batch_invariant
+    if gains_from_fp8(p, gpu):
+        up, down = _gemms_of(in_fp8(p))
+        for height in (rows, *_OTHER_HEIGHTS[rows]):
+            yield Schedule(_special_tile(height, up, gpu), _special_tile(height, down, gpu), fp8_mma=True)
+    elif rows == 64 and short and gemms[0].in_pairs(gpu):
+        yield Schedule(_special_tile(32, gemms[0], gpu), _special_tile(32, gemms[1], gpu))
+    yield from map(Schedule, *(stage_tiles(rows, gemm, gpu, options.batch_invariant) for gemm in gemms))
+
+
+def gains_from_fp8(p: Problem, gpu: Gpu) -> bool:
+    """Return whether the precision "auto" takes FP8 tensor cores."""
+    if p.options.precision != "auto" or p.options.batch_invariant or p.adapted or gpu.fp8 == "none":
+        return False
+    busy = p.x.shape[0] > 16 and p.x.shape[0] * p.top_k > FP8_ROWS * p.global_experts
+    return busy and p.x.itemsize == 2 and all_fp8("fp8", p.gate_up) and all_fp8("fp8", p.down)
+
+
+def in_fp8(p: Problem) -> Problem:
+    return p.replace(options=p.options._replace(precision="a8"))
 
 
 def stage_tiles(rows: int, gemm: Gemm, gpu: Gpu, batch_invariant: bool) -> Iterator[Tile]:
     """Yield the heuristics' choice and its neighbors for one GEMM whose `token_tile` is `rows`."""
-    yield (tile := stage_tile(INVARIANT_ROWS if batch_invariant else rows, gemm, gpu))
+    tile = stage_tile(INVARIANT_ROWS if batch_invariant else rows, gemm, gpu)
     if batch_invariant:  # only the pipeline's length leaves every instruction as it is
-        for stages in (tile.stages - 1, tile.stages + 1):
+        for stages in (tile.stages, tile.stages - 1, tile.stages + 1):
             longer = replace(tile, stages=max(stages, 2))
             yield longer if fitted(longer, gemm.operand_size(gpu), _pipeline_bytes(gemm, gpu)) == longer else tile
         return
-    for height in {16: (32, 64), 64: (32, 128), 128: (64,)}[rows]:
-        yield stage_tile(height, gemm, gpu)
+    for tile_of in (_special_tile, stage_tile):
+        yield from (tile_of(height, gemm, gpu) for height in (rows, *_OTHER_HEIGHTS[rows]))
     for factors in ((0.5, 1, 1), (2, 1, 1), (1, 0.5, 1.5), (1, 2, 0.75), (2, 0.5, 1)):
         yield _varied(tile, gemm, gpu, *factors)
 
@@ -130,6 +173,27 @@ def stage_tile(rows: int, gemm: Gemm, gpu: Gpu) -> Tile:
     return fitted(tile, size, _pipeline_bytes(gemm, gpu))
 
 
+def _special_tile(rows: int, gemm: Gemm, gpu: Gpu) -> Tile:
+    """Return `stage_tile`, or a better one for the two loops that leave more registers to the accumulator."""
+    quantized = gemm._replace(operands=[pair for pair in gemm.operands if isinstance(pair[1], QuantizedWeight)])
+    if gemm.in_pairs(gpu):  # Several programs share an SM, so that one dequantizes while another multiplies.
+        tile = Tile(rows, 64 if rows <= 32 else 128, 64 if rows == 128 else 128, stages=3 if rows == 64 else 4)
+        return fitted(tile, 2, _pipeline_bytes(gemm, gpu))
+    if not all_fp8(*gemm.operands[0]) or quantized.operand_size(gpu) > 1:
+        return stage_tile(rows, gemm, gpu)
+    wide = gemm.least_columns > 128
+    if rows < 64 or (rows == 128 and (wide or gemm.operands[0][1].shape[-1] > 512)):
+        tile = Tile(rows, 256, BLOCK, warps=8)
+    else:
+        tile = Tile(rows, 256, BLOCK, stages=2) if wide else Tile(rows, 128, BLOCK, stages=3)
+    return fitted(tile, 1, gpu.shared_memory - 4096)  # The rows' scales take the rest.
+
+
+def shared_tile(tile: Tile, itemsize: int) -> Tile:
+    """Return the tile of a dense shared expert beside FP8 operands. Its stages have the same bytes as theirs."""
+    return replace(tile, block_k=max(16, tile.block_k // itemsize))
+
+
 def router_tile(problem: Problem | RouterProblem, gpu: Gpu) -> Tile:
     tokens, hidden = problem.x.shape
     columns = max(16, 1 << (problem.experts - 1).bit_length())
@@ -150,7 +214,9 @@ def _gemms_of(p: Problem) -> tuple[Gemm, Gemm]:
     formats = p.activation_formats[: len(experts)]
     ups, downs = (list(zip(formats, weights, strict=True)) for weights in zip(*experts, strict=True))
     size, dequantizes = p.x.itemsize, bool(p.quantized)
-    return Gemm(ups, size, dequantizes, formats[0], p.activation.gated), Gemm(downs, size, dequantizes)
+    return Gemm(ups, size, dequantizes, formats[0], p.activation.gated, p.x.dtype), Gemm(
+        downs, size, dequantizes, dtype=p.x.dtype
+    )
 
 
 def _varied(tile: Tile, gemm: Gemm, gpu: Gpu, columns: float, block_k: float, stages: float) -> Tile:

@@ -11,6 +11,7 @@ from .device import pdl_wait, target_of
 
 CHUNK = tl.constexpr(128)  # slots that one program ranks at a time, each against all the others
 MOST_SPANS = 128
+FEW_SLOTS = tl.constexpr(256)
 
 
 class Choice(NamedTuple):
@@ -101,6 +102,37 @@ def _sort_kernel(
         tl.store(plan.bounds, 0)
         tl.store(plan.bounds + 1 + bins, ends, bins < choice.experts)
         tl.store(plan.bounds + 1 + choice.experts, tl.sum(tiles))
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _place_kernel(choice, plan, slots, TILE_ROWS: tl.constexpr, PDL: tl.constexpr):
+    """Place one slot, by counting those that come before it. The tile of its number is empty unless it starts there."""
+    own, other = tl.program_id(0), tl.arange(0, FEW_SLOTS)
+    pdl_wait(PDL)
+    expert, others = expert_of(choice, own, True), expert_of(choice, other, other < slots)
+    start, same = tl.sum(((others >= 0) & (others < expert)).to(tl.int32)), (others == expert).to(tl.int32)
+    rank, count = tl.sum(tl.where(other < own, same, 0)), tl.sum(same)
+    leads = (expert >= 0) & (rank % TILE_ROWS == 0)
+    tl.store(plan.slots + start + rank, own, expert >= 0)
+    tl.store(plan.row_of + own, tl.where(expert >= 0, start + rank, -1))
+    tl.store(plan.tiles + 3 * own, tl.maximum(expert, 0))
+    tl.store(plan.tiles + 3 * own + 1, start + rank)
+    tl.store(plan.tiles + 3 * own + 2, start + tl.where(leads, tl.minimum(rank + TILE_ROWS, count), rank))
+    tl.store(plan.bounds + 1 + choice.experts, slots, own == 0)
+
+
+def forward_plan(ids: Tensor, expert_map: Tensor | None, experts: int, global_experts: int, tile_rows: int) -> Plan:
+    """Sort for a forward pass, which reads only the last of `bounds`.
+
+    A few slots take a warp each, and so no barrier or scan, unless so many share an expert that most tiles stay empty.
+    """
+    plan, slots = Plan.empty(ids, experts, global_experts, tile_rows, 1), ids.numel()
+    if slots > min(FEW_SLOTS.value, 2 * experts):
+        fill_plan(ids, expert_map, plan, 1)
+        return plan
+    plan, launch = plan._replace(tiles=plan.tiles.new_empty(slots, 3)), target_of(ids.device).launch(warps=1)
+    _place_kernel[(slots,)](Choice.of(ids, expert_map, experts), plan, slots, tile_rows, **launch)
+    return plan
 
 
 def fill_plan(ids: Tensor, expert_map: Tensor | None, plan: Plan, alignment: int) -> None:

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ...formats import QuantizedWeight, Weight
 from ...formats.activation import Rows
+from ...formats.folding import folds
 from ...tensors import as_bytes
 from ..backward import LowRank
 from ..stages import Partition, partition_columns
 from .device import store_rounded, target_of
 from .formats import Packed, Strided
-from .heuristics import all_fp4, all_fp8
+from .heuristics import all_fp4, all_fp8, in_pairs
 from .quantized_rows import Scales
 
 
@@ -47,6 +48,9 @@ class Projection(NamedTuple):
     all_fp4: Any  # as `heuristics.all_fp4`
     fp4_cores: Any  # `Gpu.fp4` has the rows' format
     tf32x3: Any  # as for `dot`
+    in_pairs: Any  # `load_pairs` dequantizes the weight
+    folded: Any  # the weight is rounded as `formats.folding` says
+    whole: Any = tl.constexpr(True)  # `first` and `last` span all columns
     saved: Tensor | None = None  # [slots, N or 2N]: where to keep the pre-activation
     scale: float | None = None  # It multiplies the accumulator.
     lora: LowRank | None = None  # Its weight is `Strided`.
@@ -63,6 +67,7 @@ class Projection(NamedTuple):
         gated: bool = False,
         interleaved: bool = False,
         transposed: bool = False,
+        precision: str = "auto",
     ) -> "Projection":
         """Describe a GEMM. A gated `weight` holds the up rows too, unless there is an `up_weight`."""
         width, split, stacked = out.columns, gated and not interleaved, len(weight.shape) == 3
@@ -78,9 +83,11 @@ class Projection(NamedTuple):
             alignment = math.gcd(16, *(half.data_ptr() for half in (weight, up_weight) if half is not None))
         activations = as_bytes(rows.data), as_bytes(out.data), Scales.of(rows, stacked), Scales.of(out, stacked)
         form = (2 if gated else 1, split, transposed, rows.format or "plain", out.format or "plain")
-        gpu, _, _, nvidia = target_of(rows.data.device)
-        path = (all_fp8(rows.format, weight), all_fp4(rows.format, weight), rows.format in gpu.fp4, nvidia)
-        constants = (0, width, *strides, width, rows.columns, alignment, *form, *path)
+        target = target_of(rows.data.device)
+        cores = (all_fp8(rows.format, weight), all_fp4(rows.format, weight), rows.format in target.gpu.fp4)
+        paired = target.gpu.ptx and not transposed and rows.format is None and in_pairs(weight, rows.data.dtype)
+        folded = precision == "a8" and rows.format == "fp8" and folds(weight)
+        constants = (0, width, *strides, width, rows.columns, alignment, *form, *cores, target.nvidia, paired, folded)
         return cls(*activations, dense, up_weight, packed, bias, *map(_constant, constants))  # type: ignore[call-arg, arg-type]
 
     def plus(self, low_rank: LowRank | None) -> "Projection":
@@ -94,7 +101,7 @@ class Projection(NamedTuple):
             return self
         width, format = self.N.value, self.out_format.value
         first, last = window(partition_columns(partition, width, None if format == "plain" else format), width)
-        return self._replace(first=first, last=last)
+        return self._replace(first=first, last=last, whole=_constant(False))
 
     def column_tiles(self, columns: int) -> int:
         first, last = (getattr(edge, "value", edge) for edge in (self.first, self.last))
@@ -112,13 +119,20 @@ def window(own: range, columns: int) -> tuple[Any, Any]:
 @triton.jit
 def weight_row_indices(p, tile, COLUMNS: tl.constexpr):
     """Return the index of each weight row of a column tile, into the expert's bias too, and whether it exists."""
-    column = tl.arange(0, COLUMNS)
+    return weight_row_of(p, tile, tl.arange(0, COLUMNS), COLUMNS)
+
+
+@triton.jit
+def weight_row_of(p, tile, column, COLUMNS: tl.constexpr):
     if p.split:
         row = tile * (COLUMNS // 2) + p.first + column % (COLUMNS // 2)
-        return tl.where(column >= COLUMNS // 2, row + p.N, row), row < p.last
+        index, exists = tl.where(column >= COLUMNS // 2, row + p.N, row), row < p.last
     else:
-        row = tile * COLUMNS + p.first * p.halves + column
-        return row, row < p.last * p.halves
+        index = tile * COLUMNS + p.first * p.halves + column
+        exists = index < p.last * p.halves
+    if p.whole and p.N * p.halves % COLUMNS == 0:  # The loads then need no masks.
+        exists = tl.full(exists.shape, True, tl.int1)
+    return index, exists
 
 
 @triton.jit

@@ -5,16 +5,19 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from ...formats.activation import GROUPS, Rows, empty_rows
 from ...formats.scaled import BLOCK
 from ...tensors import as_bytes
 from ..stages import Plan
-from .device import pdl_wait, target_of
+from .device import INTERPRETED, pdl_wait, target_of
 from .formats import Strided, e2m1_over_2_14, e4m3, e8m0, spread
 
 FP8_GROUP, NVFP4_GROUP, MXFP4_GROUP = (tl.constexpr(GROUPS[format]) for format in ("fp8", "nvfp4", "mxfp4"))
 _PASS_ROWS, _PASS_COLUMNS = tl.constexpr(16), FP8_GROUP  # A program of a pass that only quantizes takes these.
+_CVT_E4M3 = tl.constexpr("""{.reg .b16 low, high;
+cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high};}""")
 
 
 class Scales(NamedTuple):
@@ -77,17 +80,22 @@ def fp4_values(packed, scale, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def store_rows(data, scales, expert, row, live, first, last, values, N: tl.constexpr, FORMAT: tl.constexpr):
-    """Quantize a tile whose columns start at `first`, on the edge of a group, and store those before `last`."""
+def store_rows(
+    data, scales, expert, row, live, first, last, values, N: tl.constexpr, FORMAT: tl.constexpr, maxima=None
+):
+    """Quantize a tile whose columns start at `first`, on the edge of a group, and store those before `last`.
+
+    FP8 takes its scales from `maxima`, if they are given.
+    """
     COLUMNS: tl.constexpr = values.shape[1]
     row, live = row.to(tl.int64)[:, None], live[:, None]
     column = first + tl.arange(0, COLUMNS)[None, :]
     values = tl.where(column < last, values, 0.0)
     if FORMAT == "fp8":
         group = first // FP8_GROUP + tl.arange(0, COLUMNS // FP8_GROUP)[None, :]
-        scale = _group_maxima(values, FP8_GROUP)
+        scale = _group_maxima(values, FP8_GROUP) if maxima is None else maxima
         scale = tl.div_rn(tl.where(scale < 1e-10, 1e-10, scale), 448.0)
-        tl.store(data + row * N + column, _e4m3_code(_divided(values, scale, FP8_GROUP)), live & (column < last))
+        tl.store(data + row * N + column, _e4m3_quotients(values, scale), live & (column < last))
         tl.store(scales.start + row * tl.cdiv(N, FP8_GROUP) + group, scale, live & (group * FP8_GROUP < last))
     else:
         if FORMAT == "mxfp4":
@@ -127,7 +135,10 @@ def _fp4_scale_at(scales, row, group, COLUMNS: tl.constexpr):
 def _group_maxima(values, GROUP: tl.constexpr):
     """Return each group's largest magnitude, or NaN if it is not all finite. A GPU's maximum passes over NaN."""
     sizes = tl.where(values == values, tl.abs(values), float("inf"))
-    maxima = tl.max(sizes.reshape(values.shape[0], values.shape[1] // GROUP, GROUP), 2)
+    if values.shape[1] == GROUP:  # After a reshape, Triton would give each thread a whole row to round.
+        maxima = tl.max(sizes, 1)[:, None]
+    else:
+        maxima = tl.max(sizes.reshape(values.shape[0], values.shape[1] // GROUP, GROUP), 2)
     return tl.where(maxima == float("inf"), float("nan"), maxima)
 
 
@@ -138,7 +149,7 @@ def _divided(values, scale, GROUP: tl.constexpr):
 
 
 @triton.jit
-def _nearest(size, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr):
+def nearest(size, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr):
     """Round a magnitude to fewer bits, ties to even: adding a large power of two pushes the others out."""
     exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23 & 255, 127 + LEAST_EXPONENT)
     large = (tl.minimum(exponent + (23 - MANTISSA), 254) << 23).to(tl.float32, bitcast=True)
@@ -148,9 +159,21 @@ def _nearest(size, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr):
 @triton.jit
 def _e4m3_code(values):
     """Encode with saturation, in bit operations, so that GPUs with other FP8 types, or none, give the same bytes."""
-    size = _nearest(tl.minimum(tl.abs(values), 448.0), 3, -6)
+    size = nearest(tl.minimum(tl.abs(values), 448.0), 3, -6)
     code = (size * 2.0**-8).to(tl.float16).to(tl.int16, bitcast=True) >> 7
     return tl.where(values == values, code | values.to(tl.int32, bitcast=True) >> 24 & 128, 127).to(tl.uint8)
+
+
+@triton.jit
+def _e4m3_quotients(values, scale):
+    """Return the codes of values over their groups' scales. A GEMM's epilogue has no time for the portable way."""
+    if not INTERPRETED:  # noqa: SIM102
+        if cuda_capability_geq(8, 9):
+            inverse = spread(tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale), FP8_GROUP)
+            near = values * inverse
+            exact = tl.fma(tl.fma(near, spread(scale, FP8_GROUP), -values), -inverse, near)
+            return tl.inline_asm_elementwise(_CVT_E4M3, "=r,f,f,f,f", [exact], tl.uint8, is_pure=True, pack=4)
+    return _e4m3_code(_divided(values, scale, FP8_GROUP))
 
 
 @triton.jit
@@ -159,9 +182,9 @@ def _to_nvfp4(values, global_scale, BOUNDED: tl.constexpr):
     scale = tl.div_rn(_group_maxima(values, NVFP4_GROUP), 6.0)
     if BOUNDED:
         scale = tl.div_rn(scale, global_scale.broadcast_to(scale.shape))
-        scale = _nearest(tl.where(scale < 2.0**-9, 2.0**-9, tl.where(scale > 448, 448.0, scale)), 3, -6)
+        scale = nearest(tl.where(scale < 2.0**-9, 2.0**-9, tl.where(scale > 448, 448.0, scale)), 3, -6)
     else:
-        scale = _nearest(tl.where(scale < 2.0**-120, 2.0**-120, scale), 3, -126)
+        scale = nearest(tl.where(scale < 2.0**-120, 2.0**-120, scale), 3, -126)
     packed = _e2m1_codes(_divided(values, scale * global_scale, NVFP4_GROUP))
     return packed, _e4m3_code(scale) if BOUNDED else scale.to(tl.bfloat16)
 
@@ -179,7 +202,7 @@ def _to_mxfp4(values):
 @triton.jit
 def _e2m1_codes(values):
     """Encode with saturation, and pack in pairs."""
-    size = _nearest(tl.where(tl.abs(values) < 6, tl.abs(values), 6.0), 1, 0)
+    size = nearest(tl.where(tl.abs(values) < 6, tl.abs(values), 6.0), 1, 0)
     code = (size * 2.0**-14).to(tl.float16).to(tl.int16, bitcast=True) >> 9
     code = (code | values.to(tl.int32, bitcast=True) >> 28 & 8).to(tl.uint8)
     low, high = code.reshape(values.shape[0], values.shape[1] // 2, 2).split()
@@ -195,9 +218,25 @@ def _quantize_tile(source, data, scales, expert, sources, targets, live, first, 
 
 @triton.jit(do_not_specialize=["rows"])
 def _quantize_kernel(source, data, scales, rows, K: tl.constexpr, FORMAT: tl.constexpr, PDL: tl.constexpr):
-    row, first = tl.program_id(0) * _PASS_ROWS + tl.arange(0, _PASS_ROWS), tl.program_id(1) * _PASS_COLUMNS
+    column_tiles: tl.constexpr = (K + _PASS_COLUMNS - 1) // _PASS_COLUMNS  # Neighbouring programs read the same rows.
+    row = tl.program_id(0) // column_tiles * _PASS_ROWS + tl.arange(0, _PASS_ROWS)
+    first = tl.program_id(0) % column_tiles * _PASS_COLUMNS
     pdl_wait(PDL)
     _quantize_tile(source, data, scales, 0, row, row, row < rows, first, K, FORMAT)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _quantize_whole_rows_kernel(source, data, scales, rows, K: tl.constexpr, PDL: tl.constexpr):
+    row, column = tl.program_id(0) * _PASS_ROWS + tl.arange(0, _PASS_ROWS), tl.arange(0, _PASS_COLUMNS)[None, :]
+    live, starts = row < rows, source + row.to(tl.int64)[:, None] * K + column
+    maxima = tl.zeros((_PASS_ROWS, 1), tl.float32)
+    pdl_wait(PDL)
+    for first in range(0, K, _PASS_COLUMNS):
+        values = tl.load(starts + first, live[:, None] & (column < K - first), 0.0).to(tl.float32)
+        maxima = tl.maximum(maxima, _group_maxima(values, FP8_GROUP), tl.PropagateNan.ALL)
+    for first in range(0, K, _PASS_COLUMNS):
+        values = tl.load(starts + first, live[:, None] & (column < K - first), 0.0).to(tl.float32)
+        store_rows(data, scales, 0, row, live, first, K, values, K, "fp8", maxima)
 
 
 @triton.jit
@@ -219,8 +258,16 @@ def quantize_rows(source: Tensor, format: str, global_scale: Tensor | None = Non
     """Quantize each row, NVFP4 with one matrix's global scale."""
     (rows, columns), launch = source.shape, target_of(source.device).launch(warps=4)
     new = empty_rows(source, rows, columns, format, global_scale, bounded=global_scale is not None)
-    grid = triton.cdiv(rows, _PASS_ROWS.value), triton.cdiv(columns, BLOCK)
+    grid = (triton.cdiv(rows, _PASS_ROWS.value) * triton.cdiv(columns, BLOCK),)
     _quantize_kernel[grid](source, as_bytes(new.data), Scales.of(new, False), rows, columns, format, **launch)
+    return new
+
+
+def quantize_whole_rows(source: Tensor) -> Rows:
+    """Quantize to FP8, with the same scale for all of a row's groups."""
+    (rows, columns), launch = source.shape, target_of(source.device).launch(warps=4)
+    new, grid = empty_rows(source, rows, columns, "fp8"), (triton.cdiv(rows, _PASS_ROWS.value),)
+    _quantize_whole_rows_kernel[grid](source, as_bytes(new.data), Scales.of(new, False), rows, columns, **launch)
     return new
 
 

@@ -1,6 +1,7 @@
 """Launches the three stages. The layer runs these too, and adds its schedule's tiles and its shared expert."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ...formats import QuantizedWeight, Weight
 from ...formats.activation import Rows, activation_format
+from ...formats.folding import folds
 from ...problem import LoRA, Saved
 from ...settings import Options
 from ..backward import LowRank, Operand
@@ -19,7 +21,7 @@ from .gemm import grouped_gemm, sum_slots
 from .heuristics import Gemm, Tile, stage_tiles
 from .plan import fill_plan
 from .projection import Projection
-from .quantized_rows import quantize_rows, quantize_slots
+from .quantized_rows import quantize_rows, quantize_slots, quantize_whole_rows
 
 
 class Shared(NamedTuple):
@@ -30,6 +32,7 @@ class Shared(NamedTuple):
     down: Weight
     h: Rows  # [T, Is]
     scores: Tensor | None  # [T]
+    format: str | None  # of its activations
 
 
 def gather_gemm_activation(
@@ -39,10 +42,12 @@ def gather_gemm_activation(
     tile = tile or next(_tiles(up))
     by_slot = format == "nvfp4" and _has_scale_by_expert(up.gate_up)
     x = quantize_slots(up.x, up.plan, _input_scale(up.gate_up)) if by_slot else _quantized(up.x, format, up.gate_up)
-    routed, common = Projection.of(x, up.h, up.gate_up, up.up, up.bias, gated, up.interleaved), None
+    projection = partial(Projection.of, gated=gated, precision=up.options.precision)
+    routed, common = projection(x, up.h, up.gate_up, up.up, up.bias, interleaved=up.interleaved), None
     if shared is not None:
-        own = x if shared.h.format in ("fp8", "mxfp4") else _quantized(up.x, shared.h.format, shared.gate_up)
-        common = Projection.of(own, shared.h, shared.gate_up, shared.up, gated=gated)
+        alike = shared.format in ("fp8", "mxfp4") and folds(shared.gate_up) == folds(up.gate_up)
+        own = x if alike else _quantized(up.x, shared.format, shared.gate_up)
+        common = projection(own, shared.h, shared.gate_up, shared.up)
     if lora is not None:
         routed = routed.plus(_low_rank(Operand(up.x, up.plan.top_k), lora, up.plan, saved and saved.lora_x))
     if saved is not None:
@@ -73,10 +78,13 @@ def gemm_finalize(
         h = _quantized(h.data, activation_format(down.options.precision, down.down), down.down)
     tile = tile or next(_tiles(down))
     parts = out.new_empty(plan.row_of.numel(), out.shape[1])
-    routed = Projection.of(h, Rows(parts), down.down, bias=down.bias)
+    projection = partial(Projection.of, precision=down.options.precision)
+    routed, common, scores = projection(h, Rows(parts), down.down, bias=down.bias), None, shared and shared.scores
     if lora is not None:
         routed = routed.plus(_low_rank(Operand(h.data), lora, plan, saved and saved.lora_h))
-    common, scores = shared and Projection.of(shared.h, Rows(out), shared.down), shared and shared.scores
+    if shared is not None:
+        own = shared.h if shared.h.format else _quantized(shared.h.data, shared.format, shared.down)
+        common = projection(own, Rows(out), shared.down)
 
     def launch(partition: Partition, target: Target, most_programs: int | None) -> None:
         grouped_gemm(
@@ -112,6 +120,8 @@ def _quantized(rows: Tensor, format: str | None, weight: Weight) -> Rows:
     """Quantize in a pass of its own. Rows whose scale is their expert's are instead rounded as they load."""
     if format == "nvfp4" and _has_scale_by_expert(weight):
         return Rows(rows, None, format, _input_scale(weight))
+    if format == "fp8" and folds(weight):
+        return quantize_whole_rows(rows)
     scale = _input_scale(weight) if format == "nvfp4" else None
     return Rows(rows) if format is None else quantize_rows(rows, format, scale)
 
@@ -123,7 +133,7 @@ def _tiles(stage: Up | Down) -> Iterator[Tile]:
     else:
         like, weight, format, epilogue = stage.out, stage.down, stage.h.format, (None, False)
     operands = [(format or activation_format(stage.options.precision, weight), weight)]
-    gemm = Gemm(operands, like.itemsize, isinstance(weight, QuantizedWeight), *epilogue)
+    gemm = Gemm(operands, like.itemsize, isinstance(weight, QuantizedWeight), *epilogue, like.dtype)
     return stage_tiles(stage.plan.tile_rows, gemm, target_of(like.device).gpu, stage.options.batch_invariant)
 
 

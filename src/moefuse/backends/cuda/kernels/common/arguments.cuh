@@ -14,6 +14,7 @@ struct Counters {
   alignas(128) int next_index;
   alignas(128) int other_indices[2 * PARTITIONS];  // One for each partition of each GEMM; or the GEMV's second phase.
   alignas(128) int done;                           // Counts finished down tiles, or the GEMV's finished up items.
+  int next_row;                                    // W4A8 has handed out so many rows of h to be quantized.
   alignas(128) int rows[EXPERTS];
   Progress groups[1];
 };
@@ -28,6 +29,13 @@ struct Tables {
   int* group_count;
   Group* groups;
 };
+
+// `row_scales` has a pair for each row of each weight tensor, in the tensors' order.
+template <Matrix MATRIX> u32 row_scales_index(int expert, int row) {
+  constexpr int BEFORE = (MATRIX > GATE) * EXPERTS * rows_of(GATE) + (MATRIX > DOWN) * EXPERTS * HIDDEN +
+                         (MATRIX > SHARED_GATE) * rows_of(SHARED_GATE);
+  return BEFORE + expert * rows_of(MATRIX) + row;
+}
 
 inline Tables global_tables(const Arguments& a) {
   return {a.experts, a.weights, a.shared_scores, a.slots, a.group_count, a.groups};

@@ -6,20 +6,30 @@ template <class Format>
 __forceinline__ void consume_tile(const Arguments& a, Pipeline& pipeline, const Tables& tables, const Tile& tile,
                                   const int* slots, int consumer, Cursor<STAGES>& stage, u32& round);
 
+template <int N> struct Count {
+  static constexpr int VALUE = N;
+};
+
 // There is a loop for each number of tokens. A binary search finds it among FEWEST to MOST strides.
-template <int STRIDE, int FEWEST = 1, int MOST = TILE_TOKENS / STRIDE, class Step>
+template <int STRIDE, int FEWEST = 1, int MOST = TILE_TOKENS / STRIDE, class Loop>
+__forceinline__ void with_tokens(int rows, Loop loop) {
+  constexpr int MIDDLE = (FEWEST + MOST) / 2;
+  if constexpr (FEWEST == MOST) loop(Count<STRIDE * MOST>{});
+  else if (rows <= STRIDE * MIDDLE) with_tokens<STRIDE, FEWEST, MIDDLE>(rows, loop);
+  else with_tokens<STRIDE, MIDDLE + 1, MOST>(rows, loop);
+}
+
+template <int STRIDE, class Step>
 __forceinline__ void main_loop(int rows, const Step& step, int steps, Accumulators& acc, Pipeline& pipeline,
                                Cursor<STAGES>& stage) {
-  constexpr int MIDDLE = (FEWEST + MOST) / 2;
-  if constexpr (FEWEST == MOST) {
+  with_tokens<STRIDE>(rows, [&](auto tokens) INLINED_LAMBDA {
 #pragma unroll 1
     for (int done = 0; done < steps; done++, stage.advance()) {
       pipeline.full[stage.index].wait(stage.parity);
-      step.template run<STRIDE * MOST>(acc, pipeline.stages[stage.index], done);
+      step.template run<decltype(tokens)::VALUE>(acc, pipeline.stages[stage.index], done);
       release(pipeline, stage.index);
     }
-  } else if (rows <= STRIDE * MIDDLE) main_loop<STRIDE, FEWEST, MIDDLE>(rows, step, steps, acc, pipeline, stage);
-  else main_loop<STRIDE, MIDDLE + 1, MOST>(rows, step, steps, acc, pipeline, stage);
+  });
 }
 
 // Releases the stages of a consumer whose weight rows lie past the matrix's end.
@@ -30,13 +40,20 @@ inline void skip_steps(int steps, Pipeline& pipeline, Cursor<STAGES>& stage) {
   }
 }
 
-__forceinline__ void consume_tiles(const Arguments& a, Pipeline& pipeline, const Tables& tables, int consumer) {
+// `before_down` runs once, before the block's first down tile.
+template <class Work>
+__forceinline__ void consume_tiles(const Arguments& a, Pipeline& pipeline, const Tables& tables, int consumer,
+                                   Work before_down) {
+  bool down = false;
   Cursor<STAGES> stage;
   u32 round = 0;
   for_each_tile(pipeline, [&](const Tile& copy, Cursor<QUEUE> entry) INLINED_LAMBDA {
-    const Tile& tile = TMA ? copy : pipeline.tiles[entry.index];  // Only Hopper has registers to keep it in.
+    const Tile& tile =
+        TMA && !W4A8 ? copy : pipeline.tiles[entry.index];  // Other loops have no registers to keep it in.
     const int* const slots = pipeline.slots[entry.index];
     const Matrix matrix = Matrix(warp_uniform(tile.matrix()));
+    if (tile.down && !down) before_down();
+    down = tile.down;
     if (HAS_LORA && warp_uniform(tile.shrinks()))
       with_lora(matrix,
                 [&](auto chosen) { consume_shrink_tile<chosen.VALUE>(a, pipeline, tile, slots, consumer, stage); });

@@ -50,7 +50,8 @@ template <int N, class Scale> u32 scale_pair(Two<Scale> s) {
 // With GROUP 0 a row has one scale. It multiplies the accumulator as `Factor`, like NVFP4's global scale.
 template <int BITS_, int GROUP_, class Stored, class Zero_ = Absent> struct Packing {
   static constexpr int BITS = BITS_, VALUES = 32 / BITS, GROUP = GROUP_, DEFERRED = 0;
-  static constexpr bool DEQUANTIZED = BITS < 16, FP8_INPUT = false, BLOCKS = false, TRANSPOSES = false, GGUF = false;
+  static constexpr bool DEQUANTIZED = BITS < 16, FP8_INPUT = false, BLOCKS = false, TRANSPOSES = false, GGUF = false,
+                        FOLDED = false;
   using Scale = Either<(GROUP > 0), Stored, Absent>;
   using Factor = Either<(GROUP > 0), Absent, Stored>;
   using Zero = Zero_;
@@ -134,6 +135,13 @@ template <int BITS, int GROUP, class Stored, class Zero = Absent> struct Integer
 
 template <int GROUP, class Scale> using Int8 = Integers<8, GROUP, Scale>;
 template <int GROUP, class Scale, class Zero> using Int4 = Integers<4, GROUP, Scale, Zero>;
+
+// FP8 MMA on 4-bit weights (W4A8). They are converted to FP8 with their groups' scales folded in, and a token has one
+// scale. So the main loop scales nothing.
+template <class Stored_> struct Folded : Packing<4, Stored_::GROUP, typename Stored_::Scale, typename Stored_::Zero> {
+  using Stored = Stored_;
+  static constexpr bool FOLDED = true;
+};
 
 // A dgrad multiplies by the transpose of quantized weights, so K runs over their rows. Its activations are laid out as
 // for dense weights. With TWO_FACTORS, the first and the second half of the rows each have a global scale.

@@ -69,13 +69,15 @@ template <class ScaleTile> struct ScaleReader {
     for (int block = 0; block < 2; block++)
       addresses[block] = u64(ScaleTile::row_of(a, tile, own_line(consumer, block, 0)));
   }
+  const char* row_at(const char* start, int step, int block, int half) const {
+    return start + (first_line + 64 * block + 8 * half) * ScaleTile::PITCH + ScaleTile::skew(addresses[block], step);
+  }
   // Returns those of the two runs of 32 in one `line` of the K step, or of this lane's part of them.
   Two<Entry> at(const char* start, int step, int block, int half, int line) const {
     constexpr int GROUP = ScaleTile::GROUP;
     const int first = line * LINE / GROUP, second = (line * LINE + 32) / GROUP,
               own = GROUP < 32 ? lane_id() / 2 % 2 : 0;
-    const char* row =
-        start + (first_line + 64 * block + 8 * half) * ScaleTile::PITCH + ScaleTile::skew(addresses[block], step);
+    const char* const row = row_at(start, step, block, half);
     if constexpr (given<Entry> && sizeof(Entry) < 4 && GROUP <= 32 &&
                   ScaleTile::ALIGNMENT >= 4) {  // Both are in one word.
       const u32 word = load_entry<u32>(row, first * sizeof(Entry) / 4);

@@ -80,6 +80,23 @@ template <Matrix MATRIX> struct GgufLoader {
   }
 };
 
+// Loads W4A8's scales of the weight rows and of the tokens, which only a tile's first and last K steps read.
+template <class Format, class Start>
+void load_row_scales(const Arguments& a, const Tile& tile, u32 target, const uint4* input, Start start_of) {
+  using L = Layout<Format>;
+  with_matrix<matrices_in<Format>()>(tile.matrix(), [&](auto chosen) {
+    constexpr Matrix MATRIX = decltype(chosen)::VALUE;
+#pragma unroll 1
+    for (int line = threadIdx.x % 128; line < greater(TILE_WEIGHTS, TILE_TOKENS); line += 128) {
+      const u32 row = row_scales_index<MATRIX>(max(tile.expert, 0), tile.stored_row<MATRIX>(line));
+      if (line < TILE_WEIGHTS) cp_async<8>(target + L::ROW_SCALES + 8 * line, add_offset(a.row_scales, 2 * row), 8);
+      if (line < tile.rows)
+        cp_async<4>(target + L::TOKEN_SCALES + 4 * line,
+                    add_offset(input, start_of(line) + whole_lines(k_of(MATRIX)) / 16), 4);
+    }
+  });
+}
+
 inline void await_tiles(const int* done, int count) {
   if (threadIdx.x % 128 == 0) await_count(done, count);
   bar_sync(GATHER_BARRIER, 128);
@@ -91,9 +108,9 @@ void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const
                  Copy copy_more) {
   using L = Layout<Format>;
   constexpr int PASSES = TILE_TOKENS / 16;
-  constexpr bool WHOLE_STEPS = (HIDDEN | WIDTH | SHARED_WIDTH) % L::BLOCK_K == 0;
+  constexpr bool WHOLE_STEPS = Format::FOLDED || (HIDDEN | WIDTH | SHARED_WIDTH) % L::BLOCK_K == 0;
   const int thread = threadIdx.x % 128, first_line = thread / 8, vec = thread % 8;
-  const int vecs = tile.size_k() / (Format::FP8_INPUT ? 16 : 8), steps = tile.steps<Format>();
+  const int vecs = tile.size_k() / (FORM<Format> ? 8 : 16), steps = tile.steps<Format>();
   const uint4* input = static_cast<const uint4*>(!tile.down ? tokens_for<Format>(a) : tile.shared() ? a.shared_h : a.h);
   const auto start_of = [&](int line) {
     const u32 row = !tile.down && !tile.shared() ? u32(slots[line]) / TOP_K : tile.first_row + line;
@@ -134,6 +151,8 @@ void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const
           cp_async_16(target + L::tokens(line) + swizzled(first_line, vec) + 16 * pass * LINE_BYTES,
                       add_offset(at_step, starts[pass]) + 8 * line, inside);
     }
+    if constexpr (Format::FOLDED)
+      if (step == 0 || step == steps - 1) load_row_scales<Format>(a, tile, target, input, start_of);
     pipeline.after_gather(stage.index).cp_async_arrive();
   }
 }

@@ -5,10 +5,11 @@
 #include "common/arguments.cuh"
 
 template <class Format> constexpr bool PREPARED = !GEMV && Format::BITS < 16;
-template <class Format> constexpr int FORM = Format::FP8_INPUT ? 0 : Format::BITS;
+template <class Format> constexpr int FORM = Format::FP8_INPUT || Format::FOLDED ? 0 : Format::BITS;
 
 constexpr int whole_lines(int bytes) { return ceil_div(bytes, LINE_BYTES) * LINE_BYTES; }
 template <class Format> constexpr int input_row_bytes(int size_k) {
+  if (Format::FOLDED) return whole_lines(2 * greater(size_k, LINE_BYTES));  // h is quantized in place.
   return Format::FP8_INPUT ? whole_lines(whole_lines(size_k) + 4 * ceil_div(size_k, INPUT_GROUP)) : 2 * size_k;
 }
 
@@ -55,10 +56,14 @@ struct Fp8Group {
   }
 };
 
-// Sixteen lanes hold one group, with zeros past the row's end. Magnitudes compare as their bits do.
+// Returns the largest magnitude among the even elements and among the odd. Magnitudes compare as their bits do.
+inline u32 largest_magnitudes(uint4 v) {
+  return max_u16x2(max_u16x2(v.x & ~SIGNS, v.y & ~SIGNS), max_u16x2(v.z & ~SIGNS, v.w & ~SIGNS));
+}
+
+// Sixteen lanes hold one group, with zeros past the row's end.
 inline void store_fp8(char* row, int size_k, int column, uint4 values, bool stores) {
-  const u32 pair =
-      max_u16x2(max_u16x2(values.x & ~SIGNS, values.y & ~SIGNS), max_u16x2(values.z & ~SIGNS, values.w & ~SIGNS));
+  const u32 pair = largest_magnitudes(values);
   const u32 own = max(pair >> 16, pair & 0xFFFF), upper = lane_id() >= 16;
   const u32 below = __reduce_max_sync(WHOLE_WARP, upper ? 0 : own),
             above = __reduce_max_sync(WHOLE_WARP, upper ? own : 0);
@@ -77,12 +82,13 @@ template <class Format> void store_input(void* rows, u32 row, bool exists, int s
   char* const start = static_cast<char*>(rows) + u64(row) * input_row_bytes<Format>(size_k);
   const bool stores = exists && column < size_k;
   if constexpr (Format::FP8_INPUT) return store_fp8(start, size_k, column, values, stores);
-  values = reordered_for<Format>(values);
+  if constexpr (!Format::FOLDED) values = reordered_for<Format>(values);
   if (stores) __stcg(reinterpret_cast<uint4*>(start + 2 * column), values);
 }
 
 // The shared expert has its own copy of x only if it needs another layout than the routed experts.
-constexpr bool ROUTED_COPY = PREPARED<FormatOf<GATE>>;
+// W4A8's copy needs whole rows, and so has a kernel of its own.
+constexpr bool ROUTED_COPY = PREPARED<FormatOf<GATE>> && !W4A8;
 constexpr bool SHARED_COPY =
     SHARED && PREPARED<FormatOf<SHARED_GATE>> && FORM<FormatOf<SHARED_GATE>> != FORM<FormatOf<GATE>>;
 constexpr bool COPIES = ROUTED_COPY || SHARED_COPY;

@@ -49,9 +49,9 @@ struct RouterRow {
   }
 };
 
-// Returns the lines of K in each split of `logits`. On Hopper that kernel copies x two lines at a time.
+// Returns the lines of K in each split of `logits`. That kernel may copy x two lines at a time.
 constexpr int lines_per_split(int splits) {
-  const int together = TMA && COPIES ? 2 : 1;
+  const int together = (TMA || W8A8) && COPIES ? 2 : 1;
   return together * ceil_div(ceil_div(HIDDEN, together * LINE), splits);
 }
 

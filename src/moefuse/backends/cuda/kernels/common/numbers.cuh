@@ -54,6 +54,14 @@ inline float to_float(Float16 value) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
   return wide;
 }
+inline float to_float(E8m0 value) { return __uint_as_float(u32(value.bits) << 23); }  // It reads 2^-127 as 0.
+// These two need sm_89.
+inline u32 cvt_f16x2_e4m3x2(unsigned short codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+inline float to_float(E4m3 value) { return to_float(Float16{(unsigned short)cvt_f16x2_e4m3x2(value.bits)}); }
 
 // These load read-only memory, so that the compiler may hoist the load.
 inline float load_constant(const float* value) { return __ldg(value); }
@@ -118,6 +126,15 @@ inline u32 cvt_e4m3x4(float a, float b, float c, float d) {
   return four;
 }
 
+// The same from two pairs of float16.
+inline u32 cvt_e4m3x4(u32 low, u32 high) {
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %0; cvt.rn.satfinite.e4m3x2.f16x2 high, %1;"
+      "mov.b32 %0, {low, high};}"
+      : "+r"(low)
+      : "r"(high));
+  return low;
+}
+
 // These work on packed pairs of 16-bit elements, and keep subnormals.
 template <class T> u32 fma_x2(u32 a, u32 b, u32 c) {
   if constexpr (is_bfloat16<T>()) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
@@ -132,7 +149,8 @@ template <class T> u32 mul_x2(u32 a, u32 b) {
 }
 
 inline u32 max_u16x2(u32 a, u32 b) {
-  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if constexpr (__CUDA_ARCH__ < 900) return max(a, b) & 0xFFFF0000 | max(a & 0xFFFF, b & 0xFFFF);
+  else asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 

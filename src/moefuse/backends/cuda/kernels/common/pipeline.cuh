@@ -73,10 +73,12 @@ template <class Work> __forceinline__ void with_lora(Matrix matrix, Work work) {
   if constexpr (HAS_LORA) with_matrix<LORA_MATRICES>(matrix, work);
 }
 
+constexpr bool WGMMA_FP8 = W8A8 && TMA;  // Only here are tokens the MMA's M dimension.
+
 // The consumers' threads exchange these in an FP8 tile's epilogue.
 struct Fp8Scratch {
-  float2 terms[2][FP8_MMA ? 128 : 1];  // Each weight row's scale and bias.
-  float amax[2][FP8_MMA ? 128 : 1];    // Each token's largest magnitude.
+  float2 terms[2][WGMMA_FP8 ? 128 : 1];  // Each weight row's scale and bias.
+  float amax[2][WGMMA_FP8 ? 128 : 1];    // Each token's largest magnitude.
 };
 
 constexpr int ROUND_TOKENS = 16;  // A consumer stores this many tokens at a time.
@@ -120,14 +122,14 @@ template <int OUTPUT_BUFFERS, int STAGES = MAX_STAGES> constexpr int stages_besi
   else return stages_beside<OUTPUT_BUFFERS, STAGES - 1>();
 }
 // A second output buffer saves a barrier in each round, which is worth less than any of the first four stages.
-constexpr int OUTPUT_BUFFERS = !FP8_MMA && stages_beside<2>() < lesser(stages_beside<1>(), 4) ? 1 : 2,
+constexpr int OUTPUT_BUFFERS = !WGMMA_FP8 && stages_beside<2>() < lesser(stages_beside<1>(), 4) ? 1 : 2,
               STAGES = stages_beside<OUTPUT_BUFFERS>();
 using Pipeline = PipelineOf<STAGES, OUTPUT_BUFFERS>;
 
 // A consumer warp arrives on a stage's empty barrier, in every block of the cluster.
-inline void release(Pipeline& pipeline, int stage) {
+inline void release(Pipeline& pipeline, int stage, bool holds = true) {
   __syncwarp();
-  if (lane_id() >= CLUSTER) return;
+  if (lane_id() >= (holds ? CLUSTER : 0)) return;
   if constexpr (CLUSTER > 1) pipeline.empty[stage].arrive_cluster(lane_id());
   else pipeline.empty[stage].arrive();
 }

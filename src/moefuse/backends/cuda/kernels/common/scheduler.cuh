@@ -17,6 +17,11 @@ struct Segment {
   }
 };
 
+// W4A8 quantizes all rows of h between the GEMMs. The first group's counter counts all up tiles, and then those rows.
+inline int rows_to_quantize(const Arguments& a, const Group& totals) {
+  return totals.first_row + (SHARED && FormatOf<SHARED_DOWN>::FOLDED ? a.tokens : 0);
+}
+
 // `remaining` counts the segment's indices from this one on. Neighbouring indices share their weights.
 inline Tile tile_of(const Group& group, int index, bool down, int remaining) {
   const int token_tiles = ceil_div(group.rows, TILE_TOKENS);
@@ -26,7 +31,7 @@ inline Tile tile_of(const Group& group, int index, bool down, int remaining) {
   const bool shrink = HAS_LORA && tile_index < shrink_count;
   const u32 place = (shrink ? tile_index : tile_index - shrink_count) * CLUSTER + block_rank();
   // Token tiles are as even as the step of the MMA's token dimension allows.
-  constexpr int STEP = FP8_MMA ? 64 : 8;
+  constexpr int STEP = WGMMA_FP8 ? 64 : 8;
   const u32 steps = ceil_div(group.rows, STEP), token_tile = place % token_tiles;
   const int start = STEP * (steps * token_tile / token_tiles), end = STEP * (steps * (token_tile + 1) / token_tiles);
   const int first_weight = place / token_tiles * TILE_WEIGHTS;
@@ -77,6 +82,7 @@ inline void schedule_tiles(const Arguments& a, Pipeline& pipeline, const Tables&
   const int count = *tables.group_count, lane = lane_id();
   const int up_items = tables.groups[count].up_items_before, gemm = PARTITIONS == 1 ? -1 : a.partition / PARTITIONS;
   const int first = gemm == 1 ? up_items : 0, end = up_items + (gemm == 0 ? 0 : tables.groups[count].down_items_before);
+  const int before_down = W4A8 ? CLUSTER * up_items + rows_to_quantize(a, tables.groups[count]) : 0;
   Segment segment;
   Group group;
   int next_segment = lane;
@@ -95,6 +101,7 @@ inline void schedule_tiles(const Arguments& a, Pipeline& pipeline, const Tables&
       const auto found = [&](int value) { return __shfl_sync(WHOLE_WARP, value, __ffs(later) - 1); };
       const Group own = {found(group.expert), found(group.first_row), found(group.rows)};
       tile = tile_of(own, found(segment.group), found(segment.down), found(segment.end) - tile_index);
+      if constexpr (W4A8) tile.group = 0, tile.awaited = tile.down ? before_down : 0;
       if (in_partition(a, tile)) break;
     }
 

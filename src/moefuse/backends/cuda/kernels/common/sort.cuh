@@ -87,7 +87,7 @@ inline void lay_out_groups(PlanScratch& scratch, const Tables& tables, int token
     if (writes) write_groups(tables.groups, expert, rows, before);
     before = before + totals_of(rows, false);
     if (writes && expert == EXPERTS - 1) {
-      tables.groups[before.groups] = {0, 0, 0, before.up_items, before.down_items};
+      tables.groups[before.groups] = {0, before.rows, 0, before.up_items, before.down_items};
       *tables.group_count = before.groups;
     }
   }

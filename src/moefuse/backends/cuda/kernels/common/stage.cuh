@@ -39,7 +39,7 @@ template <class Format, bool GGUF = Format::GGUF> struct Layout {
                                                             : K_SLICES * LINE_BYTES;
   static constexpr int BOX_WIDTH = lesser(ROW_BYTES, LINE_BYTES), BOX_BYTES = 64 * BOX_WIDTH,
                        BOXES = ROW_BYTES / BOX_WIDTH;
-  static constexpr int BLOCK_K = ROW_BYTES * 8 / Format::BITS, LINES = Format::FP8_INPUT ? 1 : BLOCK_K / LINE;
+  static constexpr int BLOCK_K = ROW_BYTES * 8 / Format::BITS, LINES = BLOCK_K / (FORM<Format> ? LINE : LINE_BYTES);
   using Scales = ScaleTile<Format, SCALE_PARAM, BLOCK_K>;
   using Zeros = ScaleTile<Format, ZERO_PARAM, BLOCK_K>;
 
@@ -48,8 +48,8 @@ template <class Format, bool GGUF = Format::GGUF> struct Layout {
   static constexpr int tokens(int line) { return ROWS * ROW_BYTES + line * TILE_TOKENS * LINE_BYTES; }
   static constexpr int SCALES = tokens(LINES), ZEROS = SCALES + TILE_WEIGHTS * Scales::PITCH;
   static constexpr int TOKEN_SCALES = ZEROS + TILE_WEIGHTS * Zeros::PITCH;
-  static constexpr int BLOCK_SCALES = TOKEN_SCALES + (Format::FP8_INPUT ? 4 * TILE_TOKENS : 0);
-  static constexpr int BYTES = BLOCK_SCALES + (Format::BLOCKS ? 8 * CONSUMERS : 0);
+  static constexpr int BLOCK_SCALES = TOKEN_SCALES + (FORM<Format> ? 0 : 4 * TILE_TOKENS), ROW_SCALES = BLOCK_SCALES;
+  static constexpr int BYTES = BLOCK_SCALES + (Format::BLOCKS ? 8 * CONSUMERS : Format::FOLDED ? 8 * TILE_WEIGHTS : 0);
 };
 
 // Here a box is 64 rows of K and one consumer's 128 columns. Each row of K has scales for the tile's columns.

@@ -91,6 +91,7 @@ template <class Format> constexpr int matrices_in() {
 constexpr int UP_MATRICES = 1 << GATE | SHARED << SHARED_GATE, DOWN_MATRICES = 1 << DOWN | SHARED << SHARED_DOWN;
 constexpr bool HAS_GGUF =
     FormatOf<GATE>::GGUF || FormatOf<DOWN>::GGUF || FormatOf<SHARED_GATE>::GGUF || FormatOf<SHARED_DOWN>::GGUF;
+constexpr bool W8A8 = FormatOf<GATE>::FP8_INPUT;
 constexpr Matrix first_of(int matrices) { return matrices & 1 ? GATE : Matrix(1 + first_of(matrices >> 1)); }
 
 // AMONG has a bit for each matrix that `matrix` can be.

@@ -1,6 +1,7 @@
 // A consumer warpgroup's work on one tile. An output's terms are added in the same order at every tile width, so its
 // bits do not depend on the batch.
 #include "common/consumer.cuh"
+#include "sm80/fp8.cuh"
 #include "sm80/mma.cuh"
 
 // The last K step of a tile that expands a LoRA.
@@ -26,10 +27,14 @@ __forceinline__ void consume_tile(const Arguments& a, Pipeline& pipeline, const 
   const RowTerms<Format> terms[4] = {terms_of(0, 0), terms_of(0, 1), terms_of(1, 0), terms_of(1, 1)};
   Accumulators acc = {};
   const auto by = [&](auto step) INLINED_LAMBDA { main_loop<STRIDE>(rows, step, steps, acc, pipeline, stage); };
-  if constexpr (Format::DEQUANTIZED) by(DequantizeStep<Format>(a, tile, consumer));
+  if constexpr (Format::FP8_INPUT) by(Fp8Step<Format>{consumer});
+  else if constexpr (Format::DEQUANTIZED) by(DequantizeStep<Format>(a, tile, consumer));
   else if constexpr (TRANSPOSED == 0 || TRANSPOSED == OWN) by(DenseStep<TRANSPOSED != 0>{consumer});
   else if (warp_uniform(tile.transposed())) by(DenseStep<true>{consumer});
   else by(DenseStep<false>{consumer});
   if constexpr (HAS_LORA) scale_rows(acc, terms), lora_expand(tile, acc, pipeline, stage, consumer);
-  store_results(a, tables, Tile(tile), slots, acc, terms, pipeline, consumer, round);
+  const Tile own = tile;
+  if constexpr (!Format::FP8_INPUT) store_results(a, tables, own, slots, acc, terms, pipeline, consumer, round);
+  else if (own.down) store_tile<Epilogue::DOWN, Dense>(a, tables, own, slots, acc, terms, pipeline, consumer, round);
+  else store_requantized(a, tables, own, slots, acc, terms, pipeline, consumer);
 }

@@ -5,7 +5,7 @@
 #include "common/combine.cuh"
 #include "common/prefetch.cuh"
 
-static_assert(STAGES >= 2 && CLUSTER == 1 && !FP8_MMA && !DGRAD);
+static_assert(STAGES >= 2 && CLUSTER == 1 && !W4A8 && !DGRAD && (!W8A8 || (CONSUMERS == 2 && __CUDA_ARCH__ >= 890)));
 
 // Where it can, a wide tile's consumers take registers from the producers. The compiler spills without them there.
 constexpr bool TRADES_REGISTERS = __CUDA_ARCH__ >= 900 && TILE_TOKENS > 32;
@@ -39,7 +39,7 @@ extern "C" __global__ void __maxnreg__(128) experts(const __grid_constant__ Argu
   } else {
     if constexpr (TRADES_REGISTERS) setmaxnreg_inc<184>();
     if (const int consumer = warp / 4 - 2; multiplies && consumer < CONSUMERS)
-      consume_tiles(a, pipeline, tables, consumer);
+      consume_tiles(a, pipeline, tables, consumer, [] {});
     if (combines) combine_slots<COMBINE_BARRIER>(a, tables);
   }
 }

@@ -65,7 +65,15 @@ extern "C" __global__ void __launch_bounds__(256, SPLITS_ROUTER ? 1 : 2) logits(
                             x[eight][2 * half + 1]);
       }
     }
-    if (COPIES && step % gridDim.x == blockIdx.x) {
+    if constexpr (W8A8) {  // A group of FP8 activations spans two steps, and the first one's stage is being refilled.
+      const int k = int(blockIdx.z * steps + step - 1) * LINE + threadIdx.x % 16 * 8;
+#pragma unroll
+      for (int i = 0; i < TILE / 16 && step % 2 && step / 2 % gridDim.x == blockIdx.x; i++) {
+        const int token = first_token + 16 * i + threadIdx.x / 16;
+        const uint4* const values = reinterpret_cast<const uint4*>(a.x + i64(token) * HIDDEN + k);
+        store_copies(a, token, k, token < a.tokens && k < HIDDEN ? __ldcg(values) : uint4{});
+      }
+    } else if (COPIES && step % gridDim.x == blockIdx.x) {
 #pragma unroll
       for (int i = 0; i < TILE / 32; i++) {
         const int line = 32 * i + threadIdx.x / 8;

@@ -7,7 +7,8 @@
 using Fragments = u32[2][2][4];
 
 // Multiplies by run `part` of the 32 of K in the tokens' lines, or with a `depth` of 1 by its first 16.
-template <int TOKENS>
+// BLOCKS has a bit for each block that it multiplies.
+template <int TOKENS, int BLOCKS = 3>
 __forceinline__ void multiply_run(Accumulators& acc, const Fragments& weights, u32 lines, int part, int depth = 2) {
   // An ldmatrix takes 8 tokens over all 32 of K. In a wide tile it takes 16 over half, or too many would be held at
   // once.
@@ -23,7 +24,8 @@ __forceinline__ void multiply_run(Accumulators& acc, const Fragments& weights, u
       const int block = i % 2, k = WIDE ? first_k : i / 2, eight = first_eight + (WIDE ? i / 2 : 0);
       const u32(&w)[4] = weights[block][k];
       float (&four)[4] = *reinterpret_cast<float (*)[4]>(acc[block] + 4 * eight);
-      if (k < depth) mma_sync<Element>(four, w[0], w[1], w[2], w[3], x[i / 2 * 2], x[i / 2 * 2 + 1]);
+      if (k < depth && BLOCKS >> block & 1)
+        mma_sync<Element>(four, w[0], w[1], w[2], w[3], x[i / 2 * 2], x[i / 2 * 2 + 1]);
     }
   }
 }
@@ -69,20 +71,29 @@ template <class Format> struct DequantizeStep : PackedReader<Format> {
     }
   }
 
-  template <int TOKENS> __forceinline__ void run(Accumulators& acc, const Stage& stage, int step) const {
-    // Unrolled, a wide tile would spill where a warp has only 128 registers.
-#pragma unroll(TOKENS > 32 && __CUDA_ARCH__ < 900 ? 1 : L::LINES)
-    for (int line = 0; line < L::LINES; line++) {
-      const auto of = [&](int block) INLINED_LAMBDA {
-        return load(stage, step, line, block, this->decode_terms(stage, step, line, block));
-      };
-      const Packed packed[2] = {of(0), of(1)};
+  template <int TOKENS, int BLOCKS>
+  __forceinline__ void multiply_line(Accumulators& acc, const Stage& stage, int step, int line) const {
+    Packed packed[2];
 #pragma unroll
-      for (int part = 0; part < 2; part++) {
-        Fragments weights;
-        dequantize(packed[0], part, weights[0]), dequantize(packed[1], part, weights[1]);
-        multiply_run<TOKENS>(acc, weights, shared_address(&stage) + L::tokens(line), part);
-      }
+    for (int block = 0; block < 2; block++)
+      if (BLOCKS >> block & 1)
+        packed[block] = load(stage, step, line, block, this->decode_terms(stage, step, line, block));
+#pragma unroll
+    for (int part = 0; part < 2; part++) {
+      Fragments weights;
+#pragma unroll
+      for (int block = 0; block < 2; block++)
+        if (BLOCKS >> block & 1) dequantize(packed[block], part, weights[block]);
+      multiply_run<TOKENS, BLOCKS>(acc, weights, shared_address(&stage) + L::tokens(line), part);
     }
+  }
+
+  template <int TOKENS> __forceinline__ void run(Accumulators& acc, const Stage& stage, int step) const {
+    // Where a warp has only 128 registers, a wide tile would spill if it were unrolled, or held two blocks of GGUF's.
+    constexpr bool TIGHT = TILE_TOKENS > 32 && __CUDA_ARCH__ < 900, IN_TURN = TIGHT && Format::GGUF;
+#pragma unroll(IN_TURN || (TIGHT && TOKENS > 32) ? 1 : L::LINES)
+    for (int line = 0; line < L::LINES; line++) multiply_line<TOKENS, IN_TURN ? 1 : 3>(acc, stage, step, line);
+#pragma unroll 1
+    for (int line = 0; IN_TURN && line < L::LINES; line++) multiply_line<TOKENS, 2>(acc, stage, step, line);
   }
 };

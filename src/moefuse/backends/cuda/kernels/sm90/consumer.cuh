@@ -24,6 +24,6 @@ __forceinline__ void consume_tile(const Arguments& a, Pipeline& pipeline, const 
     multiply_tile<Format>(a, tile, acc, pipeline, stage, consumer);
     if constexpr (HAS_LORA) scale_rows(acc, terms), lora_expand(tile, acc, pipeline, stage, consumer);
     if constexpr (DOWN_DGRAD) return store_gradients(a, tile, slots, acc, terms[0], pipeline, consumer, round);
-    store_results(a, tables, tile, slots, acc, terms, pipeline, consumer, round);
+    store_results(a, tables, Tile(tile), slots, acc, terms, pipeline, consumer, round);
   }
 }

@@ -4,6 +4,11 @@
 #include "common/scheduler.cuh"
 #include "common/combine.cuh"
 #include "common/prefetch.cuh"
+#if W4A8
+#include "sm90/w4a8_inputs.cuh"
+#else
+inline void quantize_h(const Arguments&, const Tables&) {}
+#endif
 
 static_assert(STAGES >= 2);
 
@@ -59,7 +64,7 @@ extern "C" __global__ void __maxnreg__(ENTRY_REGISTERS) CLUSTERED
   } else {
     if constexpr (TRADES_REGISTERS) setmaxnreg_inc<256 - PRODUCER_REGISTERS>();
     if (const int consumer = warp / 4 - 2; multiplies && consumer < CONSUMERS)
-      consume_tiles(a, pipeline, tables, consumer);
+      consume_tiles(a, pipeline, tables, consumer, [&]() INLINED_LAMBDA { quantize_h(a, tables); });
     if constexpr (CLUSTER > 1) barrier_cluster();  // The other block arrives on this one's barriers until here.
     if (combines && !DOWN_DGRAD) combine_slots<COMBINE_BARRIER>(a, tables);
   }

@@ -3,6 +3,7 @@
 #include "common/consumer.cuh"
 #include "sm90/fp8.cuh"
 #include "sm90/transposed.cuh"
+#include "sm90/w4a8.cuh"
 
 template <class Format>
 __forceinline__ void multiply_tile(const Arguments& a, const Tile& tile, Accumulators& acc, Pipeline& pipeline,
@@ -12,7 +13,7 @@ __forceinline__ void multiply_tile(const Arguments& a, const Tile& tile, Accumul
   const int rows = warp_uniform(tile.rows), steps = warp_uniform(tile.steps<Format>());
   const auto by = [&](auto step) INLINED_LAMBDA { main_loop<STRIDE>(rows, step, steps, acc, pipeline, stage); };
   // Uninitialized accumulators would stay live through other kinds of tiles, and through the epilogue.
-  if constexpr (Format::FP8_INPUT || HAS_LORA || DOWN_DGRAD || OWN != (UP_MATRICES | DOWN_MATRICES)) {
+  if constexpr (FP8_MMA || HAS_LORA || DOWN_DGRAD || OWN != (UP_MATRICES | DOWN_MATRICES)) {
 #pragma unroll
     for (int i = 0; i < TILE_TOKENS; i++) acc[i % 2][i / 2] = 0;
     fence_operand(acc[0]), fence_operand(acc[1]);
@@ -20,7 +21,8 @@ __forceinline__ void multiply_tile(const Arguments& a, const Tile& tile, Accumul
   if constexpr (Format::FP8_INPUT) {
     if (rows > 64) multiply_fp8<Format, 2>(acc, steps, pipeline, stage, consumer);
     else multiply_fp8<Format, 1>(acc, steps, pipeline, stage, consumer);
-  } else if constexpr (Format::DEQUANTIZED) by(DequantizeStep<Format>(a, tile, consumer));
+  } else if constexpr (Format::FOLDED) multiply_folded<Format, STRIDE>(a, tile, acc, pipeline, stage, consumer);
+  else if constexpr (Format::DEQUANTIZED) by(DequantizeStep<Format>(a, tile, consumer));
   else if constexpr (Format::TRANSPOSES) by(TransposedStep<Format>(a, tile, consumer));
   else if constexpr (TRANSPOSED == 0 || TRANSPOSED == OWN) by(DenseStep<TRANSPOSED != 0>{consumer});
   else if constexpr (DGRAD) by(DenseStep<(TRANSPOSED >> (DOWN_DGRAD ? GATE : DOWN) & 1)>{consumer});
