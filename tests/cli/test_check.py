@@ -37,21 +37,21 @@ def spoil(monkeypatch, change):
 def test_every_check_passes_on_the_cpu(quick, capsys):
     rows, total = report(capsys, 0, "--device", "cpu")
     assert list(rows) == list(check.CASES) and all(outcome.startswith("ok: ") for _, outcome in rows.values())
-    assert rows["bfloat16"][0] == "cpu" and total == "13 of 13 checks passed."
+    assert rows["bfloat16"][0] == "cpu" and total == "14 of 14 checks passed."
 
 
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_every_check_passes_on_a_gpu(capsys):
     rows, total = report(capsys, 0)
-    assert total == "13 of 13 checks passed." and "reference" not in [backend for backend, _ in rows.values()]
+    assert total == "14 of 14 checks passed." and "reference" not in [backend for backend, _ in rows.values()]
 
 
 def test_a_wrong_format_fails_its_row_alone(quick, capsys, monkeypatch):
     spoil(monkeypatch, lambda p, out: len(out) == 5 and getattr(p.down, "format", "") == "int4" and out[3].neg_())
     rows, total = report(capsys, 1, "--device", "cpu")
     assert re.match(r"FAILED: in a batch of 5, a token is \S+ away from the reference", rows["int4"][1])
-    assert total == "12 of 13 checks passed."
+    assert total == "13 of 14 checks passed."
 
 
 def test_a_last_bit_that_changes_is_found(quick, capsys, monkeypatch):

@@ -6,7 +6,7 @@ import torch
 from huggingface_hub import snapshot_download
 from word_models import WORDS, save_model, transformers
 
-from moefuse import MoE
+from moefuse import MoE, reference
 from moefuse.cli import main
 
 
@@ -51,6 +51,17 @@ def test_quantize_is_reported_and_checked(tmp_path, capsys):
     assert "quantized experts: nvfp4" in err and "the same text" in err
     assert "expected a multiple of 32" in fails(capsys, tmp_path, "w1", "--quantize", "mxfp4")
     assert "nvfp4" in fails(capsys, tmp_path, "w1", "--quantize", "fp3")
+
+
+def test_the_precision_reaches_the_experts(tmp_path, capsys, monkeypatch):
+    save_model(tmp_path, "mixtral")
+    rounded, folded = [], reference.folded
+    monkeypatch.setattr(reference, "folded", lambda weight: rounded.append(weight.format) or folded(weight))
+    arguments = ["generate", str(tmp_path), "w3 w4", "-n", "2", "--device", "cpu", "--quantize", "nvfp4"]
+    assert main(arguments) == 0 and not rounded
+    assert main([*arguments, "--precision", "a8"]) == 0 and set(rounded) == {"nvfp4"}
+    assert "for precision='a8'" in fails(capsys, tmp_path, "w1", "--precision", "a8")
+    assert "expected one of auto, a16, a8, a4" in fails(capsys, tmp_path, "w1", "--precision", "a2")
 
 
 def fails(capsys, *arguments):

@@ -4,6 +4,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
+import torch
 from vllm_checkpoints import SCHEMES, packed
 from vllm_models import Served, gpt_oss, qwen3
 from vllm_worker import CHOICES, on_cpu
@@ -17,8 +18,9 @@ from vllm.model_executor.layers.fused_moe.experts.flashinfer_cutlass_moe import 
 from vllm.platforms import PlatformEnum, current_platform
 
 from moefuse import backends
-from moefuse.integrations.vllm import policy, weights
+from moefuse.integrations.vllm import experts, policy, weights
 from moefuse.integrations.vllm.method import MoefuseMethod
+from moefuse.settings import current_options
 
 pytestmark = [pytest.mark.slow, on_cpu, pytest.mark.usefixtures("in_a_worker")]
 
@@ -91,6 +93,21 @@ def test_8_bit_activations_that_moefuse_would_not_use_are_left(log, monkeypatch,
     if variable:
         monkeypatch.setenv(variable, '{"dtype": "float8e4m3"}')
     assert_taken_only_if_forced(log, monkeypatch, "8-bit activations", qwen3, scheme)
+
+
+def test_4_bit_experts_take_fp8_activations_on_long_batches_if_asked(log, monkeypatch):
+    monkeypatch.setenv("VLLM_HUMMING_INPUT_QUANT_CONFIG", '{"dtype": "float8e4m3"}')
+    monkeypatch.setenv("MOEFUSE_VLLM_PRECISION", "a8")
+    served, seen, run = Served(qwen3, "ct-int4"), [], experts.fused_experts
+    monkeypatch.setattr(experts, "fused_experts", lambda *a, **k: seen.append(current_options()) or run(*a, **k))
+    served.assert_right(16)
+    assert "moefuse takes the" in log()[0] and "FP8 activations from 513 tokens" in log()[1]
+    own = served.experts.quant_method.moe_kernel.fused_experts
+    first, top_k = own.first_w4a8_tokens, own.moe_config.experts_per_token
+    for tokens in (first - 1, first):
+        x = torch.ones(tokens, own.stored()["down"].shape[1], dtype=torch.bfloat16)
+        assert own.run(x, torch.ones(tokens, top_k), torch.zeros(tokens, top_k, dtype=torch.int32)).isfinite().all()
+    assert [options.precision for options in seen] == ["auto", "a8"]
 
 
 @pytest.mark.parametrize(

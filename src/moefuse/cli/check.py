@@ -73,7 +73,7 @@ CASES = {
     "bfloat16": Case(),
     "float16, shared expert": Case(dtype=torch.float16, shared=True),
     **{format: Case(format=format) for format in ("fp8", "int8", "int4", "nvfp4", "mxfp4")},
-    "fp8, a8": Case(format="fp8", precision="a8"),
+    **{f"{format}, a8": Case(format=format, precision="a8") for format in ("fp8", "nvfp4")},
     **{f"{format}, a4": Case(format=format, precision="a4") for format in ("nvfp4", "mxfp4")},
     "adapters": Case(adapted=True),
     "batch invariance": Case(_invariance),

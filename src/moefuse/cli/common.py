@@ -12,7 +12,7 @@ import typer
 
 from ..autotuning.keys import device_name as device_name
 from ..formats.base import FORMATS
-from ..settings import BACKENDS
+from ..settings import BACKENDS, PRECISIONS
 
 
 class Dtype(StrEnum):
@@ -28,6 +28,9 @@ class Dtype(StrEnum):
 Format = StrEnum("Format", list(FORMATS))  # type: ignore[misc]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 BackendOption = Annotated[str, typer.Option(help=f"auto, or the one that must run: {', '.join(BACKENDS)}.")]
+PrecisionOption = Annotated[
+    str, typer.Option(help=f"What the experts' activations are held in: {', '.join(PRECISIONS)}.")
+]
 
 
 def devices() -> list[torch.device]:

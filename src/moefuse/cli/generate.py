@@ -10,7 +10,7 @@ import typer
 
 from ..settings import options
 from ..text import printable
-from .common import BackendOption, DeviceOption, require, use_device
+from .common import BackendOption, DeviceOption, PrecisionOption, require, use_device
 from .models import (
     BudgetOption,
     DtypeOption,
@@ -68,6 +68,7 @@ def generate(
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
     backend: BackendOption = "auto",
+    precision: PrecisionOption = "auto",
 ) -> None:
     """Stream a model's greedy answer, and report tokens per second."""
     prompt = sys.stdin.read() if prompt == "-" else prompt
@@ -84,7 +85,7 @@ def generate(
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
             super().on_finalized_text(printable(text), stream_end)
 
-    with options(backend=backend), printable_logs():
+    with options(backend=backend, precision=precision), printable_logs():
         source = Source(model, gguf_file, use_device(device), dtype, quantize, quantize_dense, budget)
         inputs = _prompt_tokens(source, prompt, raw).to(source.device)
         if (chosen := source.chosen_budget()) is not None and compare:

@@ -13,7 +13,7 @@ from rich.markdown import Markdown
 
 from ..settings import options
 from ..text import printable
-from .common import BackendOption, DeviceOption, require, use_device
+from .common import BackendOption, DeviceOption, PrecisionOption, require, use_device
 from .models import (
     BudgetOption,
     DtypeOption,
@@ -39,14 +39,15 @@ def serve(
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
     backend: BackendOption = "auto",
+    precision: PrecisionOption = "auto",
 ) -> None:
     """Serve a model with the OpenAI API."""
     source = Source(model, gguf_file, use_device(device), dtype, quantize, quantize_dense, budget)
-    _checked_tokenizer(source, backend)
+    _checked_tokenizer(source, backend, precision)
     from .server import base_url, listening_socket, loaded_server
 
     with listening_socket(host, port) as listener:
-        server = loaded_server(source, backend)
+        server = loaded_server(source, backend, precision)
         if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             note(f"warning: whoever can reach {host} can use this server, which asks for no key")
         note(f"serving {model} at {base_url(listener)}")
@@ -65,15 +66,16 @@ def chat(
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
     backend: BackendOption = "auto",
+    precision: PrecisionOption = "auto",
 ) -> None:
     """Chat with a model in the terminal."""
     source = Source(model, gguf_file, use_device(device), dtype, quantize, quantize_dense, budget)
-    if not _checked_tokenizer(source, backend).chat_template:
+    if not _checked_tokenizer(source, backend, precision).chat_template:
         raise ValueError(f"{model} has no chat template; `moefuse generate` continues a text without one")
     from .server import base_url, listening_socket, loaded_server
 
     with listening_socket(_LOOPBACK, 0) as listener:
-        server = loaded_server(source, backend)
+        server = loaded_server(source, backend, precision)
         for name in ("uvicorn.access", "uvicorn.error"):
             logging.getLogger(name).setLevel(logging.WARNING)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -85,12 +87,12 @@ def chat(
             thread.join()
 
 
-def _checked_tokenizer(source: Source, backend: str) -> Any:
+def _checked_tokenizer(source: Source, backend: str, precision: str) -> Any:
     for package in ("transformers", "accelerate", "fastapi", "uvicorn", "openai", "requests"):
         require(package, "serve")
     from ..integrations.transformers.pretrained import printable_logs
 
-    with options(backend=backend), printable_logs():
+    with options(backend=backend, precision=precision), printable_logs():
         return source.tokenizer
 
 

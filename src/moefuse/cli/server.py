@@ -24,14 +24,14 @@ class _Loader(_Stock):
     """This loads `source`, whatever it is asked for. The server is pinned to that name."""
 
     source: Source
-    backend: str
+    options: dict[str, str]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "source": self.source, "backend": self.backend}
+        return {**vars(self), "source": self.source, "options": self.options}
 
     def _load_model(self, *args: Any, **kwargs: Any) -> Any:
         use_device(str(self.source.device))
-        set_options(backend=self.backend)  # A block of options would not reach the server's threads.
+        set_options(**self.options)  # A block of options would not reach the server's threads.
         with printable_logs():
             model = self.source.load(self.source.chosen_budget())
         if position_bytes := static_cache_bytes(model):
@@ -86,9 +86,9 @@ def base_url(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
-def loaded_server(source: Source, backend: str) -> uvicorn.Server:
+def loaded_server(source: Source, backend: str, precision: str) -> uvicorn.Server:
     """Load the model, and return the server that `transformers serve` would run on it."""
-    _Loader.source, _Loader.backend = source, backend
+    _Loader.source, _Loader.options = source, {"backend": backend, "precision": precision}
     with (
         patch.object(model_manager, _Stock.__name__, _Loader),
         patch.object(uvicorn.Server, "run", autospec=True) as run,

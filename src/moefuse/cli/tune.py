@@ -19,7 +19,7 @@ from ..problem import Problem
 from ..settings import options
 from ..text import printable
 from .bench.layers import NAMED, build, quantized_layer, spec_of
-from .common import BackendOption, DeviceOption, Dtype, Format, device_name, duration, use_device
+from .common import BackendOption, DeviceOption, Dtype, Format, PrecisionOption, device_name, duration, use_device
 from .errors import print_error
 
 _ROW = "{:>6} {:>10} {:>10} {:>8}  {}"
@@ -32,7 +32,7 @@ def tune(
     stored: Annotated[bool, typer.Option("--stored", help="Take the model's own weights, as they are stored.")] = False,
     given_ids: Annotated[bool, typer.Option("--given-ids", help="Tune fused_experts, not the whole layer.")] = False,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="Leave out the buckets of longer batches.")] = None,
-    precision: Annotated[str, typer.Option(help="As in moefuse.options.")] = "auto",
+    precision: PrecisionOption = "auto",
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="As in moefuse.options.")] = False,
     again: Annotated[bool, typer.Option("--again", help="Time even the buckets that are cached.")] = False,
     dtype: Dtype = Dtype.bfloat16,

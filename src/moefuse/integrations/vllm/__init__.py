@@ -4,7 +4,7 @@ import logging
 import os
 import re
 
-from .settings import log_once, mode
+from .settings import log_once, mode, precision
 
 __all__ = ["register"]
 
@@ -21,6 +21,7 @@ def register() -> None:
     from .interfaces import first_difference
 
     mode()
+    precision()
     release = re.fullmatch(r"(\d+)\.(\d+)\.\d+(?:\.post\d+)?(?:\+.+)?", version)
     series = release and (int(release[1]), int(release[2]))
     if reason := "it is older than {}.{}".format(*OLDEST) if series and series < OLDEST else first_difference():
@@ -31,4 +32,5 @@ def register() -> None:
     from .layers import register_layers
 
     envs.environment_variables["MOEFUSE_VLLM"] = mode  # vLLM keys its compiled graphs by these, and they depend on it.
+    envs.environment_variables["MOEFUSE_VLLM_PRECISION"] = precision
     register_layers()

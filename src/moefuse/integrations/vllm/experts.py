@@ -14,10 +14,14 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 )
 
 from ...activations import Activation
+from ...formats import Weight
+from ...formats.folding import folds
 from ...functional import fused_experts
 from ...settings import options
+from .settings import precision
 from .weights import STACKS, Layout, Stack
 
+W4A8_ROWS = 96  # With fewer rows for an average expert, 16-bit activations are faster.
 ACTIVATIONS = {
     MoEActivation.SILU: Activation("swiglu"),
     MoEActivation.GELU: Activation("geglu"),
@@ -52,8 +56,14 @@ def stored_experts(layer: Any, layout: Layout, activation: Activation) -> dict[s
     }
 
 
-def vllms_options() -> AbstractContextManager[None]:
-    return options(batch_invariant=True) if envs.VLLM_BATCH_INVARIANT else nullcontext()
+def vllms_options(w4a8: bool = False) -> AbstractContextManager[None]:
+    changes: dict[str, Any] = {"batch_invariant": True} if envs.VLLM_BATCH_INVARIANT else {}
+    changes |= {"precision": "a8"} if w4a8 else {}
+    return options(**changes) if changes else nullcontext()
+
+
+def takes_w4a8(gate_up: Weight, down: Weight) -> bool:
+    return precision() == "a8" and folds(gate_up) and folds(down)
 
 
 class MoefuseExperts(FusedMoEExpertsModular):
@@ -67,8 +77,16 @@ class MoefuseExperts(FusedMoEExpertsModular):
         return stored_experts(self.layer, self.layout, self.function)
 
     def run(self, x: Tensor, weights: Tensor, ids: Tensor, **keywords: Any) -> Tensor:
-        with vllms_options():
-            return fused_experts(x, weights=weights, ids=ids, **self.stored(), **keywords)
+        stored = self.stored()
+        w4a8 = takes_w4a8(stored["gate_up"], stored["down"]) and len(x) >= self.first_w4a8_tokens
+        with vllms_options(w4a8):
+            return fused_experts(x, weights=weights, ids=ids, **stored, **keywords)
+
+    @property
+    def first_w4a8_tokens(self) -> int:
+        """Return the least batch that takes W4A8, if that is asked for. A batch-invariant engine cannot switch."""
+        config = self.moe_config
+        return 1 if envs.VLLM_BATCH_INVARIANT else -(-W4A8_ROWS * config.num_experts // config.experts_per_token)
 
     def apply(
         self,

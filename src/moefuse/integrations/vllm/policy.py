@@ -16,7 +16,7 @@ from ...checks import check_problem
 from ...formats import QuantizedWeight
 from ...formats.weight import map_parts
 from ...problem import Problem
-from .experts import ACTIVATIONS, activation_of, stored_experts
+from .experts import ACTIVATIONS, activation_of, stored_experts, takes_w4a8
 from .method import dispatches, padded_sizes
 from .settings import mode
 from .weights import STACKS, Fp8, Int8, Layout, Mxfp4, OnlineFp8, Stack
@@ -83,7 +83,7 @@ def _not_known_faster(method: Any, layout: Layout, problem: Problem) -> str | No
         return "it has not been run behind DeepEP"
     if dispatches(config) and isinstance(layout, Fp8):
         return "tokens that are dispatched in FP8 cost it a pass to dequantize"
-    if _gets_8_bit_activations(method, layout):
+    if _gets_8_bit_activations(method, layout) and not takes_w4a8(problem.gate_up, problem.down):
         return "vLLM multiplies them with 8-bit activations"
     if isinstance(layout, Fp8) and not has_fp8_mma(problem.gate_up, problem.down):
         return "with these blocks it keeps 16-bit activations, which has not been timed against vLLM's FP8"

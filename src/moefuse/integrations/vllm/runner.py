@@ -14,7 +14,7 @@ from ... import backends
 from ...functional import fused_moe, layer_problem
 from ...problem import Problem
 from ...settings import current_options
-from .experts import MoefuseBatchedExperts, vllms_options
+from .experts import MoefuseBatchedExperts, takes_w4a8, vllms_options
 from .method import MoefuseMethod
 from .settings import log_once
 from .structure import routing_of, stored_router, stored_shared, why_router_left, why_shared_left
@@ -119,11 +119,17 @@ class MoefuseRunner(MoERunner):
             else:
                 reason = f"{backend} declines the whole layer: {backends.explain(whole).declined.get(backend)}"
         self.fuses_router = not reason
+        end = config.max_num_tokens * config.dp_size + 1
+        if takes_w4a8(experts.gate_up, experts.down):
+            first = min(end, max(first_unfused, self._experts.first_w4a8_tokens))
+            calls.append((experts.replace(options=experts.options._replace(precision="a8")), range(first, end)))
+            log_once(logging.INFO, f"moefuse gives 4-bit experts FP8 activations from {first} tokens")
+            end = first
         self._report(backend, reason)
         if backend == "hopper" and not isinstance(self._experts, MoefuseBatchedExperts):
             from .warmup import compile_kernels  # It needs NVRTC, which only this backend has.
 
-            compile_kernels([*calls, (experts, range(first_unfused, config.max_num_tokens * config.dp_size + 1))])
+            compile_kernels([*calls, (experts, range(first_unfused, end))])
 
     def _experts_problem(self, x: Tensor) -> Problem:
         layer, shape = self.routed_experts, (1, self.moe_config.experts_per_token)
