@@ -70,7 +70,8 @@ template <class ScaleTile> struct ScaleReader {
       addresses[block] = u64(ScaleTile::row_of(a, tile, own_line(consumer, block, 0)));
   }
   const char* row_at(const char* start, int step, int block, int half) const {
-    return start + (first_line + 64 * block + 8 * half) * ScaleTile::PITCH + ScaleTile::skew(addresses[block], step);
+    return start + (first_line + 64 * block + 8 * half) * ScaleTile::PITCH +
+           ScaleTile::skew(block ? addresses[1] : addresses[0], step);
   }
   // Returns those of the two runs of 32 in one `line` of the K step, or of this lane's part of them.
   Two<Entry> at(const char* start, int step, int block, int half, int line) const {

@@ -81,6 +81,13 @@ struct Fp8Scratch {
   float amax[2][WGMMA_FP8 ? 128 : 1];    // Each token's largest magnitude.
 };
 
+// W4A8's tables of FP8 values: see w4a8_tables.cuh. The last of MXFP4's is all zeros.
+constexpr u32 MXFP4_TABLES = 17;
+struct W4a8Scratch {
+  uint4 of_threads[W4A8 ? 256 : 1];
+  uint2 of_distances[W4A8 ? MXFP4_TABLES : 1];
+};
+
 constexpr int ROUND_TOKENS = 16;  // A consumer stores this many tokens at a time.
 constexpr int QUEUE = 4;
 constexpr int WEIGHT_THREADS = 64;  // Without TMA, so many threads load the weights.
@@ -94,6 +101,7 @@ template <int STAGES, int OUTPUT_BUFFERS> struct PipelineOf {
   Stage stages[STAGES];
   char outputs[CONSUMERS][OUTPUT_BUFFERS][2][ROUND_TOKENS * LINE_BYTES];  // [consumer][round][block]
   Fp8Scratch fp8;
+  W4a8Scratch w4a8;
   Mbarrier gathered[STAGES], full[STAGES], empty[STAGES];
 
   Tile tiles[QUEUE];

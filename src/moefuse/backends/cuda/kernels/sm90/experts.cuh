@@ -43,6 +43,7 @@ extern "C" __global__ void __maxnreg__(ENTRY_REGISTERS) CLUSTERED
   if (!HAS_GGUF && warp == 1 && lane_id() < (SHARED ? MATRICES : SHARED_GATE))
     prefetch_tensormap(matrices.maps[lane_id()]);
   pipeline.plan.clear();
+  make_mxfp4_tables(pipeline);
   prefetch_weights(a);
   if constexpr (CLUSTER > 1) barrier_cluster();
   else __syncthreads();
