@@ -1,5 +1,5 @@
 // The combine: the weighted sum of each token's slots, in slot order, plus what waits in `out` (the shared expert's).
-#include "common/arguments.cuh"
+#include "common/parts.cuh"
 
 constexpr int COMBINE_THREADS = 256;
 constexpr bool READS_OUT = SHARED || ADDS_TO_OUT;
@@ -53,7 +53,14 @@ template <int BARRIER> void combine_slots(const Arguments& a, const Tables& tabl
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
       if constexpr (READS_OUT) add_scaled(totals[i], shared[i], scores[i]);
-      if (first + i * stride < end) out[first + i * stride] = pack<Element>(totals[i]);
+      const u32 index = first + i * stride;
+      if (index < end) out[index] = pack<Element>(totals[i]);
+      if (index >= end || !keeps_parts(a)) continue;
+      __syncwarp(0xFFu << lane_id() / 8 * 8);  // Eight lanes have read each line.
+#pragma unroll
+      for (int done = 0; done < TOP_K; done += 8)
+        if (const int j = done + lane_id() % 8; j < TOP_K)
+          discard_l2(parts + (index / VECS * TOP_K + j) * VECS + index % VECS / 8 * 8);
     }
   }
 }

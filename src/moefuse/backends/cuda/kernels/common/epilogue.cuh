@@ -1,6 +1,7 @@
 // The forward epilogue: routing weight, bias and activation in registers, then a transpose through shared memory.
 #include "common/activations.cuh"
 #include "common/fragments.cuh"
+#include "common/parts.cuh"
 
 enum class Epilogue { DOWN, SAVED, UNGATED, PAIRED, ALTERNATING };
 
@@ -96,8 +97,7 @@ __forceinline__ void store_tile(const Arguments& a, const Tables& tables, const 
         const uint4 values = vec_of(block);
         const int column = output + 64 * block;
         if constexpr (!DOWN || FEW_TOKENS) store_input<Next>(target, row, line < tile.rows, outputs, column, values);
-        else if (line < tile.rows && column < HIDDEN)  // If cached, it would evict x and h from L2.
-          __stcs(reinterpret_cast<uint4*>(target + u64(row) * HIDDEN + column), values);
+        else if (line < tile.rows && column < HIDDEN) store_part(a, tile.shared(), tile.first_row, row, column, values);
       }
     }
   }

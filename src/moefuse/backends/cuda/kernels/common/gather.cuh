@@ -12,20 +12,14 @@ template <class ScaleTile> struct ScaleLoader {
     for (int i = 0; i < CONSUMERS; i++) rows[i] = ScaleTile::row_of(a, tile, 128 * i + threadIdx.x % 128);
   }
   void load(u32 target, int step) const {
-    // Where rows are not aligned, each thread would work out in every step how much of its copy is valid.
-    if (ScaleTile::ALIGNMENT < 4 && ScaleTile::offset(step) + ScaleTile::PITCH <= row_bytes) copy<true>(target, step);
-    else copy<false>(target, step);
-  }
-  template <bool INSIDE> void copy(u32 target, int step) const {
 #pragma unroll
     for (int i = 0; i < CONSUMERS; i++) {
       const int first = ScaleTile::offset(step) - ScaleTile::skew(u64(rows[i]), step);
-      const char* const source =
-          INSIDE ? reinterpret_cast<const char*>(u64(rows[i] + u32(ScaleTile::offset(step))) / 4 * 4) : rows[i] + first;
 #pragma unroll
       for (int done = 0; done < ScaleTile::PITCH; done += ScaleTile::COPY_BYTES)
-        cp_async<ScaleTile::COPY_BYTES>(target + (128 * i + threadIdx.x % 128) * ScaleTile::PITCH + done, source + done,
-                                        INSIDE ? 4 : min(max(row_bytes - first - done, 0), ScaleTile::COPY_BYTES));
+        cp_async<ScaleTile::COPY_BYTES>(target + (128 * i + threadIdx.x % 128) * ScaleTile::PITCH + done,
+                                        rows[i] + first + done,
+                                        min(max(row_bytes - first - done, 0), ScaleTile::COPY_BYTES));
     }
   }
 };

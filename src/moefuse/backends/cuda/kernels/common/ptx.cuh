@@ -59,6 +59,15 @@ inline void cp_async_bulk_prefetch(const void* address, int bytes) {
 }
 inline void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+inline void st_evict_last(uint4* target, uint4 v) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  PTX("st.global.L2::cache_hint.v4.b32 [%0], {%1,%2,%3,%4}, %5;", "l"(target), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w),
+      "l"(policy));
+}
+// Drops an aligned line from L2 without writing it back. Its bytes are then undefined.
+inline void discard_l2(const void* line) { PTX("discard.global.L2 [%0], 128;", "l"(line)); }
+
 inline u64 createpolicy(bool read_once) {
   u64 policy;
   if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));

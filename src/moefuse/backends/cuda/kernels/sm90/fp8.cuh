@@ -128,8 +128,7 @@ inline void store_parts(const Arguments& a, const Tile& tile, const int* slots, 
     for (int i = 0; i < 4; i++) {
       const int token = first + 4 * i + lane / 8;
       const u32 row = tile.shared() ? tile.first_row + token : slots[token];
-      if (token < tile.rows && column < HIDDEN)
-        __stcs(reinterpret_cast<uint4*>((tile.shared() ? a.out : a.parts) + u64(row) * HIDDEN + column), values[i]);
+      if (token < tile.rows && column < HIDDEN) store_part(a, tile.shared(), tile.first_row, row, column, values[i]);
     }
     __syncwarp();
   }
