@@ -120,7 +120,7 @@ $(VLLM)-%: | $(READY)
 
 # The comparison with other libraries: SUITE is serving, training or engine. See benchmarks/peers/README.md.
 SUITE ?= serving
-PEERS := $(VENV)/peers-$(if $(filter training,$(SUITE)),training,serving)
+PEERS := $(VENV)/peers-$(SUITE)
 
 .PHONY: peers
 peers: $(PEERS)/.ready
@@ -131,5 +131,6 @@ peers: $(PEERS)/.ready
 $(PEERS)/.ready: $(wildcard requirements/peers-*.txt)
 	$(PYTHON) -m venv --clear $(PEERS)
 	$(if $(filter training,$(SUITE)),$(PEERS)/bin/python -m pip install --no-deps -r requirements/peers-sonicmoe.txt)
-	$(PEERS)/bin/python -m pip install -r requirements/$(notdir $(PEERS)).txt
+	$(PEERS)/bin/python -m pip install -r requirements/peers-$(SUITE:engine=serving).txt
+	$(if $(filter serving,$(SUITE)),$(PEERS)/bin/python -m pip install -r requirements/peers-newest.txt)
 	touch $@

@@ -32,7 +32,7 @@ W4A8_MODES = tuple(f"{mode}-a8" for mode in W4A16_MODES)
 # Each suite's peers can be installed together. The table gives them for each mode.
 SUITES = {
     "serving": {
-        "bf16": ("vllm_triton", "triton_kernels", "transformers"),
+        "bf16": ("vllm_triton", "triton_kernels", "flashinfer", "transformers"),
         "fp8": ("vllm_triton", "deepgemm"),
         "nvfp4": ("marlin", "humming"),
         "mxfp4": ("marlin", "humming", "triton_kernels"),
@@ -41,12 +41,13 @@ SUITES = {
     },
     "training": {"bf16": ("sonicmoe",), "train": ("sonicmoe", "liger", "transformers")},
 }
-DEFAULT_MODES = {"serving": ("bf16", "fp8", *W4A16_MODES), "training": ("train",)}
+DEFAULT_MODES = {"serving": ("bf16", "fp8", *W4A16_MODES, *W4A8_MODES), "training": ("train",)}
 LABELS = {
     "moefuse": "moefuse",
     "vllm_triton": "vLLM",
     "triton_kernels": "triton_kernels",
     "transformers": "Transformers",
+    "flashinfer": "FlashInfer",
     "deepgemm": "DeepGEMM",
     "marlin": "Marlin",
     "humming": "Humming",

@@ -16,8 +16,8 @@ from .environment import prepare_for_kernels
 from .measure import Contest, step_of
 
 Job = tuple[str, str, str]  # A job is a layer, a mode and a contender.
-ONE_BUILD_PER_MODE = ("marlin", "sonicmoe")  # Their kernels serve every shape.
-SLOW_TO_BUILD = ("sonicmoe", "marlin", "liger")
+ONE_BUILD_PER_MODE = ("marlin", "sonicmoe", "flashinfer")  # What they keep on disk serves every shape.
+SLOW_TO_BUILD = ("flashinfer", "sonicmoe", "marlin", "liger")
 MOST_PROCESSES, TIMEOUT_SECONDS, REPORTED_SECONDS = 12, 200, 90
 
 

@@ -1,5 +1,6 @@
 """The comparison of layers runs here on a CPU, with a small shape and a stand-in for CUDA's clock and graphs."""
 
+import itertools
 import os
 import sys
 from functools import partial
@@ -7,8 +8,8 @@ from functools import partial
 import pytest
 import torch
 from peers import environment, measure, precompile, results, run, timing
-from peers.cases import SHAPES, W4A16_MODES, Shape
-from peers.contenders import CONTENDERS, Contender
+from peers.cases import SHAPES, W4A16_MODES, Shape, token_counts
+from peers.contenders import CONTENDERS, Contender, flashinfer
 from peers.layer import Layer
 from peers.roofline import roofline_us
 
@@ -91,9 +92,20 @@ def test_the_roofline_reads_only_the_touched_experts():
     assert roofline_us(layer, batches, {"bytes": 1e9, "bf16": 1}) == 2 * (2 * expert + router)
 
 
+def test_flashinfers_search_finds_each_gemms_best_without_timing_every_pair():
+    tactics, timed = list(itertools.product((64, 128), range(12), range(6))), set()
+
+    def time_of(tactic):
+        timed.add(tactic)
+        return abs(tactic[0] - 128) + abs(tactic[1] - 7) + abs(tactic[2] - 4)
+
+    assert flashinfer.fastest(tactics, time_of) == (128, 7, 4)
+    assert len(timed) == 2 * (12 + 6 - 1)
+
+
 def test_the_default_run_has_the_published_cases():
     args = run.parse([])
-    assert len(args.contests) * len(args.tokens) == 75
+    assert sum(len(token_counts(mode, args.tokens)) for _, mode in args.contests) == 83
     jobs = precompile.jobs_of(args.contests)
     assert sorted(mode for _, mode, name in jobs if name == "marlin") == sorted(W4A16_MODES)
     assert {(layer, mode) for layer, mode, name in jobs if name == "moefuse"} == set(args.contests)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..layer import Forward, Layer
-from . import humming, liger, marlin, moefuse, sonicmoe, transformers, triton_kernels, vllm
+from . import flashinfer, humming, liger, marlin, moefuse, sonicmoe, transformers, triton_kernels, vllm
 
 
 class Contender(NamedTuple):
@@ -23,6 +23,7 @@ CONTENDERS = {
     "vllm_triton": Contender(vllm.make_triton, ("vllm",), ("vllm",)),
     "triton_kernels": Contender(triton_kernels.make, ("vllm",), ("vllm",)),
     "transformers": Contender(transformers.make, ("transformers",), ("transformers",)),
+    "flashinfer": Contender(flashinfer.make, ("vllm", "flashinfer"), ("flashinfer-python", "nvidia-cutlass-dsl")),
     "deepgemm": Contender(vllm.make_deepgemm, ("vllm",), ("vllm",)),
     "marlin": Contender(marlin.make, ("vllm",), ("vllm",)),
     "humming": Contender(humming.make, ("vllm", "humming"), ("vllm", "humming-kernels")),
