@@ -166,6 +166,13 @@ def launch_fp4(format):
             launch(moefuse.MoE.from_weights(**{**dense, **packed}), tokens)
 
 
+def launch_4_bits(shared_width):
+    layer = moefuse.MoE(1024, 512, 16, routing=moefuse.Routing(2), shared_width=shared_width, dtype=torch.bfloat16)
+    packed = {name: moefuse.quantize(getattr(layer, name), "nvfp4") for name in ("gate_up", "down")}
+    for tokens in (16, 256, 4096):
+        launch(moefuse.MoE.from_weights(**{**layer._arguments(), **packed}), tokens)
+
+
 def sweep_token_counts():
     layer = moefuse.MoE(1024, 512, 32, routing=moefuse.Routing(8), shared_width=512, dtype=torch.bfloat16)
     for tokens in (*range(1, 300), *range(1000, 1101), 2048, 4097, 8191, 8192):
@@ -196,6 +203,7 @@ if __name__ == "__main__":
     kernels = pretend(backend, arch)
     jobs = {"every": launch_every_kernel, "formats": launch_every_format, "precisions": launch_every_precision}
     jobs |= {"training": launch_a_training_step, "training variants": launch_training_variants}
+    jobs["4 bits"] = lambda: (launch_4_bits(0), launch_4_bits(512))
     jobs["q4_k_m"] = lambda: launch_gguf(("q4_k", "q6_k"), training=True)
     jobs["gguf"] = lambda: launch_gguf([*GGUF_FORMATS, GGUF_FORMATS[0]], training=False)
     {**jobs, "sweep": sweep_token_counts, **{own: partial(launch_fp4, own) for own in ("nvfp4", "mxfp4")}}[job]()

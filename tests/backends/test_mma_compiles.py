@@ -106,17 +106,22 @@ def test_fp8_mma_is_for_fp8_weights_on_many_rows_from_sm_89(monkeypatch):
     assert "not on a GPU" in mma.unavailable(torch.device("cpu"))
 
 
-def test_auto_leaves_long_batches_of_dense_weights_to_triton_without_a_warning(monkeypatch, caplog):
+def test_auto_leaves_long_batches_that_it_does_not_dequantize_to_triton_without_a_warning(monkeypatch, caplog):
     for name, absent in {"mma": None, "cpu": "absent", "triton": None}.items():
         monkeypatch.setattr(backends.load(name), "unavailable", lambda device, absent=absent: absent)
 
-    def chosen(tokens, format=None, **options):
-        problem = layer_problem(**quantized(layer_case(CPU, tokens), format)).replace(options=Options(**options))
+    def chosen(tokens, format=None, target="sm_89", **options):
+        monkeypatch.setattr(backends.load("mma"), "architecture", lambda device: sm80.built_for(target))
+        case = quantized(layer_case(CPU, tokens, hidden=256, width=128), format)
+        problem = layer_problem(**case).replace(options=Options(**options))
         choice = backends.dispatch(problem.options.backend, problem.x.device, problem)
         backends.log_fallback(choice, problem)
         return choice.backend
 
     assert [chosen(96), chosen(97), chosen(1, batch_invariant=True)] == ["mma", "triton", "triton"]
     assert chosen(900, "int4") == chosen(900, backend="mma") == "mma"
+    assert [chosen(96, "fp8"), chosen(97, "fp8"), chosen(97, "fp8", precision="a8")] == ["mma", "triton", "triton"]
+    assert chosen(900, "fp8", "sm_86") == chosen(900, "fp8", precision="a16") == "mma"
+    assert chosen(900, "fp8", precision="a8", batch_invariant=True) == "mma"
     monkeypatch.setattr(backends.load("triton"), "unavailable", lambda device: "absent")
     assert chosen(900) == "mma" and not caplog.text

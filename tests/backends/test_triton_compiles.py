@@ -82,6 +82,11 @@ def test_newer_gpus_compile(backend, arch, job):
     assert max(kernel["shared"] for kernel in compiled(backend, arch, job)) <= SHARED_MEMORY[arch]
 
 
+def test_a_dense_shared_expert_takes_no_more_shared_memory_than_4_bit_weights():
+    sizes = [kernel["shared"] for kernel in compiled("cuda", "90", "4 bits") if kernel["name"] == "_gemm_kernel"]
+    assert all(beside < 1.1 * alone for alone, beside in zip(sizes[:6], sizes[6:], strict=True))
+
+
 def test_the_backward_gemms_use_hoppers_units():
     gemms = [k for k in compiled("cuda", "90", "training") if k["name"] in ("_dgrad_kernel", "_wgrad_kernel")]
     assert len(gemms) >= 4 and all(kernel["wgmma"] and kernel["tma"] for kernel in gemms)

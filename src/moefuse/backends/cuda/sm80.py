@@ -26,7 +26,7 @@ SMALL = DECODE._replace(few_tokens=False, consumers=2, tile_tokens=32, packed_by
 LARGE = SMALL._replace(tile_tokens=64, lead_steps=3, group_tiles=16)
 FP8_SMALL, FP8_LARGE = (schedule._replace(fp8_mma=True) for schedule in (SMALL, LARGE))
 SMALL_ROWS = 20  # `SMALL` is the default up to so many rows of an average expert.
-DENSE_ROWS = 48  # With more, Triton's wider tiles read 16-bit weights less often.
+TRITON_ROWS = 48  # With more, Triton's wider tiles win wherever no weight is dequantized.
 
 
 class Gpu(NamedTuple):
@@ -78,11 +78,17 @@ class MmaBackend(CudaBackend):
 
     def slower_than_triton(self, problem: Problem) -> str | None:
         if weight_bits(problem) < 16:
-            return None
+            many = not problem.options.batch_invariant and average_rows(problem, 8) > TRITON_ROWS
+            fp8_mma = many and _may_take_fp8_mma(problem, self.architecture(problem.x.device).fp8_cores)
+            return (
+                f"Triton is faster on FP8 tensor cores, from {TRITON_ROWS} rows for an average expert"
+                if fp8_mma
+                else None
+            )
         if problem.options.batch_invariant:
             return "Triton is faster on long batches of 16-bit weights, and batch_invariant keeps to one backend"
-        many = average_rows(problem, 16) > DENSE_ROWS
-        return f"Triton is faster on 16-bit weights, from {DENSE_ROWS} rows for an average expert" if many else None
+        many = average_rows(problem, 16) > TRITON_ROWS
+        return f"Triton is faster on 16-bit weights, from {TRITON_ROWS} rows for an average expert" if many else None
 
     def tokens_per_call(self, problem: Problem) -> int:
         return min(super().tokens_per_call(problem), MAX_GRID_Y * self.router_tile)
@@ -116,8 +122,7 @@ def schedules(p: Problem, gpu: Gpu, fp8_cores: bool = False) -> list[Schedule]:
     """
     tokens, options = p.x.shape[0], p.options
     busy = not options.batch_invariant and tokens > FEW_TOKENS and average_rows(p, 8) > SMALL_ROWS
-    fp8_mma = fp8_cores and formats.has_fp8_mma(p.gate_up, p.down) and formats.allows_fp8_mma(p)
-    if fp8_mma and (busy or options.precision == "a8"):
+    if _may_take_fp8_mma(p, fp8_cores) and (busy or options.precision == "a8"):
         found = [FP8_LARGE, FP8_SMALL] if busy else [FP8_SMALL, FP8_LARGE]
     elif tokens <= FEW_TOKENS and p.top_k <= FEW_CHOICES and options.partitions == 1:
         best = DECODE._replace(tiled_logits=options.batch_invariant and p.routing is not None)
@@ -137,6 +142,10 @@ def schedules(p: Problem, gpu: Gpu, fp8_cores: bool = False) -> list[Schedule]:
     # A partition reads no other's weights, not even into L2.
     prefetch_mib = min(DECODE.prefetch_mib, gpu.l2_bytes // 2**22) if options.partitions == 1 else 0
     return [schedule._replace(prefetch_mib=prefetch_mib) for schedule in found]
+
+
+def _may_take_fp8_mma(p: Problem, fp8_cores: bool) -> bool:
+    return fp8_cores and formats.has_fp8_mma(p.gate_up, p.down) and formats.allows_fp8_mma(p)
 
 
 def _architecture_number(device: torch.device) -> int:

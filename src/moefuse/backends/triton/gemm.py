@@ -167,7 +167,7 @@ def grouped_gemm(
     programs = most_tiles * subtiles * routed.column_tiles(tile.columns)
     own = tile
     if shared is not None:
-        if routed.all_fp8.value and shared.weight is not None:
+        if (routed.all_fp8.value or routed.in_pairs.value) and shared.weight is not None:
             own = shared_tile(tile, shared.weight.itemsize)
         programs += triton.cdiv(tokens, tile.rows) * shared.column_tiles(tile.columns)
     if programs:

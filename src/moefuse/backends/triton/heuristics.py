@@ -190,7 +190,10 @@ def _special_tile(rows: int, gemm: Gemm, gpu: Gpu) -> Tile:
 
 
 def shared_tile(tile: Tile, itemsize: int) -> Tile:
-    """Return the tile of a dense shared expert beside FP8 operands. Its stages have the same bytes as theirs."""
+    """Return the tile of a dense shared expert beside FP8 operands or `in_pairs` weights.
+
+    Its stages have about the bytes of theirs. Larger ones would leave room for fewer programs on an SM.
+    """
     return replace(tile, block_k=max(16, tile.block_k // itemsize))
 
 
