@@ -3,16 +3,20 @@
 The real launch code runs on CPU tensors, with each launch turned into a compilation. Prints one JSON line a kernel.
 """
 
+import itertools
 import json
 import re
 import subprocess
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import triton
+from machine_code import loops_around
+from support import quantized
 from triton.backends.compiler import GPUTarget
 
 import moefuse
@@ -166,11 +170,13 @@ def launch_fp4(format):
             launch(moefuse.MoE.from_weights(**{**dense, **packed}), tokens)
 
 
-def launch_4_bits(shared_width):
-    layer = moefuse.MoE(1024, 512, 16, routing=moefuse.Routing(2), shared_width=shared_width, dtype=torch.bfloat16)
-    packed = {name: moefuse.quantize(getattr(layer, name), "nvfp4") for name in ("gate_up", "down")}
-    for tokens in (16, 256, 4096):
-        launch(moefuse.MoE.from_weights(**{**layer._arguments(), **packed}), tokens)
+def launch_each_height(*formats):
+    """Without a shared expert, and then beside a dense one."""
+    for format, shared_width in itertools.product(formats, (0, 512)):
+        layer = moefuse.MoE(1024, 1024, 16, routing=moefuse.Routing(2), shared_width=shared_width, dtype=torch.bfloat16)
+        layer = moefuse.MoE.from_weights(**quantized(layer._arguments(), gate_up=format, down=format))
+        for tokens in (16, 256, 4096):
+            launch(layer, tokens)
 
 
 def sweep_token_counts():
@@ -185,6 +191,14 @@ def spilled_bytes(kernel):
         binary.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
     return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def spills_in_main_loops(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        loops = loops_around(("HMMA", "QMMA", "HGMMA", "QGMMA", "UTC"), kernel.asm["cubin"], kernel.name, Path(folder))
+    if not loops:  # ptxas unrolls a loop of a few steps.
+        return spilled_bytes(kernel)
+    return sum(opcode.startswith(("LDL", "STL")) for loop in loops for opcode in loop)
 
 
 def overwrites_operands(kernel):
@@ -203,7 +217,8 @@ if __name__ == "__main__":
     kernels = pretend(backend, arch)
     jobs = {"every": launch_every_kernel, "formats": launch_every_format, "precisions": launch_every_precision}
     jobs |= {"training": launch_a_training_step, "training variants": launch_training_variants}
-    jobs["4 bits"] = lambda: (launch_4_bits(0), launch_4_bits(512))
+    jobs["4 bits"] = partial(launch_each_height, "nvfp4")
+    jobs["spills"] = partial(launch_each_height, None, "fp8", "nvfp4", "mxfp4", "int4")
     jobs["q4_k_m"] = lambda: launch_gguf(("q4_k", "q6_k"), training=True)
     jobs["gguf"] = lambda: launch_gguf([*GGUF_FORMATS, GGUF_FORMATS[0]], training=False)
     {**jobs, "sweep": sweep_token_counts, **{own: partial(launch_fp4, own) for own in ("nvfp4", "mxfp4")}}[job]()
@@ -216,4 +231,6 @@ if __name__ == "__main__":
         if backend == "cuda" and job == "training":
             facts |= {"wgmma": "wgmma" in kernel.asm["ptx"], "tma": "bulk.tensor" in kernel.asm["ptx"]}
             facts["spilled"] = spilled_bytes(kernel)
+        if job == "spills" and kernel.name == "_gemm_kernel":
+            facts["spilled"] = spills_in_main_loops(kernel)
         print(json.dumps({"name": kernel.name, **facts}))

@@ -87,6 +87,12 @@ def test_a_dense_shared_expert_takes_no_more_shared_memory_than_4_bit_weights():
     assert all(beside < 1.1 * alone for alone, beside in zip(sizes[:6], sizes[6:], strict=True))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["80", "86", "89", "90", "100", "120"])
+def test_the_forward_main_loops_do_not_spill(arch):
+    assert {kernel["spilled"] for kernel in compiled("cuda", arch, "spills") if kernel["name"] == "_gemm_kernel"} == {0}
+
+
 def test_the_backward_gemms_use_hoppers_units():
     gemms = [k for k in compiled("cuda", "90", "training") if k["name"] in ("_dgrad_kernel", "_wgrad_kernel")]
     assert len(gemms) >= 4 and all(kernel["wgmma"] and kernel["tma"] for kernel in gemms)

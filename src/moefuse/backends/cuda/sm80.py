@@ -26,7 +26,7 @@ SMALL = DECODE._replace(few_tokens=False, consumers=2, tile_tokens=32, packed_by
 LARGE = SMALL._replace(tile_tokens=64, lead_steps=3, group_tiles=16)
 FP8_SMALL, FP8_LARGE = (schedule._replace(fp8_mma=True) for schedule in (SMALL, LARGE))
 SMALL_ROWS = 20  # `SMALL` is the default up to so many rows of an average expert.
-TRITON_ROWS = 48  # With more, Triton's wider tiles win wherever no weight is dequantized.
+TRITON_ROWS = 48  # With more, Triton wins on an H100 wherever no weight is dequantized.
 
 
 class Gpu(NamedTuple):

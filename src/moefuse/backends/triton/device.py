@@ -39,7 +39,10 @@ def target_of(device: torch.device) -> Target:
     properties = driver.utils.get_device_properties(device.index)
     fp8 = "fn" if nvidia and target.arch >= 89 else "fnuz" if target.arch == "gfx942" else "none"
     fp4 = ("nvfp4", "mxfp4") if nvidia and target.arch >= 100 else ("mxfp4",) if target.arch == "gfx950" else ()
-    gpu = Gpu(properties["max_shared_mem"], fp8, tma=nvidia and target.arch >= 90, fp4=fp4, ptx=nvidia)
+    mma_sync = nvidia and not 90 <= target.arch < 120
+    gpu = Gpu(
+        properties["max_shared_mem"], fp8, tma=nvidia and target.arch >= 90, fp4=fp4, ptx=nvidia, mma_sync=mma_sync
+    )
     return Target(gpu, properties["multiprocessor_count"], nvidia and target.arch >= 90, nvidia)
 
 

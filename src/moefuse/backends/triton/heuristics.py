@@ -46,6 +46,7 @@ class Gpu(NamedTuple):
     tma: bool = False
     fp4: tuple[str, ...] = ()  # the four-bit formats that its tensor cores take
     ptx: bool = False  # Kernels take the paths that are made for NVIDIA's instructions, which the interpreter imitates.
+    mma_sync: bool = False  # Its tensor cores read both operands from registers, which leaves fewer to the accumulator.
 
 
 class Gemm(NamedTuple):
@@ -178,9 +179,11 @@ def _special_tile(rows: int, gemm: Gemm, gpu: Gpu) -> Tile:
     quantized = gemm._replace(operands=[pair for pair in gemm.operands if isinstance(pair[1], QuantizedWeight)])
     if gemm.in_pairs(gpu):  # Several programs share an SM, so that one dequantizes while another multiplies.
         tile = Tile(rows, 64 if rows <= 32 else 128, 64 if rows == 128 else 128, stages=3 if rows == 64 else 4)
-        return fitted(tile, 2, _pipeline_bytes(gemm, gpu))
+        return fitted(replace(tile, warps=8) if gpu.mma_sync and rows > 32 else tile, 2, _pipeline_bytes(gemm, gpu))
     if not all_fp8(*gemm.operands[0]) or quantized.operand_size(gpu) > 1:
         return stage_tile(rows, gemm, gpu)
+    if gpu.mma_sync:
+        return stage_tile(rows, quantized, gpu)
     wide = gemm.least_columns > 128
     if rows < 64 or (rows == 128 and (wide or gemm.operands[0][1].shape[-1] > 512)):
         tile = Tile(rows, 256, BLOCK, warps=8)
