@@ -10,6 +10,7 @@ from vllm_models import Served, gpt_oss, qwen3
 from vllm_worker import CHOICES, on_cpu
 
 # isort: split
+import vllm
 from vllm.config import KernelConfig, LoadConfig, OffloadConfig, UVAOffloadConfig
 from vllm.config.quantization import resolve_quantization_config
 from vllm.model_executor.layers.fused_moe import all2all_utils
@@ -23,6 +24,7 @@ from moefuse.integrations.vllm.method import MoefuseMethod
 from moefuse.settings import current_options
 
 pytestmark = [pytest.mark.slow, on_cpu, pytest.mark.usefixtures("in_a_worker")]
+EXPERTS = "vllm.model_executor.layers.fused_moe.experts"
 
 
 def assert_left(log, reason, *model, **engine):
@@ -85,7 +87,15 @@ def test_a_model_with_a_package_of_its_own_keeps_its_layers(log, monkeypatch):
 
 
 def test_the_kernels_that_were_compared_with_are_where_they_are_expected():
-    assert all(find_spec(f"vllm.model_executor.layers.fused_moe.experts.{name}") for name in policy.MEASURED)
+    missing = [name for name in policy.MEASURED if not find_spec(f"{EXPERTS}.{name}")]
+    assert missing == ([] if vllm.__version_tuple__ >= (0, 36) else ["flashinfer_cutedsl_sm90_moe"])
+
+
+def test_16_bit_experts_are_taken_from_flashinfers_cute_kernels(log, monkeypatch):
+    stock = pytest.importorskip(f"{EXPERTS}.flashinfer_cutedsl_sm90_moe").FlashInferCuteDSLSm90Experts
+    monkeypatch.setitem(CHOICES, "unquantized", (CHOICES["unquantized"][0].__class__.FLASHINFER_CUTEDSL, stock))
+    Served(qwen3).assert_right(4)
+    assert log()[0] == "moefuse takes the unquantized experts of 256 x 256 from FlashInferCuteDSLSm90Experts"
 
 
 @pytest.mark.parametrize(("scheme", "variable"), [("ct-w8a8", None), ("ct-int4", "VLLM_HUMMING_INPUT_QUANT_CONFIG")])

@@ -29,6 +29,7 @@ MEASURED = (
     "marlin_moe",
     "fused_humming_moe",
     "gpt_oss_triton_kernels_moe",
+    "flashinfer_cutedsl_sm90_moe",  # vLLM 0.36 has it.
 )
 ACTIVATION_VARIABLES = ("VLLM_MARLIN_INPUT_DTYPE", "VLLM_HUMMING_INPUT_QUANT_CONFIG")
 # Most models under `vllm.models` reach into the experts, and expect the layout of vLLM's kernel there. These do not.
