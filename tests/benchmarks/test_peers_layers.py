@@ -54,6 +54,7 @@ def test_a_run_records_who_declined_failed_or_replayed_a_stale_result(on_cpu, mo
         return action
 
     makers = {"vllm_triton": stale, "triton_kernels": declines, "transformers": lambda layer: lambda x: 1 / 0}
+    makers["flashinfer"] = declines
     for name, make in makers.items():
         monkeypatch.setitem(CONTENDERS, name, Contender(make))
     monkeypatch.setattr(measure, "capture", capture)

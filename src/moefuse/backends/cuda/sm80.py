@@ -77,18 +77,15 @@ class MmaBackend(CudaBackend):
         return super().declines(problem)
 
     def slower_than_triton(self, problem: Problem) -> str | None:
-        if weight_bits(problem) < 16:
-            many = not problem.options.batch_invariant and average_rows(problem, 8) > TRITON_ROWS
-            fp8_mma = many and _may_take_fp8_mma(problem, self.architecture(problem.x.device).fp8_cores)
-            return (
-                f"Triton is faster on FP8 tensor cores, from {TRITON_ROWS} rows for an average expert"
-                if fp8_mma
-                else None
-            )
-        if problem.options.batch_invariant:
+        bits, invariant = weight_bits(problem), problem.options.batch_invariant
+        many = average_rows(problem, bits) > TRITON_ROWS
+        if bits == 16 and invariant:
             return "Triton is faster on long batches of 16-bit weights, and batch_invariant keeps to one backend"
-        many = average_rows(problem, 16) > TRITON_ROWS
-        return f"Triton is faster on 16-bit weights, from {TRITON_ROWS} rows for an average expert" if many else None
+        if bits == 16 and many:
+            return f"Triton is faster on 16-bit weights, from {TRITON_ROWS} rows for an average expert"
+        if many and not invariant and _may_take_fp8_mma(problem, self.architecture(problem.x.device).fp8_cores):
+            return f"Triton is faster on FP8 tensor cores, from {TRITON_ROWS} rows for an average expert"
+        return None
 
     def tokens_per_call(self, problem: Problem) -> int:
         return min(super().tokens_per_call(problem), MAX_GRID_Y * self.router_tile)

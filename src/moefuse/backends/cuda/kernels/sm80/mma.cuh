@@ -73,11 +73,11 @@ template <class Format> struct DequantizeStep : PackedReader<Format> {
 
   template <int TOKENS, int BLOCKS>
   __forceinline__ void multiply_line(Accumulators& acc, const Stage& stage, int step, int line) const {
-    Packed packed[2];
-#pragma unroll
-    for (int block = 0; block < 2; block++)
-      if (BLOCKS >> block & 1)
-        packed[block] = load(stage, step, line, block, this->decode_terms(stage, step, line, block));
+    const auto of = [&](int block) INLINED_LAMBDA {
+      if (!(BLOCKS >> block & 1)) return Packed{};
+      return load(stage, step, line, block, this->decode_terms(stage, step, line, block));
+    };
+    const Packed packed[2] = {of(0), of(1)};
 #pragma unroll
     for (int part = 0; part < 2; part++) {
       Fragments weights;
