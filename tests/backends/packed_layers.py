@@ -11,8 +11,10 @@ from support import (
     Target,
     allowance,
     assert_close,
+    assert_same_bits,
     exact,
     experts_case,
+    for_tokens,
     layer_case,
     normal,
     poison,
@@ -177,6 +179,18 @@ def assert_rounds_as_specified(case):
     effect = (expected - exact(case)).norm() / expected.norm()
     assert effect > 0.01 and (y - expected).norm() < effect / 4 * expected.norm()
     assert_close(y, expected, effect / 2)
+
+
+def assert_keeps_bits_beside_nan(case):
+    """The last tokens have the same bits alone, in the whole batch and in partitions."""
+    case["x"][-2] = torch.nan
+    with moefuse.options(batch_invariant=True):
+        whole = run(case)
+        assert whole[:-2].isfinite().all() and whole[-2].isnan().all()
+        for tokens in (1, 17):
+            assert_same_bits(run(for_tokens(case, slice(-tokens, None))), whole[-tokens:])
+        with moefuse.options(partitions=3):
+            assert_same_bits(run(case), whole)
 
 
 if __name__ == "__main__":

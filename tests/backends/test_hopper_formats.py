@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from packed_layers import FP8_LAYERS, LAYERS, TOKENS, W4A8_LAYERS, assert_rounds_as_specified
+from packed_layers import (
+    FP8_LAYERS,
+    LAYERS,
+    TOKENS,
+    W4A8_LAYERS,
+    assert_keeps_bits_beside_nan,
+    assert_rounds_as_specified,
+)
 from support import (
     Target,
     adapted,
@@ -93,14 +100,9 @@ def test_w4a8_rounds_as_specified(target, name, tokens):
 @pytest.mark.parametrize("name", ["nvfp4_beside_a_dense_shared_expert", "w4a8_long_groups"])
 def test_w4a8_keeps_a_tokens_bits_beside_any_others(target, name):
     case = W4A8_LAYERS[name](target, 3000)
-    case["x"][-2], case["x"][-3] = torch.nan, 1e4 * case["x"][-3]
-    with moefuse.options(precision="a8", batch_invariant=True):
-        whole = run(case)
-        assert whole[:-2].isfinite().all() and whole[-2].isnan().all()
-        for tokens in (1, 17):
-            assert_same_bits(run(for_tokens(case, slice(-tokens, None))), whole[-tokens:])
-        with moefuse.options(partitions=3):
-            assert_same_bits(run(case), whole)
+    case["x"][-3] *= 1e4
+    with moefuse.options(precision="a8"):
+        assert_keeps_bits_beside_nan(case)
 
 
 def test_w4a8_sees_scales_that_change_in_place(target):

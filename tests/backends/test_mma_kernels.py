@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from packed_layers import FP8_LAYERS, LAYERS, TOKENS, assert_rounds_as_specified
+from packed_layers import FP8_LAYERS, LAYERS, TOKENS, assert_keeps_bits_beside_nan, assert_rounds_as_specified
 from ragged_layers import ragged_case
-from support import Target, assert_right, assert_same_bits, for_tokens, poison, run
+from support import Target, assert_right, assert_same_bits, poison, run
 
 import moefuse
 from moefuse import backends
@@ -44,15 +44,7 @@ def test_the_ptx_of_older_gpus(target, ptx, tokens, monkeypatch):
 
 @pytest.mark.parametrize("name", ["nvfp4_beside_a_dense_shared_expert", "integers_with_given_ids"])
 def test_a_token_keeps_its_bits_beside_any_others(target, name):
-    case = LAYERS[name](target, 3000)
-    case["x"][-2] = torch.nan
-    with moefuse.options(batch_invariant=True):
-        whole = run(case)
-        assert whole[:-2].isfinite().all() and whole[-2].isnan().all()
-        for tokens in (1, 17):
-            assert_same_bits(run(for_tokens(case, slice(-tokens, None))), whole[-tokens:])
-        with moefuse.options(partitions=3):
-            assert_same_bits(run(case), whole)
+    assert_keeps_bits_beside_nan(LAYERS[name](target, 3000))
 
 
 @pytest.mark.slow

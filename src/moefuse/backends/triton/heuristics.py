@@ -220,9 +220,8 @@ def _gemms_of(p: Problem) -> tuple[Gemm, Gemm]:
     formats = p.activation_formats[: len(experts)]
     ups, downs = (list(zip(formats, weights, strict=True)) for weights in zip(*experts, strict=True))
     size, dequantizes = p.x.itemsize, bool(p.quantized)
-    return Gemm(ups, size, dequantizes, formats[0], p.activation.gated, p.x.dtype), Gemm(
-        downs, size, dequantizes, dtype=p.x.dtype
-    )
+    up = Gemm(ups, size, dequantizes, formats[0], p.activation.gated, p.x.dtype)
+    return up, Gemm(downs, size, dequantizes, dtype=p.x.dtype)
 
 
 def _varied(tile: Tile, gemm: Gemm, gpu: Gpu, columns: float, block_k: float, stages: float) -> Tile:

@@ -3,6 +3,7 @@
 #include "common/arguments.cuh"
 
 constexpr int KEPT_ROWS = (24 << 20) / (2 * HIDDEN);
+// Of a longer batch so little is kept that the discards cost more than they save.
 inline bool keeps_parts(const Arguments& a) {
   constexpr bool PREFILL = CLUSTER > 1 && TILE_TOKENS >= 128;
   return TMA && !FEW_TOKENS && !PREFILL && HIDDEN % 64 == 0 && a.tokens <= 6 * KEPT_ROWS / TOP_K;
