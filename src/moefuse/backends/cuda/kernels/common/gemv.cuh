@@ -21,16 +21,16 @@ template <Matrix FIRST> struct UpPhase : UpItems<FIRST> {
   static constexpr bool ROUTED = FIRST == GATE;
   static constexpr u32 OUTPUTS = UpPhase::UpTiling::OUTPUTS, SLOT_OUTPUTS = outputs_of(FIRST);
 
-  template <class Wait>
-  static void multiply(const Arguments& a, const GemvState& s, u32 tile, u32 place, bool valid, float* sums,
-                       Wait wait) {
-    const u32 output = tile * OUTPUTS, slot = output / SLOT_OUTPUTS;
-    multiply_chunk<FIRST, UpPhase>(a,
-                                   !valid   ? -1
-                                   : ROUTED ? s.experts[slot]
-                                            : 0,
-                                   output % SLOT_OUTPUTS, place, a.x, ROUTED && WEIGHT_ON_INPUT ? s.weights[slot] : 1,
-                                   sums, wait);
+  template <class Wait> static void multiply(const Arguments& a, GemvState& s, int item, Wait before_inputs) {
+    const auto locate = [&](u32 index) {
+      const u32 tile = index / UpPhase::CHUNKS, output = (item * UpPhase::EACH + tile) * OUTPUTS;
+      const u32 slot = output / SLOT_OUTPUTS;
+      const int expert = ROUTED ? s.experts[slot] : 0;
+      const float weight = ROUTED && WEIGHT_ON_INPUT ? s.weights[slot] : 1;
+      return ChunkPlace{expert, output % SLOT_OUTPUTS, index % UpPhase::CHUNKS, 0, tile * UpPhase::ROWS, weight};
+    };
+    multiply_chunks<FIRST, UpPhase, WARPS>(a, warp_id(), UpPhase::size(item) * UpPhase::CHUNKS, locate, a.x,
+                                           s.sums[warp_id()], before_inputs);
   }
 
   template <class Sum> static void finish(const Arguments& a, const GemvState& s, u32 tile, u32 row, Sum sum_of_row) {
@@ -54,16 +54,28 @@ template <Matrix FIRST> struct UpPhase : UpItems<FIRST> {
 struct DownPhase : DownItems {
   static float weight_of(const GemvState& s, int slot) { return WEIGHT_ON_INPUT ? 1 : s.weights[slot]; }
 
-  template <class Wait>
-  static void multiply(const Arguments& a, const GemvState& s, u32 tile, u32 place, bool valid, float* sums,
-                       Wait wait) {
+  // The shared expert may have another format, so it has its own warps.
+  static constexpr int SHARED_CHUNKS = CHUNKS - TOP_K * SLOT_CHUNKS;
+  static constexpr int SHARED_WARPS = lesser(ceil_div(WARPS * SHARED_CHUNKS, CHUNKS), WARPS - 1);
+
+  template <Matrix MATRIX, class Wait> static void multiply_by(const Arguments& a, GemvState& s, int item, Wait wait) {
+    constexpr bool ROUTED = MATRIX == DOWN;
+    constexpr u32 OF_SLOT = ROUTED ? SLOT_CHUNKS : SHARED_CHUNKS, OF_TILE = ROUTED ? TOP_K * OF_SLOT : OF_SLOT;
+    const auto locate = [&](u32 index) {
+      const u32 row = index / OF_TILE * ROWS, slot = index % OF_TILE / OF_SLOT;
+      const int expert = ROUTED ? s.experts[slot] : 0;
+      const float weight = ROUTED ? weight_of(s, slot) : given<SharedGate> ? s.shared_score : 1;
+      return ChunkPlace{expert, item * EACH * ROWS + row, index % OF_SLOT, slot * WIDTH, row, weight};
+    };
+    constexpr int OWN_WARPS = ROUTED ? WARPS - SHARED_WARPS : SHARED_WARPS;
+    const int warp = warp_id();
+    multiply_chunks<MATRIX, DownTiling, OWN_WARPS>(a, warp - ROUTED * SHARED_WARPS, size(item) * OF_TILE, locate,
+                                                   ROUTED ? a.h : a.shared_h, s.sums[warp], wait);
+  }
+  template <class Wait> static void multiply(const Arguments& a, GemvState& s, int item, Wait before_inputs) {
     if constexpr (SHARED)
-      if (place >= TOP_K * SLOT_CHUNKS)
-        return multiply_chunk<SHARED_DOWN, DownTiling>(a, valid ? 0 : -1, tile * ROWS, place - TOP_K * SLOT_CHUNKS,
-                                                       a.shared_h, given<SharedGate> ? s.shared_score : 1, sums, wait);
-    const u32 slot = place / SLOT_CHUNKS;
-    multiply_chunk<DOWN, DownTiling>(a, valid ? s.experts[slot] : -1, tile * ROWS, place % SLOT_CHUNKS,
-                                     a.h + slot * WIDTH, weight_of(s, slot), sums, wait);
+      if (warp_id() < SHARED_WARPS) return multiply_by<SHARED_DOWN>(a, s, item, before_inputs);
+    multiply_by<DOWN>(a, s, item, before_inputs);
   }
 
   template <class Sum> static void finish(const Arguments& a, const GemvState& s, u32 tile, int row, Sum sum_of_row) {
@@ -80,17 +92,10 @@ struct DownPhase : DownItems {
 
 // All threads call `before_inputs` once, while their first weights load.
 template <class Phase, class Wait> void multiply_item(const Arguments& a, GemvState& s, int item, Wait before_inputs) {
-  const u32 warp = warp_id(), chunks = Phase::size(item) * Phase::CHUNKS;
+  const u32 warp = warp_id();
   for (int row = lane_id(); row < Phase::EACH * Phase::ROWS; row += 32) s.sums[warp][row] = 0;
   __syncwarp();
-#pragma unroll 1
-  for (u32 index = warp; index == warp || index < chunks; index += WARPS) {
-    const u32 tile = min(index, chunks - 1) / Phase::CHUNKS;
-    Phase::multiply(a, s, item * Phase::EACH + tile, index % Phase::CHUNKS, index < chunks,
-                    &s.sums[warp][tile * Phase::ROWS], [&] {
-                      if (index == warp) before_inputs();
-                    });
-  }
+  Phase::multiply(a, s, item, before_inputs);
   // By now the warps are out of step, so that some still load weights while others wait for the LoRA factors.
   if constexpr (HAS_LORA) __syncwarp();
   if constexpr (same<Phase, UpPhase<GATE>> && GATE_UP_RANK > 0) add_gate_up_lora(a, s.tables(), item, s.sums[warp]);
@@ -113,10 +118,11 @@ constexpr int SCHEDULER_THREAD = THREADS - 1;
 
 template <Matrix FIRST> void run_up_item(const Arguments& a, GemvState& s, int item) {
   if constexpr (FIRST == GATE || SHARED) {
+    int next = 0;
     multiply_item<UpPhase<FIRST>>(a, s, item, [&] {
+      if (threadIdx.x == SCHEDULER_THREAD) next = atomicAdd(&a.counters->next_index, 1);
       if constexpr (FIRST == GATE && HAS_LORA) prefetch_loras(a, s.experts, item);
     });
-    const int next = threadIdx.x == SCHEDULER_THREAD ? atomicAdd(&a.counters->next_index, 1) : 0;
     finish_item<UpPhase<FIRST>>(a, s, item);
     if (threadIdx.x == SCHEDULER_THREAD) s.up_item = next;
     __syncthreads();
@@ -151,7 +157,7 @@ extern "C" __global__ void __maxnreg__(96) gemv(const __grid_constant__ Argument
 
   bool waits = true;
   for (int item = s.down_item; item < DownPhase::COUNT; item = s.down_item, waits = false) {
-    int next;
+    int next = 0;
     multiply_item<DownPhase>(a, s, item, [&] {
       if (waits) {
         if (schedules) await_count(&a.counters->done, UP_ITEMS);

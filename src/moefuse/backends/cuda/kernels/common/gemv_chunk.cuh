@@ -1,5 +1,5 @@
 // The GEMV's inner loop: a warp loads a chunk of weights straight into registers and multiplies it by one token.
-#include "common/gemv_tiling.cuh"
+#include "common/gemv_operands.cuh"
 
 // The MMA's A operand is a low and a high load, as 16 rows of four lanes' weights each. Its B operand is 8 columns of
 // four lanes' activations each. So the useful results lie on two diagonals, result g in lane 4g + g / 2. This adds up
@@ -15,175 +15,148 @@ template <int LANES> float2 diagonal_sums(const float (&acc)[4]) {
   return sums;
 }
 
-// The activations for one 16-byte vector of a weight row, paired as `dequantize` pairs the weights.
-template <class Format> struct Inputs {
-  static constexpr int PAIRS = Format::VALUES / 2;
-  alignas(16) u32 pairs[4 * PAIRS];
-
-  Inputs(const Element* start, bool valid) {
-#pragma unroll
-    for (int i = 0; i < PAIRS; i++)
-      reinterpret_cast<uint4*>(pairs)[i] = valid ? reinterpret_cast<const uint4*>(start)[i] : uint4{};
-  }
-  u32 operator()(int index) const {
-    const int first = index / PAIRS * PAIRS + index % PAIRS / 2;
-    return PAIRS == 1 ? pairs[index] : __byte_perm(pairs[first], pairs[first + PAIRS / 2], index % 2 ? 0x7632 : 0x5410);
-  }
+// Says what a chunk multiplies: part `along_k` of the warp tile at `first_row`. With a negative `expert` it is empty.
+struct ChunkPlace {
+  int expert = -1;
+  u32 first_row, along_k;
+  u32 first_input, first_sum;  // These say where its activations start, and its rows' sums.
+  float weight;                // It multiplies the products.
 };
 
-// One 16-byte vector of a weight row, with its scales and zero point. It spans one quantization group, or two.
-template <Matrix MATRIX, bool GGUF = FormatOf<MATRIX>::GGUF> struct WeightVec {
+// A lane's part of a chunk.
+template <Matrix MATRIX, class Tiling> struct Chunk {
   using Format = FormatOf<MATRIX>;
-  static constexpr int RUNS = 1;  // So many runs of neighbouring weights are dequantized in turn.
-  static constexpr int GROUP = Format::GROUP ? Format::GROUP : 1 << 30, GROUPS = ceil_div(4 * Format::VALUES, GROUP);
-  struct alignas(GROUPS * sizeof(typename Format::Scale)) Scales {
-    typename Format::Scale of[GROUPS];
-  };
-  uint4 words;
-  Scales scales = {};
-  typename Format::Zero zero = {};
-
-  static int column_of(int vec, int) { return 4 * Format::VALUES * vec; }
-  void load_groups(const Arguments& a, int expert, int row, u32 vec) {
-    const int index = vec / (GROUPS * GROUP / (4 * Format::VALUES));
-    if constexpr (given<typename Format::Scale>)
-      scales = load_entry<Scales>(params_at<MATRIX, SCALE_PARAM>(a, expert, row), index);
-    zero = load_entry<typename Format::Zero>(params_at<MATRIX, ZERO_PARAM>(a, expert, row), index);
-  }
-  void dequantize(int, int, u32 (&pairs)[2 * Format::VALUES]) const {
-    const Format groups(two(scales.of[0], scales.of[GROUPS - 1]), two(zero, zero));
-    const u32 all[4] = {words.x, words.y, words.z, words.w};
-#pragma unroll
-    for (int i = 0; i < 4; i++) groups.dequantize(all[i], i * GROUPS / 4, pairs + i * Format::VALUES / 2);
-  }
-};
-
-// Two runs of 16 of GGUF's weights, whose low codes share their bytes where they can.
-template <Matrix MATRIX> struct WeightVec<MATRIX, true> {
-  using Format = FormatOf<MATRIX>;
-  static constexpr int RUNS = 2, DISTANCE = greater(Format::Codes::RUN, 16);
-  uint4 low[RUNS], high[RUNS];
-  u32 terms[RUNS];
-
-  static u32 column_of(u32 vec, int run) {
-    return vec / (DISTANCE / 16) * 2 * DISTANCE | run * DISTANCE | vec % (DISTANCE / 16) * 16;
-  }
-  static const char* block_of(const Element* row, u32 vec) {
-    return reinterpret_cast<const char*>(row) + 32 * vec / Format::COLUMNS * Format::BYTES;
-  }
-
-  // Loads what holds the 16 integers from `index`. No aligned word is read that has none of their bytes.
-  template <class Field> static uint4 load_run(const char* block, u32 index) {
-    const char* const start = block + Field::AT + Field::byte_of(index);
-    if constexpr (Field::BITS == 0) return {};
-    else if constexpr (Field::BITMAP) return {u8(start[0]), u8(start[0]), u8(start[1]), u8(start[1])};
-    else if constexpr (lowest_bit(Format::ALIGNMENT | Field::AT) == 16) return ld_evict_first(start, true);
-    else {
-      const u32 skew = lowest_bit(Format::ALIGNMENT | Field::AT) >= 4 ? 0 : u64(start) % 4;
-      const u32* const words = reinterpret_cast<const u32*>(start - skew);
-      const auto word = [&](int i) { return __funnelshift_r(words[i], words[i < 3 || skew ? i + 1 : i], 8 * skew); };
-      return {word(0), word(1), word(2), word(3)};
-    }
-  }
-  template <class Field> static void load_runs(const char* block, u32 vec, uint4 (&runs)[RUNS]) {
-    constexpr bool SAME_BYTES = Field::RUN > 1 && DISTANCE < Field::RUN * Field::PER_BYTE;
-    runs[0] = load_run<Field>(block, column_of(vec, 0) % Format::COLUMNS);
-    runs[1] = SAME_BYTES ? runs[0] : load_run<Field>(block, column_of(vec, 1) % Format::COLUMNS);
-  }
-
-  void load_codes(const Element* row, u32 vec) {
-    load_runs<typename Format::Codes>(block_of(row, vec), vec, low);
-    load_runs<typename Format::MoreCodes>(block_of(row, vec), vec, high);
-  }
-  void load_terms(const Element* row, u32 vec) {
-#pragma unroll
-    for (int run = 0; run < RUNS; run++)
-      terms[run] = Format::terms([&](int field) { return block_of(row, vec) + field; },
-                                 column_of(vec, run) % Format::COLUMNS / Format::SCALED_COLUMNS);
-  }
-  void dequantize(u32 vec, int run, u32 (&pairs)[8]) const {
-    const u32 lows[4] = {low[run].x, low[run].y, low[run].z, low[run].w};
-    const u32 highs[4] = {high[run].x, high[run].y, high[run].z, high[run].w};
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      Format::dequantize(lows[i], highs[i], column_of(vec, run) % Format::COLUMNS | 4 * i, terms[run], pairs + 2 * i);
-  }
-};
-
-// Adds `weight` times chunk `place` of the warp tile at `first_row` to its rows' `sums`. It calls `before_inputs` once
-// the weight loads are issued, and does nothing else if `expert` is negative.
-template <Matrix MATRIX, class Tiling, class Wait>
-void multiply_chunk(const Arguments& a, int expert, int first_row, int place, const Element* input, float weight,
-                    float* sums, Wait before_inputs) {
-  using Format = FormatOf<MATRIX>;
-  constexpr bool PAIRED = GATED && MATRIX % 3 == 0;
-  constexpr int PAIRS = Tiling::PAIRS, K_ITERS = Tiling::K_ITERS, LANES = Tiling::LANES;
-  const int lane = lane_id(), own_row = lane / LANES;
-  const auto vec_of = [&](int k_iter) { return place * Tiling::LENGTH + k_iter * LANES + lane % LANES; };
-  const auto exists = [&](int k_iter) { return expert >= 0 && vec_of(k_iter) < ROW_VECS<MATRIX>; };
-  const auto row_of = [&](int pair, int half) {
-    return first_row + own_row + pair * Tiling::ROWS_PER_LOAD + (PAIRED ? 0 : half * Tiling::HALF);
-  };
-  // Where neighbouring rows share a scale, so does each half of a warp tile.
-  const auto row_in = [&](Param param, int pair, int half) {
-    const int row = row_of(param_strides(MATRIX, param).rows_sharing > 1 ? 0 : pair, half);
-    return PAIRED ? gated_row(MATRIX, row, half) : row;
-  };
-
-  const auto row_at = [&](int pair, int half) {
-    return run_at(a, Matrix(MATRIX + (PAIRED ? half : 0)), expert, row_of(pair, half));
-  };
-
   using Vec = WeightVec<MATRIX>;
+  static constexpr bool PAIRED = GATED && MATRIX % 3 == 0;
+  static constexpr int PAIRS = Tiling::PAIRS, K_ITERS = Tiling::K_ITERS, LANES = Tiling::LANES;
+  static constexpr bool OWN_FACTORS = param_strides(MATRIX, FACTOR_PARAM).rows_sharing == 1;
+
+  ChunkPlace place;
   Vec vecs[PAIRS][K_ITERS][2];
-  typename Format::Factor factors[PAIRS][2];
-  if constexpr (Format::GGUF) {
-    // A branch for each vector would make its loads wait for the last one's. Lanes past the row's end repeat its last.
-    const u32 vec = min(vec_of(0), ROW_VECS<MATRIX> - 1);
-    if (expert >= 0) {
+  Inputs<Format> inputs[K_ITERS][Vec::RUNS];
+  Loaded<typename Format::Factor> factors[PAIRS][2];
+
+  u32 vec_of(int k_iter) const { return place.along_k * Tiling::LENGTH + threadIdx.x % LANES + k_iter * LANES; }
+  bool exists(int k_iter) const { return ROW_VECS<MATRIX> % Tiling::LENGTH == 0 || vec_of(k_iter) < ROW_VECS<MATRIX>; }
+
+  // Each address is that of the lane's first row, plus a constant.
+  u32 own_row() const { return place.first_row + threadIdx.x % 32 / LANES; }
+  static constexpr int rows_after(int pair, int half) {
+    return pair * Tiling::ROWS_PER_LOAD + (PAIRED ? 0 : half * Tiling::HALF);
+  }
+  const Element* row_at(const Arguments& a, int pair, int half) const {
+    return run_at(a, Matrix(MATRIX + (PAIRED ? half : 0)), place.expert, own_row()) +
+           rows_after(pair, half) * run_stride(MATRIX);
+  }
+  template <Param PARAM> const char* params_of(const Arguments& a, int pair, int half) const {
+    constexpr ParamStrides STRIDES = param_strides(MATRIX, PARAM);
+    const auto stored = [&](int row, int half) { return PAIRED ? gated_row(MATRIX, row, half) : row; };
+    // Where neighbouring rows share a scale, so does each half of a warp tile.
+    if (STRIDES.rows_sharing > 1)
+      return params_at<MATRIX, PARAM>(a, place.expert, stored(own_row() + rows_after(0, half), half));
+    return params_at<MATRIX, PARAM>(a, place.expert, stored(own_row(), 0)) +
+           i64(stored(rows_after(pair, half), half)) * STRIDES.row_stride;
+  }
+
+  __forceinline__ void load_weights(const Arguments& a) {
+    if constexpr (Format::GGUF) {
+      // Lanes past the row's end repeat its last vector. With a branch, each load would wait for the one before.
+      const u32 vec = min(vec_of(0), ROW_VECS<MATRIX> - 1);
 #pragma unroll
-      for (int i = 0; i < 2 * PAIRS; i++) vecs[i / 2][0][i % 2].load_codes(row_at(i / 2, i % 2), vec);
+      for (int i = 0; i < 2 * PAIRS; i++) vecs[i / 2][0][i % 2].load_codes(row_at(a, i / 2, i % 2), vec);
 #pragma unroll
-      for (int i = 0; i < 2 * PAIRS; i++) vecs[i / 2][0][i % 2].load_terms(row_at(i / 2, i % 2), vec);
-    }
-  } else {
+      for (int i = 0; i < 2 * PAIRS; i++) vecs[i / 2][0][i % 2].load_terms(row_at(a, i / 2, i % 2), vec);
+    } else {
 #pragma unroll
-    for (int i = 0; i < 2 * PAIRS * K_ITERS; i++) {
-      const int pair = i / 2 / K_ITERS, k_iter = i / 2 % K_ITERS, half = i % 2;
-      vecs[pair][k_iter][half].words = ld_evict_first(row_at(pair, half) + 8 * vec_of(k_iter), exists(k_iter));
-    }
+      for (int i = 0; i < 2 * PAIRS * K_ITERS; i++) {
+        const int pair = i / 2 / K_ITERS, k_iter = i / 2 % K_ITERS, half = i % 2;
+        const uint4* const first = reinterpret_cast<const uint4*>(row_at(a, pair, half)) + vec_of(0);
+        vecs[pair][k_iter][half].words = ld_evict_first(first + k_iter * LANES, exists(k_iter));
+      }
 #pragma unroll
-    for (int i = 0; i < 2 * PAIRS * K_ITERS; i++) {
-      const int pair = i / 2 / K_ITERS, k_iter = i / 2 % K_ITERS, half = i % 2;
-      if (exists(k_iter))
-        vecs[pair][k_iter][half].load_groups(a, expert, row_in(SCALE_PARAM, pair, half), vec_of(k_iter));
-      factors[pair][half] = load_entry<typename Format::Factor>(
-          params_at<MATRIX, FACTOR_PARAM>(a, max(expert, 0), row_in(FACTOR_PARAM, pair, half)));
+      for (int i = 0; i < 2 * PAIRS * K_ITERS; i++) {
+        const int pair = i / 2 / K_ITERS, k_iter = i / 2 % K_ITERS, half = i % 2;
+        const u32 group = Vec::group_of(exists(k_iter) ? vec_of(k_iter) : ROW_VECS<MATRIX> - 1);
+        Vec& vec = vecs[pair][k_iter][half];
+        vec.scales.load(params_of<SCALE_PARAM>(a, pair, half) + group * sizeof(typename Format::Scale));
+        vec.zero.load(params_of<ZERO_PARAM>(a, pair, half) + group);
+        if (pair == 0 || OWN_FACTORS) factors[pair][half].load(params_of<FACTOR_PARAM>(a, pair, half));
+      }
     }
   }
-  before_inputs();
-  if (expert < 0) return;
 
-  float acc[PAIRS][4] = {};
+  __forceinline__ void load_inputs(const Element* start) {
 #pragma unroll
-  for (int turn = 0; turn < K_ITERS * Vec::RUNS; turn++) {
-    const int k_iter = turn / Vec::RUNS, run = turn % Vec::RUNS, vec = vec_of(k_iter);
-    const Inputs<Format> inputs(input + Vec::column_of(vec, run), exists(k_iter));
+    for (int i = 0; i < K_ITERS * Vec::RUNS; i++) {
+      const int k_iter = i / Vec::RUNS, run = i % Vec::RUNS;
+      inputs[k_iter][run].load(start + (place.first_input + Vec::column_of(vec_of(k_iter), run)), exists(k_iter));
+    }
+  }
+
+  __forceinline__ Chunk reordered() const {
+    Chunk other = *this;
+#pragma unroll
+    for (int i = 0; i < K_ITERS * Vec::RUNS; i++)
+      other.inputs[i / Vec::RUNS][i % Vec::RUNS] = inputs[i / Vec::RUNS][i % Vec::RUNS].reordered();
+    return other;
+  }
+
+  __forceinline__ void multiply(float* sums) const {
+    float acc[PAIRS][4] = {};
+#pragma unroll
+    for (int turn = 0; turn < K_ITERS * Vec::RUNS; turn++) {
+      const int k_iter = turn / Vec::RUNS, run = turn % Vec::RUNS, vec = vec_of(k_iter);
+      const u32* const own = inputs[k_iter][run].pairs;
+#pragma unroll
+      for (int pair = 0; pair < PAIRS; pair++) {
+        u32 low[2 * Format::VALUES], high[2 * Format::VALUES];
+        vecs[pair][k_iter][0].dequantize(vec, run, low), vecs[pair][k_iter][1].dequantize(vec, run, high);
+#pragma unroll
+        for (int i = 0; i < 2 * Format::VALUES; i += 2)
+          mma_sync<Element>(acc[pair], low[i], high[i], low[i + 1], high[i + 1], own[i], own[i + 1]);
+      }
+    }
+    const int lane = lane_id();
+    float2 totals[PAIRS];
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; pair++) totals[pair] = diagonal_sums<LANES>(acc[pair]);
+    if (lane % LANES != lane / 8 / (LANES / 8) * (LANES / 8)) return;  // The row's first diagonal lane adds.
 #pragma unroll
     for (int pair = 0; pair < PAIRS; pair++) {
-      u32 low[2 * Format::VALUES], high[2 * Format::VALUES];
-      vecs[pair][k_iter][0].dequantize(vec, run, low), vecs[pair][k_iter][1].dequantize(vec, run, high);
-#pragma unroll
-      for (int i = 0; i < 2 * Format::VALUES; i += 2)
-        mma_sync<Element>(acc[pair], low[i], high[i], low[i + 1], high[i + 1], inputs(i), inputs(i + 1));
+      float* const row = sums + place.first_sum + lane / LANES + pair * Tiling::ROWS_PER_LOAD;
+      row[0] += place.weight * factor_from<Format>(factors[pair * OWN_FACTORS][0].value()) * totals[pair].x;
+      row[Tiling::HALF] += place.weight * factor_from<Format>(factors[pair * OWN_FACTORS][1].value()) * totals[pair].y;
     }
   }
-#pragma unroll
-  for (int pair = 0; pair < PAIRS; pair++) {
-    const float2 total = diagonal_sums<LANES>(acc[pair]);
-    if (lane % LANES != lane / 8 / (LANES / 8) * (LANES / 8)) continue;  // The row's first diagonal lane adds.
-    float* const row = sums + pair * Tiling::ROWS_PER_LOAD + own_row;
-    row[0] += weight * factor_from<Format>(factors[pair][0]) * total.x;
-    row[Tiling::HALF] += weight * factor_from<Format>(factors[pair][1]) * total.y;
+};
+
+// A warp multiplies chunks `first`, `first + STRIDE` and so on below `end`. It calls `before_inputs` once its first
+// weights are on their way.
+//
+// The next chunk loads while this one is multiplied. No more can be in flight: ptxas gives all such loads one
+// scoreboard, so a wait for any of them is a wait for all. That is also why the next inputs come with the next weights,
+// where registers allow. GGUF's loads unpack their bytes at once, and so gain nothing by coming early.
+template <Matrix MATRIX, class Tiling, int STRIDE, class Locate, class Wait>
+__forceinline__ void multiply_chunks(const Arguments& a, u32 first, u32 end, Locate locate, const Element* input,
+                                     float* sums, Wait before_inputs) {
+  constexpr bool SMALL = Tiling::PAIRS * Tiling::K_ITERS <= 2 && !FormatOf<MATRIX>::GGUF, OVERLAPS = SMALL || !HAS_GGUF;
+  constexpr bool EARLY_INPUTS = SMALL && (BF16 || FormatOf<MATRIX>::BITS > 4);
+  Chunk<MATRIX, Tiling> next = {};  // Uninitialized, it would stay live through the other phases.
+  const auto advance = [&](u32 index, bool with_inputs) INLINED_LAMBDA {
+    next.place = index < end ? locate(index) : ChunkPlace{};
+    if (next.place.expert < 0) return;
+    next.load_weights(a);
+    if (with_inputs) next.load_inputs(input);
+  };
+  advance(first, false);
+  before_inputs();
+  next.load_inputs(input);
+#pragma unroll 1
+  for (u32 index = first; index < end; index += STRIDE) {
+    const auto chunk = next.reordered();
+    if (OVERLAPS) advance(index + STRIDE, EARLY_INPUTS);
+    if (chunk.place.expert >= 0) chunk.multiply(sums);
+    if (!OVERLAPS) advance(index + STRIDE, false);
+    if (!EARLY_INPUTS) next.load_inputs(input);
   }
 }

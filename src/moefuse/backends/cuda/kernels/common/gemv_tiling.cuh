@@ -1,11 +1,11 @@
 // How the GEMV tiles its two phases: a block takes a work item of several warp tiles, and a warp a chunk of one's K.
 #include "common/arguments.cuh"
 
-// Returns how many 16-byte loads a thread has in flight. More than 8 would only delay the signal between the phases.
-// GGUF's other codes take twice the registers.
+// Returns the 16-byte loads that a thread has in a chunk. Two chunks of quantized weights must fit its registers. More
+// than 8 would only delay the signal between the phases, and GGUF's other codes take twice the registers.
 template <Matrix MATRIX> constexpr int loads_of() {
   if constexpr (FormatOf<MATRIX>::GGUF) return FormatOf<MATRIX>::CODE_BITS == 4 ? 8 : 4;
-  else return 8;
+  else return FormatOf<MATRIX>::DEQUANTIZED ? 4 : 8;
 }
 
 // A lane's part of a row is a vector of 16 bytes, or 32 of GGUF's weights.
@@ -31,6 +31,8 @@ template <Matrix FIRST> struct UpTiling : Tiling<ROW_VECS<FIRST>, FormatOf<FIRST
   static constexpr int OUTPUTS = GATED ? UpTiling::HALF : UpTiling::ROWS;
   static constexpr int TILES = (FIRST == GATE ? TOP_K * WIDTH : SHARED_WIDTH) / OUTPUTS;
   static constexpr int CHUNKS = ceil_div(ROW_VECS<FIRST>, UpTiling::LENGTH);
+  // A chunk of 4-bit weights takes about twice as long as another.
+  static constexpr int COST = CHUNKS * (FormatOf<FIRST>::BITS == 4 ? 2 : 1);
   static_assert(outputs_of(FIRST) % OUTPUTS == 0);
 };
 
@@ -39,17 +41,18 @@ struct DownTiling : Tiling<ROW_VECS<DOWN>, FormatOf<DOWN>::DEQUANTIZED || Format
                            lesser(loads_of<DOWN>(), loads_of<SHARED_DOWN>())> {
   static constexpr int SLOT_CHUNKS = ceil_div(ROW_VECS<DOWN>, LENGTH);
   static constexpr int TILES = HIDDEN / ROWS, CHUNKS = TOP_K * SLOT_CHUNKS + ceil_div(ROW_VECS<SHARED_DOWN>, LENGTH);
+  static constexpr int COST = CHUNKS;
   static_assert(HIDDEN % ROWS == 0);
 };
 
-template <class Tiling> constexpr int tiles_within(int chunks) {
-  return lesser(greater(chunks / Tiling::CHUNKS, 1), Tiling::MAX_TILES);
+template <class Tiling> constexpr int tiles_within(int cost) {
+  return lesser(greater(cost / Tiling::COST, 1), Tiling::MAX_TILES);
 }
 
-// Returns the fewest chunks to a work item with which all items fit the fewest waves of blocks.
-template <class... Tilings> constexpr int item_chunks() {
+// Returns the least cost of a work item with which all items fit the fewest waves of blocks.
+template <class... Tilings> constexpr int item_cost() {
   const int waves = ceil_div((ceil_div(Tilings::TILES, Tilings::MAX_TILES) + ...), SMS);
-  int low = 1, high = THREADS * (Tilings::CHUNKS + ...);
+  int low = 1, high = THREADS * (Tilings::COST + ...);
   while (low < high) {
     const int middle = (low + high) / 2;
     if ((ceil_div(Tilings::TILES, tiles_within<Tilings>(middle)) + ...) <= waves * SMS) high = middle;
@@ -60,7 +63,7 @@ template <class... Tilings> constexpr int item_chunks() {
 
 // The work items of one of the tilings `Together`, which run in one phase.
 template <class Tiling, class... Together> struct Items : Tiling {
-  static constexpr int EACH = tiles_within<Tiling>(item_chunks<Together...>()), COUNT = ceil_div(Tiling::TILES, EACH);
+  static constexpr int EACH = tiles_within<Tiling>(item_cost<Together...>()), COUNT = ceil_div(Tiling::TILES, EACH);
 
   static int size(int item) { return min(EACH, Tiling::TILES - item * EACH); }
 };

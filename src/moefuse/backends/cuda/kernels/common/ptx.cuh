@@ -97,6 +97,16 @@ inline uint4 ld_evict_first(const void* source, bool valid) {
   return v;
 }
 
+// Loads 1, 2 or 4 bytes into a whole register. If it were not relaxed, ptxas would wait for a warp-uniform one at once,
+// to move it into a uniform register.
+template <int BYTES> u32 ld_narrow(const void* source) {
+  u32 bits;
+  if constexpr (BYTES == 1) asm volatile("ld.relaxed.cta.global.u8 %0, [%1];" : "=r"(bits) : "l"(source));
+  else if constexpr (BYTES == 2) asm volatile("ld.relaxed.cta.global.u16 %0, [%1];" : "=r"(bits) : "l"(source));
+  else asm volatile("ld.relaxed.cta.global.u32 %0, [%1];" : "=r"(bits) : "l"(source));
+  return bits;
+}
+
 // Copies 4, 8 or 16 bytes to shared memory: the first `valid` are read, and the rest are zeros. Only 16 can bypass L1.
 template <int BYTES> void cp_async(u32 target, const void* source, int valid) {
   if constexpr (BYTES == 16)
