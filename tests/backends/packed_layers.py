@@ -54,6 +54,11 @@ def mxfp4_as_gpt_oss(target, tokens):
     return quantized(layer_case(target, tokens, **SIZES, activation=GPT_OSS, interleaved=True, bias=True), "mxfp4")
 
 
+def mxfp4_scales_in_pairs(target, tokens):
+    """Their rows are aligned to two bytes, and the last K steps are one line long."""
+    return quantized(layer_case(target, tokens, hidden=576, width=320, experts=5), "mxfp4")
+
+
 def zero_points_in_float16(target, tokens):
     case = layer_case(target, tokens, **SIZES, activation="relu2", dtype=torch.float16, shared_width=160)
     case = quantized(case, shared_gate_up="int8", shared_down="int8")
@@ -144,6 +149,7 @@ LAYERS = {
     for make in (
         nvfp4_beside_a_dense_shared_expert,
         mxfp4_as_gpt_oss,
+        mxfp4_scales_in_pairs,
         zero_points_in_float16,
         integers_with_given_ids,
         whole_rows_with_zero_points,

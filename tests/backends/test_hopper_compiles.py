@@ -104,6 +104,7 @@ def test_ggufs_formats_compile(name, schedule):
         ("fp8_blocks", "FP8_MMA"),
         ("fp8_rows_ungated", "FP8_MMA"),
         pytest.param("zero_points_in_float16", "PACKED_BATCH", marks=pytest.mark.slow),
+        pytest.param("nvfp4_beside_a_dense_shared_expert", "PACKED_BATCH", marks=pytest.mark.slow),
         pytest.param("nvfp4_beside_a_dense_shared_expert", "PACKED_PREFILL", marks=pytest.mark.slow),
     ],
 )
@@ -216,6 +217,25 @@ def assert_main_loops_have_no_wide_multiply(loops):
         opcodes = {opcode for loop in loops if any(work in opcode for opcode in loop) for opcode in loop}
         assert opcodes
         assert not [opcode for opcode in opcodes if opcode.startswith(("IMAD.WIDE", "IMAD.HI"))]
+
+
+@pytest.mark.parametrize("router_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("splits", [1, 3, 16])
+def test_each_block_of_the_routers_gemm_has_tokens_that_fit_it(router_dtype, splits):
+    problem = layer_problem(**layer_case(CPU, experts=160, router_dtype=router_dtype))
+    for tokens in (*range(1, 1200), 8191, 40_000):
+        batch = problem.replace(x=problem.x[:1].expand(tokens, -1))
+        columns, blocks = sm90.backend.logits_grid(batch, splits, 132)
+        share = -(-tokens // (16 * blocks)) * 16  # as logits.cuh finds it
+        assert (blocks - 1) * share < tokens <= blocks * share
+        assert share <= sm90.backend.router_tokens(batch)
+        assert columns * blocks * splits <= 132 or blocks == -(-tokens // sm90.backend.router_tokens(batch))
+
+
+def test_the_short_k_steps_that_tuning_caches_name_are_still_offered():
+    default, *others = sm90.backend.schedules(problem_of("mxfp4_scales_in_pairs"))
+    assert default == sm90.PACKED_DECODE
+    assert default._replace(packed_bytes=64, max_stages=8) in others
 
 
 def test_a_struct_that_the_compiler_lays_out_otherwise_does_not_build():

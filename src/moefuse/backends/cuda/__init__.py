@@ -77,6 +77,10 @@ class CudaBackend(Backend, Architecture):
     def _router_grid(self, p: Problem) -> tuple[int, int]:
         return -(-logit_count(p) // self.router_tile), -(-len(p.x) // self.router_tokens(p))
 
+    def logits_grid(self, p: Problem, splits: int, device_sms: int) -> tuple[int, int]:
+        """Return the blocks of `logits` over the logits and over the tokens."""
+        return self._router_grid(p)
+
     def logit_splits(self, p: Problem, schedule: Schedule, device_sms: int) -> int:
         if schedule.few_tokens and not schedule.tiled_logits:
             return few_token_splits(p)
@@ -99,7 +103,7 @@ class CudaBackend(Backend, Architecture):
         elif schedule.few_tokens:
             found = {Kernel("few_logits", 0, last.carveout): (-(-logits // 8) + -(-copying // splits), splits, 1, 256)}
         else:
-            found = {self.logits: (*self._router_grid(p), splits, 256)}
+            found = {self.logits: (*self.logits_grid(p, splits, device_sms), splits, 256)}
         if folded:
             found[Kernel("quantize_tokens")] = min(-(-tokens // 4), 8 * device_sms), 1, 1, 128
         if not (schedule.few_tokens or variant.role.dgrad):

@@ -84,7 +84,7 @@ class HopperBackend(CudaBackend):
         else:
             found = _for_many_tokens(bits, rows)
         if bits == 4:
-            found = [_with_fitting_stages(p, schedule) for schedule in found]
+            found += [_with_short_steps(p, schedule) for schedule in found]
         if p.options.partitions > 1:  # A partition reads no other's weights, not even into L2.
             found = [schedule._replace(cluster=1, prefetch_mib=0) for schedule in found]
         if p.options.max_sms == 1 or gguf.used_by(p):  # Only TMA can multicast.
@@ -98,6 +98,12 @@ class HopperBackend(CudaBackend):
     def router_tokens(self, p: Problem) -> int:
         split = any(row is not None and row.dtype != p.x.dtype for row in (p.router, p.shared_gate))
         return 2 * ROUTER_TILE if split else ROUTER_TILE
+
+    def logits_grid(self, p: Problem, splits: int, device_sms: int) -> tuple[int, int]:
+        """Spread a short batch over idle SMs, 16 tokens at a time: a block's time goes into copies and stores."""
+        (columns, fewest), sixteens = self._router_grid(p), -(-len(p.x) // 16)
+        share = -(-sixteens // max(fewest, device_sms // (columns * splits)))
+        return columns, -(-sixteens // share)
 
     def pipeline_bytes(self, schedule: Schedule) -> int:
         """Leave room, with few tokens, for the top-k's lists and for `few_logits` to finish on the same SM."""
@@ -127,8 +133,8 @@ def _climbed(ladder: Mapping[Schedule, float], rows: float) -> list[Schedule]:
     return [*found, found[0]._replace(cluster=3 - found[0].cluster)]
 
 
-def _with_fitting_stages(p: Problem, schedule: Schedule) -> Schedule:
-    """Halve BLOCK_K of 4-bit weights, if the last K step would be mostly padding."""
+def _with_short_steps(p: Problem, schedule: Schedule) -> Schedule:
+    """Halve BLOCK_K of 4-bit weights, if much of their last K step is padding. That takes stages, though no MMAs."""
     sizes, step = (p.x.shape[1], p.x.shape[1], p.width), 2 * schedule.packed_bytes
     padding = sum(-k % step / k for k in sizes) / len(sizes)
     if schedule.packed_bytes == 128 and not schedule.gemv and padding > 0.05:

@@ -6,15 +6,11 @@ template <class Format>
 __forceinline__ void consume_tile(const Arguments& a, Pipeline& pipeline, const Tables& tables, const Tile& tile,
                                   const int* slots, int consumer, Cursor<STAGES>& stage, u32& round);
 
-template <int N> struct Count {
-  static constexpr int VALUE = N;
-};
-
 // There is a loop for each number of tokens. A binary search finds it among FEWEST to MOST strides.
 template <int STRIDE, int FEWEST = 1, int MOST = TILE_TOKENS / STRIDE, class Loop>
 __forceinline__ void with_tokens(int rows, Loop loop) {
   constexpr int MIDDLE = (FEWEST + MOST) / 2;
-  if constexpr (FEWEST == MOST) loop(Count<STRIDE * MOST>{});
+  if constexpr (FEWEST == MOST) loop(Chosen<STRIDE * MOST>{});
   else if (rows <= STRIDE * MIDDLE) with_tokens<STRIDE, FEWEST, MIDDLE>(rows, loop);
   else with_tokens<STRIDE, MIDDLE + 1, MOST>(rows, loop);
 }

@@ -86,16 +86,18 @@ template <int GROUP, class Scale> struct E2m1 : Packing<4, GROUP, Scale> {
   u32 scales;
 
   E2m1(Two<Scale> s, Two<Absent>) : scales(scale_pair<(BF16 ? BIAS - 1 - DEFERRED_EXPONENT : 0)>(s)) {}
+  E2m1(Two<Element> decoded, Two<Absent>) : scales(decoded.halves) {}  // It takes another instance's `scales`.
   void dequantize(u32 word, int group, u32* pairs) const {
     constexpr u32 KEPT = SIGNS | (7 << MANTISSA - 1) * BOTH;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const int place = i % 2 * 4;
-      const u32 codes = word >> i / 2 * 8 & (15 << place) * BOTH;
-      // One copy of the code gives the sign and another the magnitude. In bfloat16 they do not overlap, so one integer
-      // multiply makes both.
-      const u32 values = BF16 ? codes * (0x1040 >> place) & KEPT
-                              : times_two_to<BIAS - 1>((codes << 12 - place | codes << 9 - place) & KEPT);
+      // One shift gives a code's sign and another its magnitude. In bfloat16 a byte's two codes can share them, since
+      // the fields of the low code then lie in the gaps of the high one's.
+      const int place = i % 2 * 4, byte = i / 2;
+      const u32 spread = select_bits<0x8800 * BOTH>(byte ? word : word << 8, byte ? word >> 6 : word << 2);
+      const u32 codes = word >> 8 * byte & (15 << place) * BOTH;
+      const u32 values =
+          BF16 ? spread << 4 - place & KEPT : times_two_to<BIAS - 1>((codes << 12 - place | codes << 9 - place) & KEPT);
       pairs[i] = times(values, broadcast_half(scales, group));
     }
   }

@@ -11,15 +11,23 @@ template <class ScaleTile> struct ScaleLoader {
 #pragma unroll
     for (int i = 0; i < CONSUMERS; i++) rows[i] = ScaleTile::row_of(a, tile, 128 * i + threadIdx.x % 128);
   }
+  // Counting the bytes that are left takes a dozen instructions for each copy, so only a row's last steps do it.
   void load(u32 target, int step) const {
+    if (ScaleTile::offset(step) + ScaleTile::PITCH <= row_bytes) copy<true>(target, step);
+    else copy<false>(target, step);
+  }
+  template <bool WITHIN_ROW> void copy(u32 target, int step) const {
+    constexpr int BYTES = ScaleTile::COPY_BYTES;
 #pragma unroll
     for (int i = 0; i < CONSUMERS; i++) {
-      const int first = ScaleTile::offset(step) - ScaleTile::skew(u64(rows[i]), step);
+      const u64 wanted = u64(rows[i]) + u32(ScaleTile::offset(step)),
+                start = ScaleTile::ALIGNMENT < 4 ? wanted & ~3ull : wanted;
+      const int left = row_bytes - ScaleTile::offset(step) + int(wanted - start);
 #pragma unroll
-      for (int done = 0; done < ScaleTile::PITCH; done += ScaleTile::COPY_BYTES)
-        cp_async<ScaleTile::COPY_BYTES>(target + (128 * i + threadIdx.x % 128) * ScaleTile::PITCH + done,
-                                        rows[i] + first + done,
-                                        min(max(row_bytes - first - done, 0), ScaleTile::COPY_BYTES));
+      for (int done = 0; done < ScaleTile::PITCH; done += BYTES)
+        cp_async<BYTES>(target + (128 * i + threadIdx.x % 128) * ScaleTile::PITCH + done,
+                        reinterpret_cast<const char*>(start) + done,
+                        WITHIN_ROW ? BYTES : min(max(left - done, 0), BYTES));
     }
   }
 };
@@ -109,7 +117,7 @@ void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const
   using L = Layout<Format>;
   constexpr int PASSES = TILE_TOKENS / 16;
   constexpr bool WHOLE_STEPS = Format::FOLDED || (HIDDEN | WIDTH | SHARED_WIDTH) % L::BLOCK_K == 0;
-  const int thread = threadIdx.x % 128, first_line = thread / 8, vec = thread % 8;
+  const int thread = threadIdx.x % 128, first_line = thread / 8, vec = thread % 8, rows = warp_uniform(tile.rows);
   const int vecs = tile.size_k() / (FORM<Format> ? 8 : 16), steps = tile.steps<Format>();
   const uint4* input = static_cast<const uint4*>(!tile.down ? tokens_for<Format>(a) : tile.shared() ? a.shared_h : a.h);
   const auto start_of = [&](int line) {
@@ -143,13 +151,15 @@ void gather_tile(const Arguments& a, Pipeline& pipeline, const Tile& tile, const
         cp_async<4>(target + L::TOKEN_SCALES + 4 * thread, add_offset(token_scales, step), 4);
     }
 #pragma unroll
-    for (int line = 0; line < L::LINES; line++) {
-      const bool inside = WHOLE_STEPS || 8 * (step * L::LINES + line) + vec < vecs;
+    for (int pass = 0; pass < PASSES; pass++) {
+      // The consumers of dequantized weights need the issue slots of the passes that copy nothing.
+      if (Format::DEQUANTIZED && pass > 0 && pass % 2 == 0 && 16 * pass >= rows) break;
+      const uint4* const source = add_offset(at_step, starts[pass]);
 #pragma unroll
-      for (int pass = 0; pass < PASSES; pass++)
+      for (int line = 0; line < L::LINES; line++)
         if (16 * pass < tile.rows - first_line)
-          cp_async_16(target + L::tokens(line) + swizzled(first_line, vec) + 16 * pass * LINE_BYTES,
-                      add_offset(at_step, starts[pass]) + 8 * line, inside);
+          cp_async_16(target + L::tokens(line) + swizzled(first_line, vec) + 16 * pass * LINE_BYTES, source + 8 * line,
+                      WHOLE_STEPS || 8 * (step * L::LINES + line) + vec < vecs);
     }
     if constexpr (Format::FOLDED)
       if (step == 0 || step == steps - 1) load_row_scales<Format>(a, tile, target, input, start_of);

@@ -163,6 +163,12 @@ inline u32 broadcast_half(u32 pair, int half) {
   return pair;
 }
 
+// Takes the bits of MASK from `inside` and the others from `outside`, in one instruction.
+template <u32 MASK> u32 select_bits(u32 inside, u32 outside) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(inside) : "r"(outside), "n"(MASK));
+  return inside;
+}
+
 // Sign-extends bytes FIRST and FIRST + 2 to two 16-bit integers.
 template <int FIRST> u32 sign_extended(u32 word) {
   asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(0xA280 + FIRST * 0x1111));

@@ -22,7 +22,8 @@ template <Matrix FIRST> int prefetch_pair(const Arguments& a, int experts, int b
 inline void prefetch_weights(const Arguments& a) {
   if constexpr (ROUTES && PREFETCH_MIB > 0) {
     if (warp_id() != 3) return;  // This warp has no other work.
-    int budget = PREFETCH_MIB << 20;
+    // Tiles of 4-bit weights wait for their consumers, and not for memory. The whole budget would delay their start.
+    int budget = (PREFETCH_MIB << 20) / (!GEMV && FormatOf<GATE>::BITS == 4 ? 4 : 1);
     if constexpr (SHARED) budget = prefetch_pair<SHARED_GATE>(a, 1, budget);
     if (!GEMV && 2 * a.tokens * TOP_K >= EXPERTS) prefetch_pair<GATE>(a, EXPERTS, budget);
   }

@@ -100,8 +100,7 @@ inline void lay_out_groups(PlanScratch& scratch, const Tables& tables, int token
 struct LocalPlan {
   static constexpr int SLOTS = WARPS * TOP_K;
   PlanScratch scratch;
-  alignas(16) int experts[SLOTS];
-  int slots[SLOTS], group_count;
+  int experts[SLOTS], slots[SLOTS], group_count;
   float weights[SLOTS], shared_scores[WARPS];
   Group groups[lesser(SLOTS, EXPERTS) + SLOTS / GROUP_ROWS + 2];
 
@@ -111,20 +110,32 @@ struct LocalPlan {
     for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) scratch.rows[expert] = 0;
   }
 
+  // Lane j counts the slots before the token's j-th that have its expert. All blocks must agree on that rank, so it
+  // cannot be an atomic's result.
+  int rank_of_slot(int token, int expert) const {
+    const int lane = lane_id();
+    int before[ceil_div(SLOTS, 32)], rank = 0;
+#pragma unroll
+    for (int i = 0; i < ceil_div(SLOTS, 32); i++)
+      before[i] = 32 * i + lane < token * TOP_K ? experts[32 * i + lane] : -1;
+#pragma unroll(TOP_K <= 10 ? TOP_K : 2)
+    for (int choice = 0; choice < TOP_K; choice++) {
+      const int chosen = __shfl_sync(WHOLE_WARP, expert, choice);
+      int count = lane < choice && expert == chosen;
+#pragma unroll
+      for (int other : before) count += other == chosen;
+      count = __reduce_add_sync(WHOLE_WARP, count);
+      if (lane == choice) rank = count;
+    }
+    return rank;
+  }
+
   void build(const Arguments& a) {
     const int token = warp_id(), slot = token * TOP_K + lane_id();
     const int expert = token < a.tokens ? assign_slots(a, tables(a), token, blockIdx.x == 0) : -1;
     if (expert >= 0) atomicAdd(&scratch.rows[expert], 1);
     __syncthreads();
-    int rank = 0;  // All blocks must agree on it, so it cannot be the atomic's result.
-    if (expert >= 0) {
-#pragma unroll 2
-      for (int i = 0; i < slot; i += 4) {
-        const int4 four = *reinterpret_cast<const int4*>(experts + i);
-        rank += (four.x == expert) + (four.y == expert && i + 1 < slot) + (four.z == expert && i + 2 < slot) +
-                (four.w == expert && i + 3 < slot);
-      }
-    }
+    const int rank = token < a.tokens ? rank_of_slot(token, expert) : 0;
     lay_out_groups(scratch, tables(a), a.tokens, true);
     if (expert >= 0) slots[scratch.rows[expert] + rank] = slot;
     __syncthreads();

@@ -76,8 +76,8 @@ template <class Format> float factor_from(typename Format::Factor stored) {
 }
 
 // `with_matrix` and `with_format` pass a run-time choice to `work` as its argument's type. Equal types share a branch.
-template <Matrix MATRIX> struct Chosen {
-  static constexpr Matrix VALUE = MATRIX;
+template <auto CHOICE> struct Chosen {
+  static constexpr auto VALUE = CHOICE;
 };
 template <class Format> struct Formatted {
   using Type = Format;

@@ -1,6 +1,6 @@
 // One K step of the main loop. Weights are mma.sync's M dimension, and a warp takes 16 rows of each of its consumer's
 // two blocks through all of the tile's tokens. So each weight is dequantized once, and a narrow tile idles no warp.
-#include "common/fragments.cuh"
+#include "common/packed.cuh"
 #include "sm80/ptx.cuh"
 
 // A warp's weights over 32 of K, as [block][16 of K][register].

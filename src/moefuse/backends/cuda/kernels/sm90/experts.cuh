@@ -12,11 +12,9 @@ inline void quantize_h(const Arguments&, const Tables&) {}
 
 static_assert(STAGES >= 2);
 
-// With few tokens the accumulators are small, and the block leaves registers for `few_logits` to finish on its SM. Two
-// routed formats need more than that leaves, and so do GGUF's. Under CUDA 12, so does a quantized shared expert.
-constexpr bool ROOMY = HAS_GGUF || !same<FormatOf<GATE>, FormatOf<DOWN>> ||
-                       (__CUDACC_VER_MAJOR__ < 13 && SHARED && FormatOf<SHARED_GATE>::DEQUANTIZED);
-constexpr int ENTRY_REGISTERS = !FEW_TOKENS ? 128 : ROOMY ? 96 : 80;
+// With few tokens the accumulators are small, and the block leaves registers for `few_logits` to finish on its SM.
+// Weights that are dequantized need more than that leaves.
+constexpr int ENTRY_REGISTERS = !FEW_TOKENS ? 128 : matrices_in<Dense>() == (UP_MATRICES | DOWN_MATRICES) ? 80 : 96;
 constexpr bool TRADES_REGISTERS = !FEW_TOKENS;
 constexpr int PRODUCER_REGISTERS =
     TILE_TOKENS >= 128 && matrices_in<Dense>() != (UP_MATRICES | DOWN_MATRICES) ? 40 : 48;
@@ -59,8 +57,9 @@ extern "C" __global__ void __maxnreg__(ENTRY_REGISTERS) CLUSTERED
     if (!multiplies) return;
     if (warp >= 4) gather_rows(a, pipeline);
     else if (warp == 0) schedule_tiles(a, pipeline, tables, first_index);
-    else if (warp == 1 && lane_id() == 0) load_weights(matrices, pipeline);
-    else if (warp == 2 && lane_id() == 0) publish_tiles(a, pipeline);
+    else if (warp == 1) {
+      if (elect_one()) load_weights(matrices, pipeline);
+    } else if (warp == 2 && lane_id() == 0) publish_tiles(a, pipeline);
     else if (warp == 3 && lane_id() == 0) fence_gathered_rows(pipeline);
   } else {
     if constexpr (TRADES_REGISTERS) setmaxnreg_inc<256 - PRODUCER_REGISTERS>();

@@ -2,15 +2,18 @@
 #include "common/logits.cuh"
 #include "sm90/ptx.cuh"
 
-// Two warpgroups take 128 logits, one split of K and up to TOKENS tokens. They leave registers for `select`.
-// A router that is split has twice the bytes to bring from L2, so it meets twice the tokens.
+// Two warpgroups take 128 logits, one split of K and an even share of the tokens, up to TOKENS.
+// They leave registers for `select`. A router that is split has twice the bytes to bring from L2,
+// so it meets twice the tokens.
 extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const __grid_constant__ Arguments a) {
   constexpr int TILE = 128, ROUTER_PITCH = (1 + SPLITS_ROUTER) * LINE_BYTES, ROUTER_BYTES = TILE * ROUTER_PITCH;
   constexpr int TOKENS = (1 + SPLITS_ROUTER) * TILE;
   constexpr int STAGE_BYTES = ROUTER_BYTES + TOKENS * LINE_BYTES, RING = LOGITS_SHARED_BYTES / STAGE_BYTES;
   constexpr int AHEAD = RING - 2;  // The wgmma of this stage and of the one before may be in flight.
   extern __shared__ __align__(1024) char memory[];
-  const int first_logit = blockIdx.x * TILE, first_token = blockIdx.y * TOKENS, warp = warp_id(), lane = lane_id();
+  const int first_logit = blockIdx.x * TILE, warp = warp_id(), lane = lane_id();
+  const int share = ceil_div(a.tokens, 16 * gridDim.y) * 16, first_token = blockIdx.y * share;
+  const int tokens = min(share, a.tokens - first_token);
   const int steps = lines_per_split(a.splits);
   const auto stage = [&](int step) { return shared_address(memory) + step % RING * STAGE_BYTES; };
   // A router that is split lies as it is stored, but with each four rows' runs of 32 bytes in different banks.
@@ -23,8 +26,7 @@ extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const _
       const int line = 32 * i + threadIdx.x / 8, logit = first_logit + line, token = first_token + line;
       const u32 target = stage(step) + swizzled(line, vec);
       if (!SPLITS_ROUTER && step < steps && logit < LOGITS) cp_async_16(target, router_row(a, logit) + k, k < HIDDEN);
-      if (step < steps && token < a.tokens)
-        cp_async_16(target + ROUTER_BYTES, a.x + i64(token) * HIDDEN + k, k < HIDDEN);
+      if (step < steps && line < tokens) cp_async_16(target + ROUTER_BYTES, a.x + i64(token) * HIDDEN + k, k < HIDDEN);
       const RouterRow row(a, logit);
 #pragma unroll
       for (int half = 0; SPLITS_ROUTER && i < TILE / 32 && half < 2; half++) {
@@ -42,8 +44,10 @@ extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const _
     const char* lines = memory + (first_step + vec / 8) % RING * STAGE_BYTES + ROUTER_BYTES;
 #pragma unroll
     for (int i = 0; i < TOKENS / 16; i++) {
+      if (i > 0 && i == lowest_bit(i) && 16 * i >= tokens) break;  // Few branches keep the rows' work interleaved.
       const int line = 16 * i + threadIdx.x / 16;
-      store_copies(a, first_token + line, column, *reinterpret_cast<const uint4*>(lines + swizzled(line, vec % 8)));
+      store_copies(a, line < tokens ? first_token + line : a.tokens, column,
+                   *reinterpret_cast<const uint4*>(lines + swizzled(line, vec % 8)));
     }
   };
 
@@ -91,15 +95,15 @@ extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const _
     fence_proxy_async();
     __syncthreads();
     const u64 weights = smem_descriptor(stage(step) + warp / 4 * 64 * LINE_BYTES);
-    const u64 tokens = smem_descriptor(stage(step) + ROUTER_BYTES);
+    const u64 rows = smem_descriptor(stage(step) + ROUTER_BYTES);
     if constexpr (SPLITS_ROUTER) {
       if (first_logit + warp / 4 * 64 >= LOGITS) load(step + AHEAD);
-      else if (first_token + TILE < a.tokens) multiply_split(step, tokens, 2);
-      else multiply_split(step, tokens, 1);
+      else if (tokens > TILE) multiply_split(step, rows, 2);
+      else multiply_split(step, rows, 1);
     } else {
       wgmma_fence();
 #pragma unroll
-      for (int k = 0; k < 4; k++) Wgmma<TILE>::run<false>(acc, weights + 2 * k, tokens + 2 * k, step + k > 0);
+      for (int k = 0; k < 4; k++) Wgmma<TILE>::run<false>(acc, weights + 2 * k, rows + 2 * k, step + k > 0);
       wgmma_commit();
       load(step + AHEAD);
     }
@@ -110,7 +114,8 @@ extern "C" __global__ void __maxnreg__(SPLITS_ROUTER ? 224 : 128) logits(const _
   fence_operand(acc);
 #pragma unroll
   for (int i = 0; i < TOKENS / 2; i++) {
-    const int token = first_token + i / 4 * 8 + lane % 4 * 2 + i % 2;
-    store_partial(a, token, blockIdx.z, first_logit + own_line + i / 2 % 2 * 8, acc[i]);
+    if (i % 8 == 0 && 2 * i >= tokens) break;
+    const int line = i / 4 * 8 + lane % 4 * 2 + i % 2;
+    store_partial(a, first_token + line, blockIdx.z, first_logit + own_line + i / 2 % 2 * 8, acc[i]);
   }
 }

@@ -22,8 +22,13 @@ __forceinline__ void multiply_tile(const Arguments& a, const Tile& tile, Accumul
     if (rows > 64) multiply_fp8<Format, 2>(acc, steps, pipeline, stage, consumer);
     else multiply_fp8<Format, 1>(acc, steps, pipeline, stage, consumer);
   } else if constexpr (Format::FOLDED) multiply_folded<Format, STRIDE>(a, tile, acc, pipeline, stage, consumer);
-  else if constexpr (Format::DEQUANTIZED) by(DequantizeStep<Format>(a, tile, consumer));
-  else if constexpr (Format::TRANSPOSES) by(TransposedStep<Format>(a, tile, consumer));
+  else if constexpr (Format::DEQUANTIZED) {
+    const DequantizeLoop<Format> loop(a, tile, consumer);
+    const int size_k = warp_uniform(tile.size_k());
+    with_tokens<STRIDE>(rows, [&](auto tokens) INLINED_LAMBDA {
+      loop.template run<decltype(tokens)::VALUE>(acc, size_k, pipeline, stage);
+    });
+  } else if constexpr (Format::TRANSPOSES) by(TransposedStep<Format>(a, tile, consumer));
   else if constexpr (TRANSPOSED == 0 || TRANSPOSED == OWN) by(DenseStep<TRANSPOSED != 0>{consumer});
   else if constexpr (DGRAD) by(DenseStep<(TRANSPOSED >> (DOWN_DGRAD ? GATE : DOWN) & 1)>{consumer});
   else if (warp_uniform(tile.transposed())) by(DenseStep<true>{consumer});

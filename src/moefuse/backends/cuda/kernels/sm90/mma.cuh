@@ -1,5 +1,5 @@
-// One K step of the main loop, for dense and for dequantized weights. Neither leaves a wgmma in flight.
-#include "common/fragments.cuh"
+// The K steps of the main loop, for dense and for dequantized weights. None leaves a wgmma in flight.
+#include "common/packed.cuh"
 #include "sm90/ptx.cuh"
 
 // wgmma reads 16-bit weights straight from shared memory.
@@ -27,13 +27,13 @@ template <bool WEIGHTS_TRANSPOSED> struct DenseStep {
 };
 
 // Quantized weights are dequantized in registers while the previous wgmma runs.
-template <class Format> struct DequantizeStep : PackedReader<Format> {
+template <class Format> struct DequantizeLoop : PackedReader<Format> {
   using L = Layout<Format>;
   using Packed = typename PackedReader<Format>::Packed;
   using PackedReader<Format>::PackedReader, PackedReader<Format>::load;
 
   // This many runs of 32 of K are dequantized together: two where there are registers to spare.
-  static constexpr int PARTS = FEW_TOKENS || TILE_TOKENS > 64 ? 1 : 2;
+  static constexpr int PARTS = FEW_TOKENS || TILE_TOKENS > 32 ? 1 : 2;
 
   template <int TOKENS> static __forceinline__ void multiply(float* acc, const Packed& p, u64 tokens, bool adds) {
 #pragma unroll
@@ -55,19 +55,50 @@ template <class Format> struct DequantizeStep : PackedReader<Format> {
     }
   }
 
-  template <int TOKENS> __forceinline__ void run(Accumulators& acc, const Stage& stage, int step) const {
-    typename PackedReader<Format>::Terms terms[2 * L::LINES];  // Decoded together, they share most of their work.
+  // Returns a bit for each number of lines that a matrix's last K step has, where that step is not whole.
+  static constexpr u32 short_ends(int matrices = matrices_in<Format>()) {
+    if (matrices == 0) return 0;
+    return 1 << ceil_div(k_of(first_of(matrices)) % L::BLOCK_K, LINE) & ~1 | short_ends(matrices & matrices - 1);
+  }
+  static constexpr u32 SHORT_ENDS = short_ends();
+
+  // A step's first weights are read while the last wgmma of the step before drains. The loop has its only exit at its
+  // end, or ptxas would serialize wgmma.
+  template <int TOKENS>
+  __forceinline__ void run(Accumulators& acc, int size_k, Pipeline& pipeline, Cursor<STAGES>& cursor) const {
+    constexpr int FRAGMENTS = 2 * L::LINES;
+    typename PackedReader<Format>::Terms terms[FRAGMENTS];  // Decoded together, they share most of their work.
+    Packed next;
+    const auto begin = [&](const Stage& stage, int step) INLINED_LAMBDA {
 #pragma unroll
-    for (int i = 0; i < 2 * L::LINES; i++) terms[i] = this->decode_terms(stage, step, i / 2, i % 2);
-    Packed next = load(stage, step, 0, 0, terms[0]);
+      for (int i = 0; i < FRAGMENTS; i++) terms[i] = this->decode_terms(stage, step, i / 2, i % 2);
+      next = load(stage, step, 0, 0, terms[0]);
+    };
+    pipeline.full[cursor.index].wait(cursor.parity);
+    begin(pipeline.stages[cursor.index], 0);
+#pragma unroll 1
+    for (int step = 0;; step++) {
+      const int current = cursor.index, left = size_k - step * L::BLOCK_K;
+      const Stage& stage = pipeline.stages[current];
+      const bool last = left <= L::BLOCK_K;
+      bool ready = false;
+      cursor.advance();
 #pragma unroll
-    for (int i = 0; i < 2 * L::LINES; i++) {
-      const Packed packed = next;
-      if (i + 1 < 2 * L::LINES) next = load(stage, step, (i + 1) / 2, (i + 1) % 2, terms[i + 1]);
-      multiply<TOKENS>(acc[i % 2], packed, smem_descriptor(shared_address(&stage)) + L::tokens(i / 2) / 16,
-                       step + i / 2 > 0);
+      for (int i = 0; i < FRAGMENTS; i++) {
+        const int line = i / 2;
+        if (i % 2 == 0 && SHORT_ENDS >> line & 1 && left <= line * LINE) break;
+        const Packed packed = next;
+        if (i + 1 < FRAGMENTS) next = load(stage, step, (i + 1) / 2, (i + 1) % 2, terms[i + 1]);
+        else ready = pipeline.full[cursor.index].test_wait(cursor.parity);
+        multiply<TOKENS>(acc[i % 2], packed, smem_descriptor(shared_address(&stage)) + L::tokens(line) / 16,
+                         step + line > 0);
+      }
+      if (!last && !ready) pipeline.full[cursor.index].wait(cursor.parity);
+      begin(pipeline.stages[last ? current : cursor.index], step + 1);  // It reads no stage that is being filled.
+      wgmma_wait<0>();
+      release(pipeline, current);
+      if (last) break;
     }
-    wgmma_wait<0>();
   }
 };
 

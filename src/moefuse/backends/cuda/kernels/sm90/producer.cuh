@@ -11,12 +11,14 @@ void load_tile_weights(const Matrices& matrices, Pipeline& pipeline, const Tile&
   using L = Layout<Format>;
   const int steps = tile.steps<Format>(), expert = max(tile.expert, 0);
   const int consumers = tile.is_active(CONSUMERS - 1) ? CONSUMERS : tile.is_active(0);
-  const bool paired = tile.paired(), transposed = tile.transposed(), multicast = CLUSTER > 1 && tile.multicast;
+  const bool paired = tile.paired(), transposed = TRANSPOSED && tile.transposed(),
+             multicast = CLUSTER > 1 && tile.multicast;
   const TensorMap* maps = &matrices.maps[tile.matrix()];
   // DRAM is a little faster when 256 bytes of a row are requested at about the same time.
   const bool in_twos =
       Format::BITS < 16 && (Format::FP8_INPUT || PACKED_BYTES == LINE_BYTES) && STAGES >= 4 && tile.reads_weights_once;
   const u64 policy = createpolicy(tile.reads_weights_once);
+#pragma unroll 1
   for (int step = 0; step < steps; step++, stage.advance()) {
     Mbarrier& full = pipeline.full[stage.index];
     pipeline.empty[stage.index].wait(stage.parity ^ 1);
@@ -29,7 +31,10 @@ void load_tile_weights(const Matrices& matrices, Pipeline& pipeline, const Tile&
                                    policy);
     } else {
       full.arrive_expect_tx(consumers * 128 * L::ROW_BYTES);
-      for (int block = multicast ? block_rank() : 0; block < 2 * consumers; block += 1 + multicast) {
+#pragma unroll
+      for (int block = 0; block < 2 * CONSUMERS; block++) {
+        if (block >= 2 * consumers) break;
+        if (multicast && block % 2 != block_rank()) continue;
         const int row = paired ? tile.first_output(block / 2) : tile.first_weight + 64 * block;
 #pragma unroll
         for (int box = 0; box < L::BOXES; box++) {

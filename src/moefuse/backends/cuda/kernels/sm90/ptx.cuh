@@ -3,6 +3,13 @@
 
 inline void barrier_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// Picks one lane of a whole warp. ptxas then knows that it runs alone, and keeps TMA's operands in uniform registers.
+inline bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 // Orders generic accesses to shared memory before those of TMA and wgmma.
 inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
