@@ -162,6 +162,23 @@ def test_a_cache_that_counts_on_the_host_is_not_replayed(monkeypatch, caplog):
     assert "changes the cache on the host" in caplog.text
 
 
+@pytest.mark.gpu
+def test_a_graph_that_becomes_garbage_does_not_break_a_capture():
+    x = torch.ones(4, device="cuda")
+    old, new = [decoding.CudaGraph(x.device)], decoding.CudaGraph(x.device)
+    old[0].capture(lambda: x + 1)
+
+    def step():
+        cycle = [old.pop()]
+        cycle.append(cycle)
+        del cycle
+        return x * len([[] for _ in range(1_000_000)])  # So many objects would start a full collection.
+
+    y = new.capture(step)
+    new.replay()
+    assert y.tolist() == [1e6] * 4 and gc.isenabled()
+
+
 def test_a_failed_capture_loses_no_token(caplog):
     with mock.patch("recorded_graphs.RecordedGraph.capture", side_effect=RuntimeError("no room")):
         assert replays_of_a_matching_run(enabled("mixtral", sliding_window=8)) == 0

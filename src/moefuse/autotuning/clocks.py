@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from ..backends.streams import capturing
+
 Call = Callable[[], object]
 Stopwatch = Callable[[], float]  # runs once, and gives the seconds of one call
 
@@ -74,7 +76,7 @@ class GraphClock:
     def _graph(self, calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
         """Capture the calls with a flush before each, and replay them once."""
         graph = torch.cuda.CUDAGraph()
-        capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        capture = capturing(graph, self._stream, self._pool)
         with torch.cuda.stream(self._stream), capture:  # A capture that fails does not restore the stream itself.
             for call in calls:
                 self._flush.read()

@@ -1,8 +1,9 @@
 """Sets up the device and the CUDA streams that a backend runs on."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +18,19 @@ def backend_context(device: torch.device) -> Iterator[None]:
     """Enter the state that a backend expects: its device is current, and autograd and autocast are off."""
     with made_current(device), torch.no_grad(), disable_autocast():
         yield
+
+
+@contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream | None = None, pool: Any = None) -> Iterator[None]:
+    """Capture this thread's work. Python collects no garbage meanwhile: freeing any other graph would break it."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def on_forked_streams(launch: Callable[[int], None], count: int, most_streams: int) -> None:

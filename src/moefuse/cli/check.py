@@ -12,7 +12,7 @@ from .. import backends
 from ..autotuning import Layer
 from ..autotuning.accuracy import check_close, checker, tolerance_of
 from ..autotuning.trials import compile_one, described
-from ..backends.streams import backend_context
+from ..backends.streams import backend_context, capturing
 from ..formats import quantize
 from ..functional import layer_problem
 from ..ops import run_layer
@@ -160,7 +160,7 @@ def _repeatable_result(call: Layer) -> Tensor:
         run(copy)
     if call.device.type == "cuda" and call.backend != "reference":
         copies.append(call.with_new_outputs())
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with capturing(graph := torch.cuda.CUDAGraph()):
             run(copies[-1])
         graph.replay()
     first, *others = (copy.result().view(torch.int16) for copy in copies)

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ...backends.streams import capturing
+
 _ONE_AT_A_TIME = threading.Lock()  # Threads share the stream, the warning filters and torch's reports of waits.
 
 
@@ -27,11 +29,11 @@ class CudaGraph:
         """Record the call without running it, and return the tensors that each replay fills."""
         with self._on_side_stream() as stream:
             try:
-                with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+                with capturing(self.graph, stream):
                     return call()
             except RuntimeError:
                 # After a broken capture, torch's generator refuses to sample until another capture has ended.
-                with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
+                with capturing(torch.cuda.CUDAGraph(), stream):
                     torch.zeros(1, device=self.device)
                 raise
 
