@@ -60,7 +60,8 @@ template <class Format> struct DequantizeLoop : PackedReader<Format> {
     if (matrices == 0) return 0;
     return 1 << ceil_div(k_of(first_of(matrices)) % L::BLOCK_K, LINE) & ~1 | short_ends(matrices & matrices - 1);
   }
-  static constexpr u32 SHORT_ENDS = short_ends();
+  // Steps of 8-bit weights are half as long, and with a branch in them ptxas may spill or serialize wgmma.
+  static constexpr u32 SHORT_ENDS = Format::BITS == 4 || Format::GGUF ? short_ends() : 0;
 
   // A step's first weights are read while the last wgmma of the step before drains. The loop has its only exit at its
   // end, or ptxas would serialize wgmma.
