@@ -10,7 +10,7 @@ from peers.results import Case, Measurement
 from peers.summary import compare
 
 ROOT = Path(__file__).parents[2]
-RECORDED = ROOT / "benchmarks/h100.json"
+RECORDED = ROOT / "benchmarks/h200.json"
 
 
 def case(tokens=1, mode="bf16", **measured):
