@@ -34,6 +34,7 @@ inline Two<float> two(float low, float high) { return {low, high}; }
 inline Two<Absent> two(Absent, Absent) { return {}; }
 inline Two<u8> two(u8 low, u8 high) { return {low + high * 0x10000u}; }
 template <class T> Two<T> two(T low, T high) { return {low.bits + high.bits * 0x10000u}; }
+template <class T> Two<T> two_bytes(u32 word) { return {__byte_perm(word, 0, 0x4140)}; }  // They are its lowest.
 
 // Returns the scales times 2^N, as a pair of elements. The 8-bit scale types are unsigned.
 template <int N, class Scale> u32 scale_pair(Two<Scale> s) {
@@ -94,7 +95,7 @@ template <int GROUP, class Scale> struct E2m1 : Packing<4, GROUP, Scale> {
       // One shift gives a code's sign and another its magnitude. In bfloat16 a byte's two codes can share them, since
       // the fields of the low code then lie in the gaps of the high one's.
       const int place = i % 2 * 4, byte = i / 2;
-      const u32 spread = select_bits<0x8800 * BOTH>(byte ? word : word << 8, byte ? word >> 6 : word << 2);
+      const u32 spread = select_bits(0x8800 * BOTH, byte ? word : word << 8, byte ? word >> 6 : word << 2);
       const u32 codes = word >> 8 * byte & (15 << place) * BOTH;
       const u32 values =
           BF16 ? spread << 4 - place & KEPT : times_two_to<BIAS - 1>((codes << 12 - place | codes << 9 - place) & KEPT);

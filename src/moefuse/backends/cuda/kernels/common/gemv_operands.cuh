@@ -53,7 +53,7 @@ template <Matrix MATRIX, bool GGUF = FormatOf<MATRIX>::GGUF> struct WeightVec {
   Two<Scale> two_scales() const {
     static_assert(GROUPS == 1 || (GROUPS == 2 && sizeof(Scale) == 1));
     if constexpr (GROUPS == 1) return two(scales.value(), Scale{});
-    else return {__byte_perm(scales.bits, 0, 0x4140)};
+    else return two_bytes<Scale>(scales.bits);
   }
   void dequantize(int, int, u32 (&pairs)[2 * Format::VALUES]) const {
     const Format groups(two_scales(), two(zero.value(), typename Format::Zero{}));

@@ -163,10 +163,10 @@ inline u32 broadcast_half(u32 pair, int half) {
   return pair;
 }
 
-// Takes the bits of MASK from `inside` and the others from `outside`, in one instruction.
-template <u32 MASK> u32 select_bits(u32 inside, u32 outside) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(inside) : "r"(outside), "n"(MASK));
-  return inside;
+// Takes the bits of `set` where `mask` has them, and otherwise those of `clear`. The compiler would split the select.
+inline u32 select_bits(u32 mask, u32 set, u32 clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xCA;" : "+r"(mask) : "r"(set), "r"(clear));
+  return mask;
 }
 
 // Sign-extends bytes FIRST and FIRST + 2 to two 16-bit integers.

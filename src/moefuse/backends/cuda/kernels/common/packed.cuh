@@ -26,7 +26,7 @@ template <class ScaleTile> struct ScaleReader {
       const u32 word = load_entry<u32>(row, first * sizeof(Entry) / 4);
       return {sizeof(Entry) == 2 ? word : __byte_perm(word, 0, 0x4040 + first % 4 + second % 4 * 0x100 + own * 0x101)};
     } else if constexpr (given<Entry> && sizeof(Entry) == 1 && GROUP == 32 && ScaleTile::ALIGNMENT == 2) {
-      return {__byte_perm(load_entry<unsigned short>(row, line), 0, 0x4140)};
+      return two_bytes<Entry>(load_entry<unsigned short>(row, line));
     } else return two(load_entry<Entry>(row, first + own), load_entry<Entry>(row, second + own));
   }
 };

@@ -12,12 +12,12 @@ inline void quantize_h(const Arguments&, const Tables&) {}
 
 static_assert(STAGES >= 2);
 
+constexpr bool ALL_DENSE = matrices_in<Dense>() == (UP_MATRICES | DOWN_MATRICES);
 // With few tokens the accumulators are small, and the block leaves registers for `few_logits` to finish on its SM.
 // Weights that are dequantized need more than that leaves.
-constexpr int ENTRY_REGISTERS = !FEW_TOKENS ? 128 : matrices_in<Dense>() == (UP_MATRICES | DOWN_MATRICES) ? 80 : 96;
+constexpr int ENTRY_REGISTERS = !FEW_TOKENS ? 128 : ALL_DENSE ? 80 : 96;
 constexpr bool TRADES_REGISTERS = !FEW_TOKENS;
-constexpr int PRODUCER_REGISTERS =
-    TILE_TOKENS >= 128 && matrices_in<Dense>() != (UP_MATRICES | DOWN_MATRICES) ? 40 : 48;
+constexpr int PRODUCER_REGISTERS = TILE_TOKENS >= 128 && !ALL_DENSE ? 40 : 48;
 
 #if CLUSTER > 1
 #define CLUSTERED __cluster_dims__(CLUSTER)

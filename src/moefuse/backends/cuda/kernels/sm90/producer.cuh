@@ -11,8 +11,7 @@ void load_tile_weights(const Matrices& matrices, Pipeline& pipeline, const Tile&
   using L = Layout<Format>;
   const int steps = tile.steps<Format>(), expert = max(tile.expert, 0);
   const int consumers = tile.is_active(CONSUMERS - 1) ? CONSUMERS : tile.is_active(0);
-  const bool paired = tile.paired(), transposed = TRANSPOSED && tile.transposed(),
-             multicast = CLUSTER > 1 && tile.multicast;
+  const bool paired = tile.paired(), transposed = tile.transposed(), multicast = CLUSTER > 1 && tile.multicast;
   const TensorMap* maps = &matrices.maps[tile.matrix()];
   // DRAM is a little faster when 256 bytes of a row are requested at about the same time.
   const bool in_twos =

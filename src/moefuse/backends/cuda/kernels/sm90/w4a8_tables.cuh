@@ -7,11 +7,6 @@ inline u32 prmt(u32 low, u32 high, u32 selectors) {
   asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selectors) : "r"(low), "r"(high));
   return selectors;
 }
-// Takes the bits of `set` where `mask` has them, and otherwise those of `clear`. The compiler would split the select.
-inline u32 select_bits(u32 mask, u32 set, u32 clear) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xCA;" : "+r"(mask) : "r"(set), "r"(clear));
-  return mask;
-}
 
 // Returns the low three bits of a word's first or second four codes. The compiler would mask each four apart.
 inline u32 selectors_of(u32 word, int four) {
