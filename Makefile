@@ -132,5 +132,5 @@ $(PEERS)/.ready: $(wildcard requirements/peers-*.txt)
 	$(PYTHON) -m venv --clear $(PEERS)
 	$(if $(filter training,$(SUITE)),$(PEERS)/bin/python -m pip install --no-deps -r requirements/peers-sonicmoe.txt)
 	$(PEERS)/bin/python -m pip install -r requirements/peers-$(SUITE:engine=serving).txt
-	$(if $(filter serving,$(SUITE)),$(PEERS)/bin/python -m pip install -r requirements/peers-newest.txt)
+	$(if $(filter serving,$(SUITE)),$(PEERS)/bin/python -m pip install --no-deps -r requirements/peers-newest.txt)
 	touch $@
